@@ -1,0 +1,100 @@
+"""What megatron-core needs to run with no GPU and no Transformer Engine (TE).
+
+The stand-ins replace only TE's matrix products. They keep TE's attribute and parameter names, because
+Megatron-Bridge reads those to size its adapters.
+"""
+
+import contextlib
+import importlib
+import warnings
+
+import torch
+import torch.nn.functional as F
+
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore")  # one for each GPU library that is missing
+    from megatron.core.models.common.embeddings.rotary_pos_embedding import RotaryEmbedding
+    from megatron.core.ssm import gated_delta_net
+    from megatron.core.tensor_parallel.random import CudaRNGStatesTracker
+    from megatron.core.transformer import multi_latent_attention
+    from megatron.core.transformer.dot_product_attention import DotProductAttention
+    from megatron.core.transformer.moe import moe_utils
+    from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
+
+
+def install():
+    """Patch torch and megatron-core for the rest of this process. Call it on a rank, never in the test runner."""
+    torch.compiler.set_stance("force_eager")  # compiling Megatron's small fused functions takes minutes
+    torch.cuda.current_device = lambda: torch.device("cpu")
+    CudaRNGStatesTracker.fork = lambda self, name=None: contextlib.nullcontext()  # entered even with no dropout
+    multi_latent_attention.TELinear = DuplicatedLinear
+
+    if not hasattr(moe_utils, "te_general_gemm"):  # 0.16 tests this name, and defines it only with TE
+        moe_utils.te_general_gemm = None
+    if hasattr(RotaryEmbedding, "_get_cached_emb"):  # 0.21 keys this cache by CUDA device
+        RotaryEmbedding._get_cached_emb = lambda self, length, offset, *_, **__: self._get_emb_and_scale(length, offset)
+
+    # Gated DeltaNet insists on flash-linear-attention, though in deterministic mode it has its own torch kernel.
+    if hasattr(gated_delta_net, "__path__"):
+        importlib.import_module(f"{gated_delta_net.__name__}.common").HAVE_FLA = True
+    else:
+        gated_delta_net.HAVE_FLA = True
+        gated_delta_net.l2norm = lambda x: x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6)
+
+
+class GroupedLinear(torch.nn.Module):
+    """TE's grouped linear: one `weight{i}` for each local expert. The token dispatcher does all communication."""
+
+    def __init__(self, num_gemms, in_features, out_features, config, groups):
+        super().__init__()
+        self.config, self.num_gemms = config, num_gemms
+        self.in_features, self.out_features = in_features, out_features  # of this rank's slice
+        self.explicit_expert_comm = groups.expt_tp.size() > 1 or groups.ep.size() > 1
+        self._tp_group = groups.expt_tp
+        for i in range(num_gemms):
+            weight = torch.empty(out_features, in_features, dtype=config.params_dtype)
+            self.register_parameter(f"weight{i}", torch.nn.Parameter(weight))
+
+    def forward(self, x, m_splits, **_):
+        return torch.cat(
+            [F.linear(part, getattr(self, f"weight{i}")) for i, part in enumerate(x.split(m_splits))]
+        ), None
+
+    def sharded_state_dict(self, *_, **__):
+        return {}  # only adapters are ever saved
+
+
+class ColumnGroupedLinear(GroupedLinear):
+    def __init__(self, num_gemms, input_size, output_size, *, config, pg_collection, **_):
+        super().__init__(num_gemms, input_size, output_size // pg_collection.expt_tp.size(), config, pg_collection)
+
+
+class RowGroupedLinear(GroupedLinear):
+    def __init__(self, num_gemms, input_size, output_size, *, config, pg_collection, **_):
+        super().__init__(num_gemms, input_size // pg_collection.expt_tp.size(), output_size, config, pg_collection)
+
+
+class DuplicatedLinear(torch.nn.Module):
+    """`TELinear(parallel_mode="duplicated")`: every rank holds the whole weight, as MLA's down projections do."""
+
+    parallel_mode = None
+
+    def __init__(self, input_size, output_size, *, config, init_method, **_):
+        super().__init__()
+        self.config, self.in_features, self.out_features = config, input_size, output_size
+        self.weight = torch.nn.Parameter(torch.empty(output_size, input_size, dtype=config.params_dtype))
+        self.weight.tensor_model_parallel = False
+        init_method(self.weight)
+
+    def forward(self, x):
+        return F.linear(x, self.weight), None
+
+    def sharded_state_dict(self, prefix="", sharded_offsets=(), metadata=None):
+        return make_sharded_tensors_for_checkpoint({"weight": self.weight}, prefix, None, sharded_offsets)
+
+
+class LatentDotProductAttention(DotProductAttention):
+    """MLA passes head sizes that only TE's attention accepts. The plain one reads them from its inputs."""
+
+    def __init__(self, *args, k_channels=None, v_channels=None, **kwargs):
+        super().__init__(*args, **kwargs)
