@@ -6,7 +6,9 @@ Megatron-Bridge reads those to size its adapters.
 
 import contextlib
 import importlib
+import logging
 import warnings
+from unittest.mock import MagicMock
 
 import torch
 import torch.nn.functional as F
@@ -24,13 +26,24 @@ with warnings.catch_warnings():
 
 def install():
     """Patch torch and megatron-core for the rest of this process. Call it on a rank, never in the test runner."""
+    warnings.filterwarnings(
+        "ignore", module="megatron|torch.distributed|tests.judges"
+    )  # deprecations, repeated by every rank
+    logging.getLogger("megatron").setLevel(logging.ERROR)
     torch.compiler.set_stance("force_eager")  # compiling Megatron's small fused functions takes minutes
     torch.cuda.current_device = lambda: torch.device("cpu")
+    torch.cuda.get_rng_state = torch.get_rng_state
+    torch.tensor = _tensor_on_cpu
+    torch.cuda.Stream = torch.cuda.current_stream = torch.cuda.stream = MagicMock()  # on a CPU, work is in order
+    torch.Tensor.record_stream = lambda self, stream: None
+    torch._grouped_mm = _grouped_mm  # torch's own wants rows that are multiples of 16 bytes
     CudaRNGStatesTracker.fork = lambda self, name=None: contextlib.nullcontext()  # entered even with no dropout
     multi_latent_attention.TELinear = DuplicatedLinear
 
     if not hasattr(moe_utils, "te_general_gemm"):  # 0.16 tests this name, and defines it only with TE
         moe_utils.te_general_gemm = None
+    if getattr(multi_latent_attention, "QuantizedTensor", True) is None:  # 0.21 passes it to isinstance
+        multi_latent_attention.QuantizedTensor = type("QuantizedTensor", (), {})
     if hasattr(RotaryEmbedding, "_get_cached_emb"):  # 0.21 keys this cache by CUDA device
         RotaryEmbedding._get_cached_emb = lambda self, length, offset, *_, **__: self._get_emb_and_scale(length, offset)
 
@@ -40,6 +53,14 @@ def install():
     else:
         gated_delta_net.HAVE_FLA = True
         gated_delta_net.l2norm = lambda x: x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6)
+
+
+def _tensor_on_cpu(*args, device=None, _tensor=torch.tensor, **kwargs):
+    return _tensor(*args, device="cpu" if device == "cuda" else device, **kwargs)
+
+
+def _grouped_mm(x, weights, offs):
+    return torch.cat([part @ weight for part, weight in zip(x.tensor_split(offs[:-1].tolist()), weights, strict=True)])
 
 
 class GroupedLinear(torch.nn.Module):

@@ -15,7 +15,11 @@ from megatron.core import parallel_state
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.ssm.gated_delta_net import GatedDeltaNet, GatedDeltaNetSubmodules
-from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+from megatron.core.tensor_parallel import (
+    ColumnParallelLinear,
+    RowParallelLinear,
+    gather_from_tensor_model_parallel_region,
+)
 from megatron.core.transformer import MegatronModule, MLATransformerConfig, ModuleSpec, TransformerConfig
 from megatron.core.transformer.mlp import MLPSubmodules
 from megatron.core.transformer.moe import experts
@@ -63,7 +67,6 @@ def build(hf_model, tp=1, ep=1, pp=1, etp=1, vpp=None, grouped=False, padded_voc
             max_sequence_length=text.config.max_position_embeddings,
             pre_process=stage == 0 and virtual == 0,
             post_process=stage == pp - 1 and virtual == (vpp or 1) - 1,
-            parallel_output=False,
             position_embedding_type="rope",
             rotary_base=rope["rope_theta"],
             rotary_percent=rope.get("partial_rotary_factor", 1.0),
@@ -91,7 +94,7 @@ def logits(chunks, ids):
     inputs = ids, torch.arange(length).expand(batch, length), future
     config, vocabulary = chunks[0].config, chunks[0].unpadded_vocab_size
     if config.pipeline_model_parallel_size == 1:
-        return chunks[0](*inputs)[..., :vocabulary]
+        return gather_from_tensor_model_parallel_region(chunks[0](*inputs))[..., :vocabulary]
 
     with torch.no_grad():
         for chunk in chunks:  # with virtual chunks, the activations go round the stages once for each
@@ -102,7 +105,9 @@ def logits(chunks, ids):
             output = chunk(*inputs).contiguous()
             if not chunk.post_process:
                 dist.send(output, parallel_state.get_pipeline_model_parallel_next_rank())
-    if not chunks[-1].post_process:
+    if chunks[-1].post_process:
+        output = gather_from_tensor_model_parallel_region(output)
+    else:
         output = output.new_empty(batch, length, chunks[-1].vocab_size)
     last = parallel_state.get_pipeline_model_parallel_last_rank()
     dist.broadcast(output, last, parallel_state.get_pipeline_model_parallel_group())
