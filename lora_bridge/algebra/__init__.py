@@ -1,0 +1,1 @@
+"""Low-rank updates and their row orders. Knows no names and no files."""

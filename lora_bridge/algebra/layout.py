@@ -1,0 +1,62 @@
+"""Which part (q, k, v, gate, up...) each row of a matrix belongs to."""
+
+from __future__ import annotations
+
+from collections.abc import Container
+from dataclasses import dataclass
+
+from ..base.lazy import torch
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Runs of rows, repeated. Megatron's QKV is `[q, k, v] × groups`; gpt-oss has `[gate, up] × width`.
+
+    The rows of one part keep their order in every layout, so two layouts say all about a permutation.
+    """
+
+    runs: tuple[tuple[str, int], ...]
+    repeats: int = 1
+
+    @staticmethod
+    def of(repeats: int = 1, /, **runs: int) -> Layout:
+        present = tuple((part, length) for part, length in runs.items() if length)
+        if len(present) == 1:  # one spelling for one order, so that equal layouts compare equal
+            return Layout(((present[0][0], present[0][1] * repeats),))
+        return Layout(present, repeats)
+
+    @property
+    def parts(self) -> tuple[str, ...]:
+        return tuple(part for part, _ in self.runs)
+
+    @property
+    def rows(self) -> int:
+        return self.repeats * sum(length for _, length in self.runs)
+
+    def shares(self, other: Layout) -> bool:
+        return not set(self.parts).isdisjoint(other.parts)
+
+    def only(self, parts: Container[str]) -> Layout:
+        return Layout.of(self.repeats, **{part: length for part, length in self.runs if part in parts})
+
+    def concatenated(self) -> Layout:
+        """Each part in one run."""
+        return Layout.of(**{part: length * self.repeats for part, length in self.runs})
+
+    def dealt(self, ranks: int) -> Layout:
+        """The order in which equal blocks of rows each hold a slice of every part."""
+        if any(length * self.repeats % ranks for _, length in self.runs):
+            raise ValueError(f"{ranks} does not divide every part of {self}")
+        return Layout.of(ranks, **{part: length * self.repeats // ranks for part, length in self.runs})
+
+    def view(self, b: torch.Tensor, part: str) -> torch.Tensor:
+        """The rows of one part of `b[experts, rows, r]`, as a view `[experts, repeats, run, r]`."""
+        index = self.parts.index(part)
+        start = sum(length for _, length in self.runs[:index])
+        return torch.unflatten(b, 1, (self.repeats, -1)).narrow(2, start, self.runs[index][1])
+
+    def place(self, b: torch.Tensor, other: Layout, rows: torch.Tensor) -> None:
+        """Copy into `b`, which has this layout, every part that it shares with `rows`, which has the other."""
+        for part in set(self.parts) & set(other.parts):
+            target = self.view(b, part)
+            target.copy_(other.view(rows, part).reshape(-1, *target.shape[1:]))

@@ -1,0 +1,30 @@
+"""Settings for a process that is ours alone. The library leaves its host's as they are."""
+
+import ctypes
+import gc
+import os
+import signal
+import sys
+from types import FrameType
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def prepare_process() -> None:
+    # Headers are a million small objects with no cycles, and collecting them again and again doubles the time.
+    gc.set_threshold(1_000_000)
+    # Our own threads work on a block each, and torch's would only fight them for the cores.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    signal.signal(signal.SIGTERM, _leave)
+    for stream in (sys.stdout, sys.stderr):
+        if reconfigure := getattr(stream, "reconfigure", None):
+            reconfigure(errors="backslashreplace")
+    # Have glibc reuse a block's memory for the next one. Fresh pages cost more than copying into them does.
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 2**25)
+        mallopt(_M_TRIM_THRESHOLD, 2**28)
+
+
+def _leave(number: int, frame: FrameType | None) -> None:
+    """A scheduler's SIGTERM unwinds like Ctrl-C, so that staged output is removed."""
+    sys.exit(128 + number)

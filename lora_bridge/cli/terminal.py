@@ -1,0 +1,76 @@
+"""Printing. Results go to stdout; progress and notes go to stderr. Text from a file is always escaped."""
+
+import json
+import logging
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from typing import Any, TextIO
+
+from ..base.errors import Finding, LoraBridgeError, printable
+from ..storage.stream import Progress
+
+
+class NoteHandler(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print(f"note: {record.getMessage()}", file=sys.stderr)
+
+
+def say(*lines: str) -> None:
+    for line in lines:
+        print(printable(line, whole=True))
+
+
+def show_findings(findings: Iterable[Finding], stream: TextIO) -> None:
+    for finding in findings:
+        print(f"error: {finding}", file=stream)
+
+
+def show_json(result: Any, **more: Any) -> None:
+    fields = result if isinstance(result, dict) else asdict(result)
+    print(json.dumps({key: value for key, value in fields.items() if key != "tensors"} | more, indent=2, default=str))
+
+
+@contextmanager
+def json_errors(as_json: bool) -> Iterator[None]:
+    """With --json, stdout is one JSON object even when the input is refused."""
+    try:
+        yield
+    except LoraBridgeError as error:
+        if as_json:
+            show_json({"ok": False, "findings": [asdict(finding) for finding in error.findings]})
+        raise
+
+
+@contextmanager
+def progress_bar(title: str, unit: str = "bytes") -> Iterator[Progress | None]:
+    if not sys.stderr.isatty():
+        yield None
+        return
+    from rich import progress as rich
+    from rich.console import Console
+
+    amount: list[rich.ProgressColumn] = [rich.DownloadColumn(), rich.TransferSpeedColumn()]
+    if unit != "bytes":
+        amount = [rich.MofNCompleteColumn(), rich.TaskProgressColumn("", show_speed=True), rich.TimeElapsedColumn()]
+    columns = [rich.TextColumn(title), rich.BarColumn(), *amount, rich.TimeRemainingColumn()]
+    with rich.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
+        task = bar.add_task(title, total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
+
+
+def size(nbytes: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if nbytes < 999.5 or unit == "GB":
+            break
+        nbytes /= 1000
+    return f"{nbytes:.3g} {unit}"
+
+
+def runs(numbers: list[int]) -> str:
+    """0-2, 4"""
+    starts = [n for n in numbers if n - 1 not in numbers]
+    ends = [n for n in numbers if n + 1 not in numbers]
+    texts = [str(start) if start == end else f"{start}-{end}" for start, end in zip(starts, ends, strict=True)]
+    return ", ".join(texts) if len(texts) <= 4 else f"{', '.join(texts[:3])} ... {texts[-1]} ({len(numbers)})"

@@ -1,0 +1,144 @@
+"""Undo what files forget: which rank columns are padding, which are block-diagonal, and which As are one."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from .adapter import Adapter, Piece
+from .algebra.layout import Layout
+from .algebra.lora import Lora
+from .algebra.regroup import Update, regroup
+from .base.errors import listing
+from .base.lazy import torch
+from .spec import Site
+
+
+class SampleMisled(Exception):
+    """As that were equal for the first expert differ for a later one. Compact again, without `trust_sample`."""
+
+
+@dataclass(frozen=True)
+class _Cut:
+    """Some rank columns of a piece, on the rows where they matter."""
+
+    piece: Piece
+    layout: Layout
+    columns: tuple[int, ...]
+
+    @property
+    def whole(self) -> bool:
+        return self.layout == self.piece.layout and len(self.columns) == self.piece.rank
+
+    def of(self, lora: Lora) -> Lora:
+        if len(self.columns) < lora.rank:
+            columns = list(self.columns)
+            lora = Lora(lora.a[:, columns], lora.b[:, :, columns], lora.scale)
+        return regroup([Update(self.piece.layout, lora)], self.layout)
+
+
+def compact(adapter: Adapter, trust_sample: bool = False) -> Adapter:
+    """The same update at the least rank that needs no arithmetic.
+
+    One expert is usually enough to prove that nothing can be dropped or united. With `trust_sample`, it also stands
+    for the rest where its As are equal, which saves a pass over the file; loading then verifies that.
+    """
+    blocks = {site: compact_site(site, pieces, trust_sample=trust_sample) for site, pieces in adapter.blocks.items()}
+    notes = list(adapter.notes)
+    if untrained := [piece.name for pieces in blocks.values() for piece in pieces if piece.untrained]:
+        notes.append(f"B is all zeros, as before training, in {listing(untrained, 2)}: no effect on the model")
+    if empty := [adapter.blocks[site][0].name for site, pieces in blocks.items() if not pieces]:
+        notes.append(f"A and B are all zeros in {listing(empty, 2)}: no effect on the model")
+    # With nothing else left, the zeros stay, so that there is still an adapter.
+    return replace(
+        adapter, blocks={site: pieces for site, pieces in blocks.items() if pieces} or adapter.blocks, notes=notes
+    )
+
+
+def compact_site(
+    site: Site, pieces: Sequence[Piece], experts: range | None = None, trust_sample: bool = False
+) -> list[Piece]:
+    experts = experts or range(site.batch)
+    groups = _survey(pieces, experts[:1])
+    cuts = [cut for group in groups or [] for cut in group]
+    proved = groups is not None and len(cuts) == len(pieces) and all(cut.whole for cut in cuts)
+    if groups is None or not proved or (len(groups) < len(cuts) and not trust_sample):
+        groups = _survey(pieces, experts, final=True) or []
+    joined = [_join(site, group) for group in groups]
+    return sorted(joined, key=lambda piece: min(map(site.fused.parts.index, piece.layout.parts)))
+
+
+def _survey(pieces: Sequence[Piece], experts: range, final: bool = False) -> list[list[_Cut]] | None:
+    """The cuts, grouped by their A. None if these experts are untrained, and others might not be."""
+    groups: list[tuple[Lora, list[_Cut]]] = []
+    for piece in pieces:
+        lora = piece.load(experts)
+        cuts = _cuts(piece, lora)
+        if not final and (not cuts or cuts[0].piece.untrained):
+            return None
+        for cut in cuts:
+            own = cut.of(lora)
+            for first, group in groups:
+                apart = not any(cut.layout.shares(other.layout) for other in group)
+                if apart and piece.dtype == group[0].piece.dtype and _same_a(first, own):
+                    group.append(cut)
+                    break
+            else:
+                groups.append((own, [cut]))
+    return [group for _, group in groups]
+
+
+def _cuts(piece: Piece, lora: Lora) -> list[_Cut]:
+    """Partition the rank columns by the parts that they reach."""
+    used = _nonzero(lora.a, (0, 2))
+    reach = {part: _nonzero(piece.layout.view(lora.b, part), (0, 1, 2)) for part in piece.layout.parts}
+    trained = any(any(columns) for columns in reach.values())
+    by_parts: dict[tuple[str, ...], list[int]] = {}
+    for column in range(piece.rank):
+        if trained:
+            parts = tuple(part for part, columns in reach.items() if columns[column])
+        else:  # an all-zero B is where training starts, and its A is worth keeping
+            parts = piece.layout.parts if used[column] else ()
+        if parts:
+            by_parts.setdefault(parts, []).append(column)
+    piece = replace(piece, untrained=not trained)
+    return [_Cut(piece, piece.layout.only(parts), tuple(columns)) for parts, columns in by_parts.items()]
+
+
+def _nonzero(tensor: torch.Tensor, axes: tuple[int, ...]) -> list[bool]:
+    return [
+        high != 0 or low != 0 for high, low in zip(tensor.amax(axes).tolist(), tensor.amin(axes).tolist(), strict=True)
+    ]
+
+
+def _same_a(one: Lora, other: Lora) -> bool:
+    if one.scale != other.scale or one.a.shape != other.a.shape:
+        return False
+    try:  # eight bytes at a time is several times faster
+        return torch.equal(one.a.view(torch.int64), other.a.view(torch.int64))
+    except RuntimeError:  # their shape or strides forbid that view
+        return torch.equal(one.a, other.a)
+
+
+def _join(site: Site, group: Sequence[_Cut]) -> Piece:
+    first = group[0]
+    if len(group) == 1 and first.whole:
+        return first.piece
+    layout = site.fused.only([part for cut in group for part in cut.layout.parts])
+
+    def load(experts: range) -> Lora:
+        loras = [cut.of(cut.piece.load(experts)) for cut in group]
+        if not all(_same_a(loras[0], lora) for lora in loras[1:]):
+            raise SampleMisled(first.piece.name)
+        b = loras[0].b.new_empty((max(len(lora.b) for lora in loras), layout.rows, loras[0].rank))
+        for cut, lora in zip(group, loras, strict=True):
+            layout.place(b, cut.layout, lora.b)
+        return Lora(loras[0].a, b, loras[0].scale)
+
+    return replace(
+        first.piece,
+        layout=layout,
+        rank=len(first.columns),
+        load=load,
+        untrained=all(cut.piece.untrained for cut in group),
+    )

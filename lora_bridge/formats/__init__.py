@@ -1,0 +1,1 @@
+"""Each format is read into, and written from, the neutral form."""

@@ -1,0 +1,71 @@
+"""A run's folder and its run_config.yaml."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ...base.errors import LoraBridgeError, listing
+from ...storage.documents import read_bounded, read_yaml
+from .. import marker
+
+RUN_CONFIG = "run_config.yaml"
+TRACKER = "latest_checkpointed_iteration.txt"
+
+
+@dataclass(frozen=True)
+class Run:
+    """verl saves no run_config.yaml, and then all of these are empty."""
+
+    peft: Mapping[str, Any] = field(default_factory=dict)
+    model: Mapping[str, Any] = field(default_factory=dict)
+    marker: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def base(self) -> object:
+        return self.model.get("hf_model_id")
+
+
+def find_iteration(folder: Path) -> Path | None:
+    """The checkpoint that this folder is, or that it holds as the root of a run."""
+    if (folder / ".metadata").exists() or any(folder.glob("*.distcp")):
+        return folder
+    if (folder / TRACKER).exists():
+        latest = read_bounded(folder / TRACKER, 1000).decode("utf-8-sig", errors="replace").strip()
+        name = f"iter_{int(latest):07d}" if latest.isdecimal() else "release"
+        if not (latest.isdecimal() or latest == "release") or not (folder / name).is_dir():
+            raise LoraBridgeError(f"{folder / TRACKER} says {latest!r}, which is not there", "Name an iter_N folder.")
+        return folder / name
+    iterations = sorted(path for path in folder.glob("iter_*") if path.is_dir())
+    if len(iterations) > 1:
+        names = listing(path.name for path in reversed(iterations))
+        raise LoraBridgeError(f"{folder} has no {TRACKER}, and holds {names}", f"Choose one, such as {iterations[-1]}.")
+    return iterations[0] if iterations else None
+
+
+def read_run(iteration: Path) -> Run:
+    path = iteration / RUN_CONFIG
+    if not path.exists():
+        return Run()
+    document = read_yaml(path)
+    model = _section(document, "model")
+    model = {**_section(model, "transformer"), **model}  # builder-style configs nest the sizes
+    return Run(_scalars(_section(document, "peft")), _scalars(model), marker.read(_marker_only(document), path))
+
+
+def _section(document: Mapping[str, Any], name: str) -> Mapping[str, Any]:
+    section = document.get(name)
+    return section if isinstance(section, dict) else {}
+
+
+def _scalars(section: Mapping[str, Any]) -> dict[str, Any]:
+    """Nothing else is needed, and printing a list of YAML aliases could take for ever."""
+    return {
+        key: value for key, value in section.items() if isinstance(key, str) and isinstance(value, str | int | float)
+    }
+
+
+def _marker_only(document: Mapping[str, Any]) -> Mapping[str, Any]:
+    return {marker.KEY: _scalars(_section(document, marker.KEY))} if marker.KEY in document else {}

@@ -1,0 +1,1 @@
+"""PEFT's adapter folders, and the other writers that borrow its keys."""

@@ -1,0 +1,87 @@
+"""From tensor keys to modules: which keys are LoRA factors, and which module of the model each means."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+from ...spec import ModelSpec
+
+PREFIX = "base_model.model."
+
+_FACTOR = re.compile(r"(embedding_)?([AB])(?:\.(?!weight$|bias$)[^.]+)?(?(1)(?:\.weight)?|\.weight)")
+_MODEL_PREFIX = re.compile(r"(?:(?:base_model|model|language_model|module)\.)*")
+_TRAINING_WRAPPERS = re.compile(r"(?<![^.])(?:_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
+_OTHER_TOWER = re.compile(r"(?:^|\.)(?:visual|vision_\w+|audio_\w+|embed_vision|embed_audio|multi_modal_projector)\.")
+_SEGMENTS = {"attn": "self_attn", "unembed_tokens": "lm_head"}
+
+
+@dataclass
+class Pair:
+    """A module's keys. For `experts.N.gate_proj`, the module is `experts.gate_proj`, and N indexes its keys."""
+
+    module: str
+    a: dict[int | None, str] = field(default_factory=dict)
+    b: dict[int | None, str] = field(default_factory=dict)
+
+    @property
+    def per_expert(self) -> bool:
+        return None not in (self.a or self.b)
+
+    def of_expert(self, expert: int | None) -> str:
+        return self.module if expert is None else self.module.replace(".experts.", f".experts.{expert}.", 1)
+
+
+@lru_cache(maxsize=64)
+def _factor(ending: str) -> str | None:
+    match = _FACTOR.fullmatch(ending)
+    return match[2] if match else None
+
+
+def group(keys: Iterable[str]) -> tuple[list[Pair], list[str], list[tuple[str, str]]]:
+    """The pairs, the keys that are no LoRA factor, and the keys that repeat a factor under another adapter name."""
+    pairs: dict[tuple[str, str, bool], Pair] = {}
+    others, repeats = [], []
+    for key in keys:
+        module, _, ending = key.rpartition(".lora_")
+        factor = _factor(ending) if module else None
+        if factor is None:
+            others.append(key)
+            continue
+        parent, _, rest = module.partition(".experts.")
+        number, _, leaf = rest.partition(".")
+        expert = int(number) if leaf and number.isdecimal() and len(number) < 10 else None
+        identity = (module, "", False) if expert is None else (parent, leaf, True)
+        pair = pairs.get(identity)
+        if pair is None:
+            pair = pairs[identity] = Pair(module if expert is None else f"{parent}.experts.{leaf}")
+        first = (pair.a if factor == "A" else pair.b).setdefault(expert, key)
+        if first is not key:
+            repeats.append((first, key))
+    return list(pairs.values()), others, repeats
+
+
+def in_model(module: str) -> str:
+    """The name that PEFT matches its patterns against."""
+    return _TRAINING_WRAPPERS.sub("", module).removeprefix("module.").removeprefix(PREFIX)
+
+
+def canonical(module: str, spec: ModelSpec) -> str:
+    """The name as `ModelSpec.by_name` has it: no prefix, and transformers 5's spelling."""
+    module = _TRAINING_WRAPPERS.sub("", module)
+    renames = _SEGMENTS | {old: new for new, old in spec.legacy_names.items()}
+    return ".".join(renames.get(segment, segment) for segment in _MODEL_PREFIX.sub("", module, 1).split("."))
+
+
+def in_other_tower(key: str) -> str | None:
+    """The name of the vision or audio tower that this key belongs to."""
+    match = _OTHER_TOWER.search(key)
+    return match[0].strip(".") if match else None
+
+
+def factor_keys(module: str, embedding: bool = False) -> tuple[str, str]:
+    if embedding:
+        return f"{module}.lora_embedding_A", f"{module}.lora_embedding_B"
+    return f"{module}.lora_A.weight", f"{module}.lora_B.weight"

@@ -1,0 +1,132 @@
+"""adapter_config.json, read with checks. Null counts as absent."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Mapping
+from functools import cached_property
+from typing import Any
+
+from ...adapter import Extra
+from ...base import limits
+from ...base.errors import LoraBridgeError
+from ..options import is_scale
+from .patterns import Patterns, suffixes
+
+# Fields that make an adapter compute something other than `scale · B · A`.
+_VARIANTS = {
+    "use_dora": "DoRA",
+    "alora_invocation_tokens": "activated LoRA",
+    "arrow_config": "Arrow routing",
+    "kasa_config": "KaSA",
+    "layer_replication": "layer replication",
+    "use_bdlora": "block-diagonal LoRA",
+    "use_qalora": "QA-LoRA",
+}
+_INITS_THAT_KEEP_THE_BASE = ("gaussian", "eva", "orthogonal", "mica", "nora", "true", "false")
+
+
+def _is_rank(value: Any) -> bool:
+    return type(value) in (int, float) and 1 <= value <= limits.RANK and value == int(value)
+
+
+def parse_version(stamp: object) -> tuple[int, int, int] | None:
+    """`0.18.2.dev0@1a2b3c` is (0, 18, 2)."""
+    match = re.match(r"v?(\d{1,4})\.(\d{1,4})(?:\.(\d{1,4}))?", stamp.strip()) if isinstance(stamp, str) else None
+    return (int(match[1]), int(match[2]), int(match[3] or 0)) if match else None
+
+
+class Settings:
+    def __init__(self, document: Mapping[str, Any], alpha: float | None = None) -> None:
+        self.fields = {key: value for key, value in document.items() if value is not None}
+        if alpha is not None:
+            self.fields["lora_alpha"] = alpha
+        kind = self.fields.get("peft_type", "LORA")
+        if str(getattr(kind, "value", kind)).upper() != "LORA":
+            raise LoraBridgeError(f"the adapter's peft_type is {kind!r}", "Only LORA adapters can be converted.")
+        self.rank = int(self._checked("r", _is_rank, f"a whole number from 1 to {limits.RANK}"))
+        self.alpha: float = self._checked("lora_alpha", is_scale, "a number other than 0 (or pass --source-alpha)")
+        self.rslora: bool = self._checked("use_rslora", lambda value: value in (True, False), "true or false", False)
+        self.ranks = self._table("rank_pattern", _is_rank, "ranks")
+        self.alphas = self._table("alpha_pattern", is_scale, "numbers other than 0")
+        self._rank_patterns = Patterns("rank_pattern", self.ranks)
+        self._alpha_patterns = Patterns("alpha_pattern", self.alphas)
+        self.parameters = self._names("target_parameters")
+        self.modules = self._names("target_modules")
+        self.saved_modules = self._names("modules_to_save")
+
+    @property
+    def patterned(self) -> bool:
+        return bool(self.ranks or self.alphas)
+
+    def rank_and_scale(self, name: str) -> tuple[int, float]:
+        """For a module's or a parameter's full name."""
+        rank_key, alpha_key = self._rank_patterns.first(name), self._alpha_patterns.first(name)
+        rank = self.rank if rank_key is None else int(self.ranks[rank_key])
+        alpha = self.alpha if alpha_key is None else self.alphas[alpha_key]
+        return rank, alpha / (math.sqrt(rank) if self.rslora else rank)
+
+    def targets_parameter(self, name: str) -> bool:
+        return not self.parameters.isdisjoint(suffixes(name))
+
+    def targets_module(self, name: str) -> bool:
+        """Whether PEFT would put an adapter on this module."""
+        if self._listed("exclude_modules", name):
+            return False
+        layers = self.fields.get("layers_to_transform")
+        layer = re.search(r"layers\.(\d+)\.", name)
+        if layer and layers not in (None, []) and int(layer[1]) not in (layers if type(layers) is list else [layers]):
+            return name in self.modules
+        return self.fields.get("target_modules") == "all-linear" or self._listed("target_modules", name)
+
+    def variants(self) -> list[Extra]:
+        """Settings under which the pairs alone are not the adapter."""
+        found = [
+            Extra(f"the setting {field}", kind, None, {field: self.fields[field]})
+            for field, kind in _VARIANTS.items()
+            if self.fields.get(field)
+        ]
+        init = self.fields.get("init_lora_weights", True)
+        if str(init).lower() not in _INITS_THAT_KEEP_THE_BASE:
+            advice = "Save it from PEFT with path_initial_model_for_weight_conversion, which gives a plain LoRA."
+            kind = "an initialisation that changes the base weights (like PiSSA)"
+            found.append(Extra(f"init_lora_weights={init}", kind, None, {"init_lora_weights": init}, advice=advice))
+        return found
+
+    @cached_property
+    def _matchers(self) -> dict[str, Patterns | frozenset[str]]:
+        return {
+            field: Patterns(field, [value], whole=True) if isinstance(value, str) else self._names(field)
+            for field in ("target_modules", "exclude_modules")
+            for value in [self.fields.get(field)]
+        }
+
+    def _listed(self, field: str, name: str) -> bool:
+        matcher = self._matchers[field]
+        return (
+            matcher.first(name) is not None if isinstance(matcher, Patterns) else not matcher.isdisjoint(suffixes(name))
+        )
+
+    def _names(self, field: str) -> frozenset[str]:
+        def valid(value: Any) -> bool:
+            return isinstance(value, str | list | set | tuple) and all(isinstance(item, str) for item in value)
+
+        names = self._checked(field, valid, "a list of names", ())
+        return frozenset([names] if isinstance(names, str) else names)
+
+    def _table(self, field: str, valid: Callable[[Any], bool], values: str) -> dict[str, float]:
+        def all_valid(table: Any) -> bool:
+            return isinstance(table, dict) and all(isinstance(k, str) and valid(v) for k, v in table.items())
+
+        return dict(self._checked(field, all_valid, f"a table of {values}", {}))
+
+    def _checked(self, field: str, valid: Callable[[Any], bool], expected: str, default: Any = None) -> Any:
+        value = self.fields.get(field, default)
+        if not valid(value):
+            found = "missing" if value is None else repr(value)
+            raise LoraBridgeError(
+                f"{field} in the adapter's config is {found}, but must be {expected}",
+                "Set the value that training used: it is never guessed.",
+            )
+        return value

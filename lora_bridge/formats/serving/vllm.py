@@ -1,0 +1,164 @@
+"""`--to vllm` and `check --for vllm`."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Mapping
+
+from ...adapter import Adapter, Piece
+from ...algebra.layout import Layout
+from ...base.errors import LoraBridgeError
+from ...spec import EMBEDDINGS, ModelSpec, Site
+from .. import marker
+from ..fit import one_rank, slots_of
+from ..options import Wishes
+from ..peft.keys import PREFIX
+from ..peft.outputs import as_fused, as_pairs, plain_config
+from ..plan import Output, Plan
+from ..rotary import halve_rotary_rows, is_reordered
+from ..verdict import (
+    Outcome,
+    Verdict,
+    has_adapter_name,
+    in_megatron_order,
+    leaf_of,
+    parts_in,
+    pieces_of,
+    refuse_unusable,
+    settled,
+)
+from . import base_argument
+
+MAX_LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
+# What it does with a file that our reader refuses, by the kind of finding.
+ON_INVALID: Mapping[str, Outcome] = {
+    "rank": "misread",
+    "layer": "dropped",
+    "path": "dropped",
+    "nesting": "dropped",
+    "missing expert": "refused",
+    "unknown key": "refused",
+}
+
+
+def _lacks(adapter: Adapter, site: Site, leaf: str) -> tuple[Outcome, str] | None:
+    vllm = adapter.spec.consumers.vllm
+    if site.role in vllm.refuses:
+        return "refused", "this model class has no LoRA for that module"
+    if site.role in vllm.ignores:
+        return "dropped", "it loads the tensors, but this model class calls the module without them"
+    if leaf == "kv_b_proj":
+        return "dropped", "it applies them when decoding, but not to the prompt"
+    return None
+
+
+def _flags(adapter: Adapter, rank: int) -> str:
+    embeddings = any(site.role in EMBEDDINGS for site in adapter.blocks)
+    slots = min(allowed for allowed in MAX_LORA_RANKS if allowed >= rank)
+    return f"--enable-lora --max-lora-rank {slots}" + " --enable-lora-embedding-modules" * embeddings
+
+
+def plan_vllm(adapter: Adapter, wishes: Wishes) -> Plan:
+    refuse_unusable(adapter, "vLLM", _lacks)
+    spec, fused = adapter.spec, adapter.spec.consumers.vllm.fused_experts
+
+    def modules(site: Site) -> Mapping[str, Layout]:
+        return site.modules if fused else site.separate
+
+    # A layer's experts need gate, up and down, or none.
+    slots = slots_of(adapter, modules, wishes, lambda site: bool(site.experts and parts_in(adapter, site.path)))
+    slots, rank, alpha = one_rank(slots, wishes)
+    if rank > MAX_LORA_RANKS[-1]:
+        most = MAX_LORA_RANKS[-1]
+        raise LoraBridgeError(
+            f"this needs rank {rank}, and vLLM stops at {most}", f"Merge, or pass --rank {most} --lossy."
+        )
+    expert_slots, outputs = [slot for slot in slots if slot.site.experts], {}
+    for slot in slots:
+        name = spec.full_name(slot.site, slot.leaf, legacy=True)
+        a, b = as_fused(slot, name, expert_slots, "standard") if slot.site.experts and fused else as_pairs(slot, name)
+        if is_reordered(spec, slot.site, slot.layout):
+            b = Output(b.stack, lambda lora: halve_rotary_rows(spec, lora.b))
+        outputs[slot] = [a, b]
+    targets = ["experts" if slot.site.experts and fused else slot.leaf for slot in slots]
+    plan = Plan(
+        adapter,
+        outputs,
+        plain_config(adapter, rank, alpha, targets),
+        marker.make("vllm", orientation="standard", packing="rank-major", row_order="hf"),
+    )
+    serve = f"vllm serve {base_argument(adapter)} {_flags(adapter, rank)} --lora-modules"
+    plan.next_step = lambda path: f"{serve} {shlex.quote(f'adapter={path}')}"
+    return plan
+
+
+def judge_vllm(adapter: Adapter) -> Verdict:
+    verdict = Verdict("vLLM")
+    if "shards" in adapter.evidence or adapter.format == "megatron-bridge":
+        verdict.add("refused", "this folder", "it reads one adapter_model file")
+        return verdict
+    for extra in adapter.extras:
+        if extra.pair:
+            verdict.add("dropped", extra.name, "it adapts the language model alone")
+        elif not extra.name.endswith(".base_layer.weight"):
+            verdict.add("refused", extra.name, f"it does not take {extra.kind}")
+    for site, piece in pieces_of(adapter):
+        if (problem := _key_problem(adapter, site, piece, verdict)) or (
+            not verdict.add_lacking(adapter, site, piece, _lacks) and (problem := _layout_problem(adapter, site, piece))
+        ):
+            verdict.add(problem[0], piece.key, problem[1])
+    rank = max(piece.rank for _, piece in pieces_of(adapter))
+    if rank > MAX_LORA_RANKS[-1]:
+        verdict.add("refused", f"rank {rank}", f"it stops at {MAX_LORA_RANKS[-1]}")
+    elif verdict.outcome == "applied":
+        verdict.notes.append(f"serve it with {_flags(adapter, rank)}")
+    if any(adapter.config.get(field) for field in ("rank_pattern", "alpha_pattern", "use_rslora")):
+        verdict.notes.append("vLLM 0.19 and 0.20 ignore rank_pattern, alpha_pattern and rsLoRA on experts")
+    verdict.notes = list(dict.fromkeys(verdict.notes))
+    return verdict
+
+
+def _key_problem(adapter: Adapter, site: Site, piece: Piece, verdict: Verdict) -> tuple[Outcome, str] | None:
+    """It refuses a leaf that it does not know, and skips a known one whose path leads nowhere."""
+    spec, leaf = adapter.spec, leaf_of(piece)
+    if has_adapter_name(piece):
+        return "refused", "its keys hold the adapter's name"
+    if site.experts and piece.form != "fused":
+        if piece.form == "stacked" or spec.consumers.vllm.fused_experts:
+            return "refused", f"this model class wants experts {_expert_form(spec)}"
+        if leaf not in (*site.separate, *map(spec.legacy_names.get, site.separate)):
+            return "refused", "it wants gate_proj, up_proj and down_proj for each expert"
+    elif not site.experts and leaf not in site.modules:
+        return "refused", "it wants transformers' own modules"
+    expected = spec.full_name(site, leaf, legacy=True).rpartition(".")[0]
+    parent = piece.name.removeprefix(PREFIX).replace(".attn.", ".self_attn.").removesuffix(".base_layer")
+    parent = parent if piece.form == "fused" else parent.rpartition(".")[0]
+    prefixes = (spec.body_prefix, *spec.consumers.vllm.other_prefixes)
+    prefixes += ("model.", "language_model.model.") if spec.multimodal else ()
+    accepted = [(prefix + f"{expected}.".removeprefix(spec.body_prefix)).rstrip(".") for prefix in prefixes]
+    if parent not in ([expected] if site.role == "head" else accepted):
+        return "dropped", "this model class has no module at that path"
+    if spec.multimodal and parent.startswith("model.layers."):
+        verdict.notes.append("vLLM 0.19 and 0.20 silently drop keys without language_model on this model class")
+    return None
+
+
+def _expert_form(spec: ModelSpec) -> str:
+    return "fused, in the standard orientation" if spec.consumers.vllm.fused_experts else "as a pair for each expert"
+
+
+def _layout_problem(adapter: Adapter, site: Site, piece: Piece) -> tuple[Outcome, str] | None:
+    spec = adapter.spec
+    if piece.form == "fused":
+        nested_right = settled(adapter, "nesting") != "base_layer is down_proj"
+        if not (spec.consumers.vllm.fused_experts and nested_right and settled(adapter, "orientation") == "standard"):
+            return "refused", f"this model class wants experts {_expert_form(spec)}"
+    if site.experts and (piece.absent_experts or len(parts_in(adapter, site.path)) < 3):
+        return "refused", "every expert of a layer needs gate, up and down"
+    if piece.form == "fused" and settled(adapter, "packing") == "by-expert" and piece.rank > 1:
+        return "misread", "its B is packed by expert"
+    if in_megatron_order(adapter, site, piece):
+        return "misread", "its rows are in Megatron's order"
+    if is_reordered(spec, site, piece.layout) and adapter.format != "vllm":
+        return "misread", "it reorders the base rows of q and k, but not the adapter's"
+    return None

@@ -1,0 +1,82 @@
+"""The files of one shard set: all of them, and none from another save."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ...base import limits
+from ...base.errors import LoraBridgeError, listing
+from ...storage.documents import read_table
+from ...storage.safetensors import SafetensorsFile
+from .. import marker
+
+_NAME = re.compile(r"adapter_(?:(model)-(\d{1,9})-of-(\d{1,9})\.safetensors|manifest-(\d{1,9})-of-(\d{1,9})\.json)")
+_STALE = "Remove the files of the older save, or save again into an empty folder."
+_SUSPICIOUS_SECONDS = 600
+
+
+@dataclass(frozen=True)
+class Shard:
+    file: SafetensorsFile
+    manifest: dict[str, Any] | None
+
+
+def file_names(index: int, count: int) -> tuple[str, str]:
+    tag = f"{index + 1:02d}-of-{count:02d}"
+    return f"adapter_model-{tag}.safetensors", f"adapter_manifest-{tag}.json"
+
+
+def is_shard(path: Path) -> bool:
+    return _NAME.fullmatch(path.name) is not None
+
+
+def open_shards(folder: Path, notes: list[str]) -> tuple[list[Shard], dict[str, Any]]:
+    """The shards in rank order, and their marker."""
+    weights, manifests = _list(folder)
+    shards, tensors = [], 0
+    for index, path in enumerate(weights):
+        shards.append(Shard(SafetensorsFile(path), read_table(manifests[index]) if manifests else None))
+        infos, manifest = shards[-1].file.infos, shards[-1].manifest
+        if manifest is not None and manifest.keys() != infos.keys():
+            key = min(manifest.keys() ^ infos.keys())
+            problem = f"{manifests[index].name} does not match {path.name}: only one of them has {key}"
+            raise LoraBridgeError(problem, _STALE)
+        tensors += len(infos)
+        if tensors > 4 * limits.TENSORS:
+            raise LoraBridgeError(f"the shards hold more than the limit of {4 * limits.TENSORS:,} tensors")
+    markers = [marker.read(shard.file.metadata, shard.file.path) for shard in shards]
+    for path, other in zip(weights, markers, strict=True):
+        if other != markers[0]:
+            raise LoraBridgeError(f"{path.name} and {weights[0].name} are from different saves: one is stale", _STALE)
+    by_age = sorted((path.stat().st_mtime, path.name) for path in weights)
+    if not markers[0] and (gap := by_age[-1][0] - by_age[0][0]) > _SUSPICIOUS_SECONDS:
+        notes.append(
+            f"{by_age[0][1]} is {gap / 60:.0f} minutes older than {by_age[-1][1]}: is it from an earlier step?"
+        )
+    return shards, markers[0]
+
+
+def _list(folder: Path) -> tuple[list[Path], list[Path]]:
+    found: dict[bool, dict[int, Path]] = {True: {}, False: {}}
+    counts: dict[int, str] = {}
+    for path in sorted(folder.iterdir()):
+        if match := _NAME.fullmatch(path.name):
+            number, count = int(match[2] or match[4]), int(match[3] or match[5])
+            counts.setdefault(count, path.name)
+            if len(counts) > 1:
+                raise LoraBridgeError(f"{' and '.join(counts.values())} are from different saves: one is stale", _STALE)
+            if not 1 <= number <= count <= limits.SHARDS or found[bool(match[1])].setdefault(number, path) != path:
+                raise LoraBridgeError(f"{path.name} has a rank number that is repeated or out of range", _STALE)
+    (count,) = counts
+    weights, manifests = found[True], found[False]
+    missing = [file_names(index, count)[0] for index in range(count) if index + 1 not in weights]
+    missing += [file_names(index, count)[1] for index in range(count) if manifests and index + 1 not in manifests]
+    if missing:
+        raise LoraBridgeError(
+            f"{folder} lacks {listing(missing)}",
+            "Every rank's files are needed. Wait for the save to end, or copy them from the other nodes.",
+        )
+    return [weights[number] for number in sorted(weights)], [manifests[number] for number in sorted(manifests)]

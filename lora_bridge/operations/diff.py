@@ -1,0 +1,88 @@
+"""Whether two adapters are the same update, whatever their formats, ranks and scales."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Unpack
+
+from ..adapter import Adapter, load_updates, refuse_extras
+from ..algebra.lora import relative_error
+from ..algebra.regroup import Update, regroup
+from ..base import dtypes
+from ..base.errors import LoraBridgeError, explain_os_errors
+from ..formats.detect import Source, open_adapter
+from ..formats.options import Hints
+from ..spec import Site
+from ..storage.stream import Progress
+
+_FLOOR = 1e-6  # of what norms through float64 Gram matrices can tell apart, with a margin
+
+
+@dataclass(frozen=True)
+class ModuleDifference:
+    module: str
+    error: float  # the norm of the difference over the larger norm; for experts, the worst one's
+    expert: int | None
+    only_in: str | None = None  # "first" or "second"
+
+
+@dataclass(frozen=True)
+class Difference:
+    same: bool
+    error: float  # the largest of any module
+    tolerance: float
+    compared: int
+    modules: tuple[ModuleDifference, ...]  # those past the tolerance, worst first
+
+    def __bool__(self) -> bool:
+        raise TypeError("ask a Difference for .same")
+
+
+@explain_os_errors
+def diff(
+    first: Source,
+    second: Source,
+    *,
+    tolerance: float | None = None,
+    progress: Progress | None = None,
+    **hints: Unpack[Hints],
+) -> Difference:
+    """Compare the scaled updates module by module. The default tolerance is one rounding in the coarser dtype."""
+    if tolerance is not None and not 0 <= tolerance < 1:
+        raise LoraBridgeError(f"--tolerance is {tolerance}, but must be at least 0 and below 1")
+    one, other = (side if isinstance(side, Adapter) else open_adapter(side, **hints) for side in (first, second))
+    if one.spec.geometry != other.spec.geometry:
+        raise LoraBridgeError("the two adapters are for different models", "Pass one --model for both.")
+    for adapter in (one, other):
+        refuse_extras(adapter, "a comparison of low-rank updates")
+    if tolerance is None:
+        used = {piece.dtype for side in (one, other) for pieces in side.blocks.values() for piece in pieces}
+        tolerance = max(_FLOOR, *(dtypes.EPSILON[dtype] for dtype in used))
+    found: list[ModuleDifference] = []
+    for index, (site, twin) in enumerate(zip(one.spec.sites, other.spec.sites, strict=True)):
+        found += compare(
+            site, load_updates(site, one.blocks.get(site, ())), load_updates(twin, other.blocks.get(twin, ()))
+        )
+        if progress:
+            progress(index + 1, len(one.spec.sites))
+    beyond = sorted((module for module in found if module.error > tolerance), key=lambda module: -module.error)
+    return Difference(not beyond, max(module.error for module in found), tolerance, len(found), tuple(beyond))
+
+
+def compare(site: Site, first: Sequence[Update], second: Sequence[Update]) -> Iterator[ModuleDifference]:
+    for leaf, layout in site.separate.items():
+        sides = [
+            regroup(updates, layout) if any(update.layout.shares(layout) for update in updates) else None
+            for updates in (first, second)
+        ]
+        one, other = sides
+        if one and other:
+            errors, only_in = relative_error(one, other.to(one.a.device)), None
+        elif lone := one or other:
+            errors, only_in = (lone.norms() > 0).double(), "first" if one else "second"
+        else:
+            continue
+        yield ModuleDifference(
+            site.name(leaf), float(errors.max()), int(errors.argmax()) if site.experts else None, only_in
+        )

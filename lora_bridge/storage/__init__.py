@@ -1,0 +1,1 @@
+"""Files: safetensors, torch_dist, configs and atomic output. Knows no LoRA."""

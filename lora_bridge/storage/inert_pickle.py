@@ -1,0 +1,74 @@
+"""Unpickling that runs nothing: each allowed class becomes a record of its arguments and state."""
+
+from __future__ import annotations
+
+import io
+import pickle
+import pickletools
+import re
+from collections.abc import Collection
+from functools import cache
+from typing import Any
+
+from ..base.errors import LoraBridgeError
+
+# Opcodes that can ask for any amount of memory in a few bytes, or that find classes behind our back.
+_FORBIDDEN = ("PUT", "LONG_BINPUT", "EXT1", "EXT2", "EXT4", "STOP")
+
+
+class Record:
+    name = ""
+    arguments: tuple[Any, ...] = ()
+    state: Any = None
+
+    def __new__(cls, *arguments: Any) -> Record:
+        record = super().__new__(cls)
+        record.arguments = arguments
+        return record
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+
+@cache
+def _opcodes() -> re.Pattern[bytes]:
+    """Matches a run of harmless opcodes. Stepping through them in Python would take seconds."""
+    by_length = b"|".join(re.escape(bytes([n])) + b".{%d}" % n for n in range(256))
+    arguments = {pickletools.TAKEN_FROM_ARGUMENT1: b"(?:%b)" % by_length}
+    codes: dict[bytes, bytes] = {}
+    for opcode in pickletools.opcodes:
+        size = opcode.arg.n if opcode.arg else 0
+        argument = b".{%d}" % size if size >= 0 else arguments.get(size)
+        if argument and opcode.name not in _FORBIDDEN:
+            codes[argument] = codes.get(argument, b"") + re.escape(opcode.code.encode("latin-1"))
+    choices = [b"[%b]%b" % (first, argument) for argument, first in sorted(codes.items())]
+    return re.compile(b"(?:%b|r...\x00|c[^\n]*\n[^\n]*\n)*+" % b"|".join(choices), re.DOTALL)
+
+
+def _check_opcodes(data: bytes) -> None:
+    position = 0
+    while (run := _opcodes().match(data, position)) and data[run.end() : run.end() + 1] == pickle.BINUNICODE:
+        position = run.end() + 5 + int.from_bytes(data[run.end() + 1 : run.end() + 5], "little")
+    if not run or data[run.end() :] != pickle.STOP:
+        raise pickle.UnpicklingError("it is truncated, or uses an opcode that no checkpoint needs")
+
+
+def load(data: bytes, allowed: Collection[str], origin: object) -> Any:
+    """`allowed` has the full names of classes."""
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            if (module, name) == ("torch", "Size"):
+                return tuple
+            if f"{module}.{name}" not in allowed:
+                problem = f"{origin} asks to unpickle {module}.{name}, which no checkpoint needs"
+                raise LoraBridgeError(problem, "Nothing in it was run. Do not trust this file.")
+            return type(name, (Record,), {"name": name})
+
+    try:
+        _check_opcodes(data)
+        return Unpickler(io.BytesIO(data)).load()
+    except LoraBridgeError:
+        raise
+    except Exception as error:  # a damaged pickle raises anything
+        raise LoraBridgeError(f"{origin} is damaged: {error}", "Copy or save it again.") from None

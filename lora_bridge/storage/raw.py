@@ -1,0 +1,97 @@
+"""Bytes between files and tensors. `pread` keeps resident memory to what is asked for, which a memory map does not."""
+
+from __future__ import annotations
+
+import os
+import stat
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from ..base import dtypes
+from ..base.errors import LoraBridgeError
+from ..base.lazy import torch
+
+_TILE_ELEMENTS = 2**16  # source and target both stay in the L2 cache
+
+
+class SourceFile:
+    """A file that must stay as it was when first seen. It is open only during a read."""
+
+    def __init__(self, path: Path) -> None:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
+            raise LoraBridgeError(f"{path} is not a regular file")
+        self.path, self.size, self._identity = path, status.st_size, _identity(status)
+
+    @contextmanager
+    def open(self) -> Iterator[int]:
+        try:
+            descriptor = os.open(self.path, os.O_RDONLY)
+        except FileNotFoundError:
+            raise self._changed() from None
+        try:
+            yield descriptor
+            if _identity(os.fstat(descriptor)) != self._identity:
+                raise self._changed()
+        finally:
+            os.close(descriptor)
+
+    def read_into(self, descriptor: int, buffer: memoryview, offset: int) -> None:
+        done = os.preadv(descriptor, [buffer], offset)
+        while done < len(buffer):  # one call moves at most 2 GB
+            more = os.preadv(descriptor, [buffer[done:]], offset + done)
+            if not more:
+                raise self._changed()
+            done += more
+
+    def bytes_at(self, offset: int, length: int) -> bytearray:
+        data = bytearray(length)
+        with self.open() as descriptor:
+            self.read_into(descriptor, memoryview(data), offset)
+        return data
+
+    def _changed(self) -> LoraBridgeError:
+        return LoraBridgeError(f"{self.path} changed while it was read", "Wait for its writer to end, and try again.")
+
+
+def _identity(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def empty(shape: Sequence[int], dtype: str) -> torch.Tensor:
+    return torch.empty(tuple(shape), dtype=dtypes.to_torch(dtype), device="cpu")
+
+
+def bytes_of(tensor: torch.Tensor) -> memoryview:
+    """A tensor's bytes in row-major order: its own memory, if it is contiguous and on the CPU."""
+    if not tensor.numel():
+        return memoryview(bytearray())
+    return contiguous(tensor).cpu().view(-1).view(torch.uint8).numpy().data
+
+
+def contiguous(tensor: torch.Tensor) -> torch.Tensor:
+    """As `Tensor.contiguous`, but three times as fast where the expert axis moves between first and last place."""
+    if tensor.is_contiguous() or tensor.ndim != 3 or tensor.device.type != "cpu":
+        return tensor.contiguous()
+    if tensor.stride(0) == 1 and tensor[0].stride() == (tensor.stride(2) * tensor.shape[2], tensor.stride(2)):
+        result = tensor.new_empty(tensor.shape)
+        _copy_in_tiles(result.flatten(1), tensor.flatten(1), axis=1)
+    elif tensor[..., 0].is_contiguous():
+        result = tensor.new_empty(tensor.shape)
+        _copy_in_tiles(result.flatten(0, 1), tensor.flatten(0, 1), axis=0)
+    else:
+        result = tensor.contiguous()
+    return result
+
+
+def _copy_in_tiles(target: torch.Tensor, source: torch.Tensor, axis: int) -> None:
+    step = max(_TILE_ELEMENTS // source.shape[1 - axis], 1)
+    for into, tile in zip(target.split(step, axis), source.split(step, axis), strict=True):
+        into.copy_(tile)
+
+
+def write_at(descriptor: int, data: memoryview | bytes | bytearray, offset: int) -> None:
+    view, done = memoryview(data), 0
+    while done < len(view):
+        done += os.pwrite(descriptor, view[done:], offset + done)

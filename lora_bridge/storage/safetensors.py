@@ -1,0 +1,106 @@
+"""Reading safetensors files, from the header alone until values are asked for."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ..base import dtypes, limits
+from ..base.errors import LoraBridgeError
+from ..base.lazy import torch
+from .documents import parse_json
+from .raw import SourceFile, bytes_of, empty
+from .tensors import Info
+
+_DTYPES = {code: name for name, code in dtypes.CODE.items()}
+
+
+class SafetensorsFile:
+    def __init__(self, path: Path) -> None:
+        self.path, self.file = path, SourceFile(path)
+        self.infos: dict[str, Info] = {}
+        self.offsets: dict[str, int] = {}
+        header, self.data_start = self._header()
+        metadata = header.pop("__metadata__", None) or {}
+        if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
+            raise self._damaged("its metadata is not a table of strings")
+        self.metadata: dict[str, str] = metadata
+        if len(header) > limits.TENSORS:
+            raise self._damaged(f"it has more than the limit of {limits.TENSORS:,} tensors")
+        self._index(header)
+
+    def _header(self) -> tuple[dict[str, Any], int]:
+        start = self.file.bytes_at(0, min(self.file.size, 8))
+        if start == b"version ":
+            raise LoraBridgeError(f"{self.path} is a Git LFS pointer, not the weights", "Run git lfs pull.")
+        length = int.from_bytes(start, "little")
+        if length > limits.HEADER_BYTES:
+            raise self._damaged(f"its header claims {length:,} bytes, above the limit of {limits.HEADER_BYTES:,}")
+        if 8 + length > self.file.size:
+            raise self._damaged("it is truncated within its header")
+        return parse_json(bytes(self.file.bytes_at(8, length)), f"the header of {self.path}"), 8 + length
+
+    def _index(self, header: dict[str, Any]) -> None:
+        kinds: dict[tuple[Any, ...], tuple[Info, int]] = {}  # thousands of experts have a handful of shapes
+        spans = []
+        for key, entry in header.items():
+            try:
+                kind = (entry["dtype"], *entry["shape"])
+                info, size = kinds.get(kind) or kinds.setdefault(kind, _describe(entry))
+                begin, end = entry["data_offsets"]
+                valid = type(begin) is int and end - begin == size
+            except (KeyError, TypeError, ValueError, OverflowError):
+                valid = False
+            if not valid:
+                raise self._damaged(f"the header's entry for {key} is malformed, or has an unknown dtype")
+            self.infos[key], self.offsets[key] = info, self.data_start + begin
+            spans.append((begin, begin + size, key))
+        position, available = 0, self.file.size - self.data_start
+        for begin, end, key in sorted(spans):
+            if begin != position:
+                raise self._damaged(f"{key} overlaps another tensor or follows a gap")
+            if end > available:
+                raise self._damaged(f"it is truncated: {key} ends {end - available:,} bytes past the end of the file")
+            position = end
+        if position != available:
+            raise self._damaged(f"{available - position:,} bytes follow its last tensor")
+
+    def stack(self, keys: Sequence[str]) -> torch.Tensor:
+        info = self.infos[keys[0]]
+        result = empty((len(keys), *info.shape), info.dtype)
+        self.fill(bytes_of(result), keys)
+        return result
+
+    def fill(self, buffer: memoryview, keys: Sequence[str]) -> None:
+        """Read tensors of one size one after the other, with one call for each run that is adjacent in the file."""
+        size, offsets, first = self.infos[keys[0]].nbytes, [self.offsets[key] for key in keys], 0
+        with self.file.open() as descriptor:
+            for end in range(1, len(keys) + 1):
+                if end == len(keys) or offsets[end] != offsets[end - 1] + size:
+                    self.file.read_into(descriptor, buffer[first * size : end * size], offsets[first])
+                    first = end
+
+    def read(self, key: str, rows: range | None = None) -> torch.Tensor:
+        if rows is None:
+            return self.stack([key])[0]
+        dtype, shape = self.infos[key]
+        result = empty((len(rows), *shape[1:]), dtype)
+        with self.file.open() as descriptor:
+            self.file.read_into(
+                descriptor, bytes_of(result), self.offsets[key] + rows.start * Info(dtype, shape[1:]).nbytes
+            )
+        return result
+
+    def _damaged(self, why: str) -> LoraBridgeError:
+        return LoraBridgeError(f"{self.path} is not a whole safetensors file: {why}", "Copy or save it again.")
+
+
+def _describe(entry: dict[str, Any]) -> tuple[Info, int]:
+    shape = entry["shape"]
+    if type(shape) is not list or len(shape) > limits.DIMENSIONS:
+        raise ValueError(shape)
+    if any(type(size) is not int or not 0 <= size < 2**40 for size in shape):
+        raise ValueError(shape)
+    info = Info(_DTYPES[entry["dtype"]], tuple(shape))
+    return info, info.nbytes

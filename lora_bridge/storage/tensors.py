@@ -1,0 +1,69 @@
+"""Named tensors whose shapes are known before any value is read."""
+
+from __future__ import annotations
+
+import math
+import pickle
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+from ..base import dtypes
+from ..base.errors import LoraBridgeError
+from ..base.lazy import torch
+
+
+class Info(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * dtypes.BYTES[self.dtype]
+
+
+class Tensors(Protocol):
+    @property
+    def infos(self) -> Mapping[str, Info]: ...
+
+    def stack(self, keys: Sequence[str]) -> torch.Tensor:
+        """Tensors of one shape and dtype, along a new first axis."""
+
+    def read(self, key: str, rows: range | None = None) -> torch.Tensor:
+        """One tensor, or a run of its first axis."""
+
+
+class MemoryTensors:
+    """A state dict. Tensors stay on their device, and are not copied unless stacked."""
+
+    def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        for key, value in tensors.items():
+            if not isinstance(key, str) or not isinstance(value, torch.Tensor):
+                raise LoraBridgeError(f"{key!r} holds a {type(value).__name__}", "Pass a flat dict of named tensors.")
+            if value.is_meta or hasattr(value, "placements") or dtypes.name_of(value.dtype) not in dtypes.BYTES:
+                raise LoraBridgeError(f"{key} is not a plain tensor with values", "Gather or load it first.")
+        self._tensors = dict(tensors)
+        self.infos = {key: Info(dtypes.name_of(value.dtype), tuple(value.shape)) for key, value in tensors.items()}
+
+    def stack(self, keys: Sequence[str]) -> torch.Tensor:
+        return self.read(keys[0])[None] if len(keys) == 1 else torch.stack([self.read(key) for key in keys])
+
+    def read(self, key: str, rows: range | None = None) -> torch.Tensor:
+        tensor = self._tensors[key].detach()
+        return tensor if rows is None else tensor[rows.start : rows.stop]
+
+
+def read_pickled(path: Path) -> MemoryTensors:
+    """A `torch.save` file, of which only tensors are unpickled."""
+    try:
+        loaded = torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        raise LoraBridgeError(
+            f"{path} is damaged, or holds Python objects besides tensors, which are never unpickled",
+            "Save the adapter again as safetensors.",
+        ) from None
+    except Exception as error:  # torch raises whatever its parser stumbles into
+        raise LoraBridgeError(f"{path} is damaged or truncated: {error}", "Copy or save it again.") from None
+    if not isinstance(loaded, dict):
+        raise LoraBridgeError(f"{path} holds a {type(loaded).__name__}, not a state dict")
+    return MemoryTensors(loaded)

@@ -1,0 +1,179 @@
+"""Reading a `torch.distributed.checkpoint` folder as data, one run of chunks at a time."""
+
+from __future__ import annotations
+
+import io
+import math
+import os
+import zipfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..base import dtypes, limits
+from ..base.errors import LoraBridgeError
+from ..base.lazy import torch
+from . import inert_pickle
+from .documents import read_bounded
+from .raw import SourceFile, bytes_of, empty
+from .tensors import Info
+
+_PACKAGE = "torch.distributed.checkpoint"
+_ALLOWED = {
+    "pathlib.PosixPath",
+    "pathlib._local.PosixPath",
+    "torch.serialization._get_layout",
+    f"{_PACKAGE}.filesystem._StorageInfo",
+    *(f"torch.{dtype}" for dtype in dtypes.BYTES),
+    *(f"{_PACKAGE}.planner.{name}" for name in ("SavePlan", "WriteItem", "WriteItemType", "TensorWriteData")),
+    *(f"{_PACKAGE}.planner.{name}" for name in ("BytesIOWriteData",)),
+    *(f"{_PACKAGE}.metadata.{kind}StorageMetadata" for kind in ("Tensor", "Bytes", "Chunk")),
+    *(f"{_PACKAGE}.metadata.{name}" for name in ("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties")),
+    f"{_PACKAGE}.metadata._MEM_FORMAT_ENCODING",
+}
+_RESAVE = "Wait for the save to end, or copy every rank's files again."
+
+
+class Chunk(NamedTuple):
+    offsets: tuple[int, ...]
+    sizes: tuple[int, ...]
+    file: SourceFile
+    start: int
+    length: int
+
+
+class TorchDist:
+    """`infos` has every tensor. Chunks are looked up and checked only for those that are asked for."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.infos = folder, dict[str, Info]()
+        self._files: dict[str, SourceFile] = {}
+        self._chunks: dict[str, dict[range, list[Chunk]]] = {}
+        self._preambles: dict[tuple[int, Info], list[bytes]] = {}
+        path = folder / ".metadata"
+        metadata = inert_pickle.load(read_bounded(path, limits.DOCUMENT_BYTES), _ALLOWED, path)
+        try:
+            self._entries, self._places = metadata.state["state_dict_metadata"], {}
+            for key, entry in self._entries.items():
+                if entry.name == "TensorStorageMetadata":
+                    dtype = entry.state["properties"].state[0].name
+                    if type(key) is not str or dtype not in dtypes.BYTES:
+                        raise ValueError(key)
+                    self.infos[key] = Info(dtype, _sizes(entry.state["size"]))
+            for index, place in metadata.state["storage_data"].items():
+                if index.state["fqn"] in self.infos:
+                    self._places[index.state["fqn"], _sizes(index.state["offset"])] = place.state
+        except (AttributeError, LookupError, TypeError, ValueError):
+            raise self._damaged("it is not the metadata of a torch_dist checkpoint") from None
+
+    def grid(self, key: str) -> tuple[int, ...]:
+        """How many ways each axis is cut. It also proves that the chunks cover the tensor, and are on disk."""
+        shape = self.infos[key].shape
+        try:
+            chunks = [self._chunk(key, chunk.state) for chunk in self._entries[key].state["chunks"]]
+            cuts = [sorted({(c.offsets[axis], c.sizes[axis]) for c in chunks}) for axis in range(len(shape))]
+            regular = len({c.offsets for c in chunks}) == len(chunks) == math.prod(map(len, cuts))
+            ends = [[0, *(start + size for start, size in cut)] for cut in cuts]
+            covered = [[*(start for start, _ in cut), size] for cut, size in zip(cuts, shape, strict=True)] == ends
+        except (AttributeError, LookupError, TypeError, ValueError):
+            regular = covered = False
+        if not (regular and covered and shape):
+            raise self._damaged(f"its chunks do not cover {key}")
+        self._chunks[key] = {}
+        for chunk in chunks:
+            self._chunks[key].setdefault(range(chunk.offsets[0], chunk.offsets[0] + chunk.sizes[0]), []).append(chunk)
+        return tuple(map(len, cuts))
+
+    def _chunk(self, key: str, state: dict[str, Any]) -> Chunk:
+        offsets, sizes = _sizes(state["offsets"]), _sizes(state["sizes"])
+        place = self._places[key, offsets]
+        start, length = _sizes((place["offset"], place["length"]))
+        if len(offsets) != len(self.infos[key].shape) or len(sizes) != len(offsets):
+            raise ValueError(key)
+        if place.get("transform_descriptors"):
+            raise self._damaged(f"{key} is compressed or encrypted")
+        file = self._files.get(place["relative_path"]) or self._open(place["relative_path"])
+        if start + length > file.size or length < Info(self.infos[key].dtype, sizes).nbytes:
+            raise LoraBridgeError(f"{file.path} is truncated: it lacks part of {key}", _RESAVE)
+        return Chunk(offsets, sizes, file, start, length)
+
+    def _open(self, name: str) -> SourceFile:
+        path = self.folder / name
+        # A download from the Hub is links into its cache, and its .metadata is one too.
+        homes = (self.folder.resolve(), (self.folder / ".metadata").resolve().parent)
+        if os.path.basename(name) != name or path.resolve().parent not in homes:
+            raise self._damaged(f"it points to {name!r}, outside the checkpoint's folder")
+        if not path.exists():
+            raise LoraBridgeError(f"{self.folder} lacks {name}", _RESAVE)
+        return self._files.setdefault(name, SourceFile(path))
+
+    def read(self, key: str, leading: Sequence[range] = ()) -> torch.Tensor:
+        """A run of each of the first axes, and all of the others. `grid` must have seen the key."""
+        dtype, shape = self.infos[key]
+        wanted = [*leading, *map(range, shape[len(leading) :])]
+        result = empty([len(run) for run in wanted], dtype)
+        for first_axis, chunks in self._chunks[key].items():
+            for chunk in chunks if first_axis.start < wanted[0].stop and wanted[0].start < first_axis.stop else ():
+                inside, own = [], []
+                for run, offset, size in zip(wanted, chunk.offsets, chunk.sizes, strict=True):
+                    low, high = max(run.start, offset), min(run.stop, offset + size)
+                    if low >= high:
+                        break
+                    inside.append(slice(low - run.start, high - run.start))
+                    own.append(slice(low - offset, high - offset))
+                else:
+                    self._fill(result[tuple(inside)], key, chunk, own)
+        return result
+
+    def _fill(self, target: torch.Tensor, key: str, chunk: Chunk, own: Sequence[slice]) -> None:
+        """Each chunk is a `torch.save` archive. Like ones begin with the same bytes, so only the first is parsed."""
+        info = Info(self.infos[key].dtype, chunk.sizes)
+        known = self._preambles.setdefault((chunk.length, info), [])
+        preamble = next((p for p in known if chunk.file.bytes_at(chunk.start, len(p)) == p), None)
+        if preamble is None:
+            target.copy_(self._parse(key, chunk, info, known)[tuple(own)])
+            return
+        # Read only the run of the first axis longer than 1, which is the experts' where there are any.
+        axis = next((axis for axis, size in enumerate(chunk.sizes) if size > 1), 0)
+        shape = (*chunk.sizes[:axis], own[axis].stop - own[axis].start, *chunk.sizes[axis + 1 :])
+        buffer = target if target.shape == shape and target.is_contiguous() else empty(shape, info.dtype)
+        skipped = own[axis].start * info.nbytes // chunk.sizes[axis]
+        with chunk.file.open() as descriptor:
+            chunk.file.read_into(descriptor, bytes_of(buffer), chunk.start + len(preamble) + skipped)
+        if buffer is not target:
+            target.copy_(buffer[(*own[:axis], slice(None), *own[axis + 1 :])])
+
+    def _parse(self, key: str, chunk: Chunk, info: Info, known: list[bytes]) -> torch.Tensor:
+        data = chunk.file.bytes_at(chunk.start, chunk.length)
+        stream = io.BytesIO(data)
+        try:
+            members = zipfile.ZipFile(stream).infolist()
+            if any(member.compress_type != zipfile.ZIP_STORED for member in members):
+                raise ValueError("it is compressed")
+            stream.seek(0)
+            tensor = torch.load(stream, map_location="cpu", weights_only=True)
+            if Info(dtypes.name_of(tensor.dtype), tuple(tensor.shape)) != info:
+                raise ValueError(f"it holds {tensor.dtype} {list(tensor.shape)}")
+            (values,) = (member for member in members if "/data/" in member.filename)
+        except Exception as error:  # zipfile and torch raise whatever their parsers stumble into
+            raise LoraBridgeError(f"a chunk of {key} in {chunk.file.path} is damaged: {error}", _RESAVE) from None
+        if tensor.is_contiguous() and values.file_size == info.nbytes:
+            lengths = data[values.header_offset + 26 : values.header_offset + 30]  # of a zip entry's name and padding
+            end = (
+                values.header_offset
+                + 30
+                + int.from_bytes(lengths[:2], "little")
+                + int.from_bytes(lengths[2:], "little")
+            )
+            known.append(bytes(data[:end]))
+        detached: torch.Tensor = tensor.detach()
+        return detached
+
+    def _damaged(self, why: str) -> LoraBridgeError:
+        return LoraBridgeError(f"{self.folder / '.metadata'} cannot be used: {why}", _RESAVE)
+
+
+def _sizes(values: Any) -> tuple[int, ...]:
+    if len(values) > limits.DIMENSIONS or any(type(value) is not int or not 0 <= value < 2**62 for value in values):
+        raise ValueError("not a shape")
+    return tuple(values)

@@ -1,0 +1,55 @@
+"""Writing a `torch_dist` checkpoint block by block, in the form that megatron-core loads at any parallel layout."""
+
+from __future__ import annotations
+
+import io
+import pickle
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ..base.lazy import torch
+from .documents import to_json
+from .raw import contiguous
+from .stream import Block, Progress
+
+DATA_FILE = "__0_0.distcp"
+
+
+def write_torch_dist(folder: Path, blocks: Sequence[Block], progress: Progress | None) -> None:
+    """Each stack is one tensor, or one layer's entry on the leading axis of one."""
+    from torch.distributed.checkpoint import filesystem
+    from torch.distributed.checkpoint import metadata as dcp
+
+    entries: dict[str, Any] = {}
+    places = {}
+    done, total = 0, sum(block.nbytes for block in blocks)
+    with (folder / DATA_FILE).open("wb") as file:
+        for block in blocks:
+            for stack, tensor in block.values():
+                (name,), shape = stack.names, stack.info.shape
+                size, sizes, offsets = shape, shape, (0,) * len(shape)
+                if stack.layer:
+                    size, sizes, offsets = (stack.layer[1], *shape), (1, *shape), (stack.layer[0], *offsets)
+                properties = dcp.TensorProperties(dtype=tensor.dtype)
+                chunks = entries.setdefault(name, dcp.TensorStorageMetadata(properties, torch.Size(size), [])).chunks
+                start = file.tell()
+                _save(contiguous(tensor).cpu().view(sizes), file)
+                place = filesystem._StorageInfo(DATA_FILE, start, file.tell() - start)
+                places[dcp.MetadataIndex(name, offsets, len(chunks))] = place
+                chunks.append(dcp.ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes)))
+            done += block.nbytes
+            if progress:
+                progress(done, total)
+    (folder / ".metadata").write_bytes(pickle.dumps(dcp.Metadata(entries, storage_data=places), protocol=4))
+    (folder / "metadata.json").write_bytes(to_json({"sharded_backend": "torch_dist", "sharded_backend_version": 1}))
+    with (folder / "common.pt").open("wb") as file:
+        _save({}, file)
+
+
+def _save(value: Any, file: Any) -> None:
+    if isinstance(value, torch.Tensor) and value.untyped_storage().nbytes() != value.nbytes:
+        value = value.clone()  # a view would drag its whole storage along
+    buffer = io.BytesIO()  # given the file, torch would turn a full disk into a RuntimeError
+    torch.save(value, buffer)
+    file.write(buffer.getbuffer())

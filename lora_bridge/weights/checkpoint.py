@@ -1,0 +1,56 @@
+"""A model's safetensors files, seen as one set of tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..base.errors import LoraBridgeError
+from ..base.lazy import torch
+from ..storage.documents import read_table
+from ..storage.safetensors import SafetensorsFile
+from ..storage.tensors import Info
+
+INDEX = "model.safetensors.index.json"
+HUB_FILES = ("model*.safetensors", "*.json", "*.txt", "*.model", "*.jinja", "*.py", "*.tiktoken", "LICENSE*")
+
+
+class Checkpoint:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        listed = _index(folder)
+        names = sorted(set(listed.values())) or ["model.safetensors"]
+        for name in names:
+            if not (folder / name).exists():
+                raise LoraBridgeError(f"{folder} lacks {name}", "Give the whole base model, saved as safetensors.")
+        self.files = [SafetensorsFile(folder / name) for name in names]
+        self.infos: dict[str, Info] = {}
+        self.file_of: dict[str, SafetensorsFile] = {}
+        for file in self.files:
+            for key in sorted(file.infos, key=file.offsets.__getitem__):
+                if self.file_of.setdefault(key, file) is not file:
+                    raise LoraBridgeError(f"{key} is in both {self.file_of[key].path} and {file.path.name}")
+                self.infos[key] = file.infos[key]
+        for key in listed.keys() - self.infos.keys():
+            raise LoraBridgeError(f"{INDEX} puts {key} in {listed[key]}, which lacks it", "Download the model again.")
+
+    def stack(self, keys: Sequence[str]) -> torch.Tensor:
+        return torch.stack([self.read(key) for key in keys])
+
+    def read(self, key: str, rows: range | None = None) -> torch.Tensor:
+        return self.file_of[key].read(key, rows)
+
+
+def _index(folder: Path) -> dict[str, str]:
+    if not (folder / INDEX).exists():
+        return {}
+    listed = read_table(folder / INDEX).get("weight_map")
+    if not isinstance(listed, dict) or not all(
+        isinstance(name, str) and name.isprintable() and Path(name).name == name for name in listed.values()
+    ):
+        raise LoraBridgeError(f"the weight_map of {folder / INDEX} must give each tensor a file in that folder")
+    if (folder / "model.safetensors").exists() and "model.safetensors" not in listed.values():
+        raise LoraBridgeError(
+            f"{folder} has both model.safetensors and an index of other files", "Remove the stale one."
+        )
+    return listed

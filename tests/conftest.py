@@ -1,0 +1,28 @@
+import logging
+import os
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # the models are tiny, and the tests run side by side
+pytest.register_assert_rewrite("tests.support", "tests.judges.peft_loader")
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """Run the command in this process. An exception that it lets through fails the test."""
+    from lora_bridge import cli
+
+    monkeypatch.setattr(cli, "prepare_process", lambda: None)
+    monkeypatch.setattr(logging.getLogger("lora_bridge"), "handlers", [])
+
+    def run(*arguments):
+        words = [os.fspath(word) if isinstance(word, os.PathLike) else str(word) for word in arguments]
+        monkeypatch.setattr(sys, "argv", ["lora-bridge", *words])
+        with pytest.raises(SystemExit) as ended:
+            cli.main()
+        return SimpleNamespace(status=ended.value.code or 0, **capsys.readouterr()._asdict())
+
+    return run

@@ -1,0 +1,59 @@
+"""State dicts. With a GPU, these run on CUDA tensors too."""
+
+import peft
+import pytest
+import torch
+
+import lora_bridge
+from tests.judges import peft_loader, tiny_models
+from tests.support import assert_identical, case
+
+DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
+
+
+def storages(tensors):
+    return {tensor.untyped_storage().data_ptr() for tensor in tensors.values()}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", ["qwen3_moe-bf16", "qwen3_5_moe_vl-all", "qwen3_next-all", "gpt_oss-all"])
+def test_a_round_trip_keeps_bits_and_device(name, device):
+    found = case(name)
+    tensors = {key: value.to(device) for key, value in found.tensors.items()}
+    pairs, config = lora_bridge.peft_to_megatron(tensors, found.config, model=found.base)
+    assert {value.device.type for value in pairs.values()} == {device}
+    plain = {"r": config["r"], "lora_alpha": config["lora_alpha"]}
+    assert_identical(lora_bridge.megatron_to_peft(pairs, plain, model=found.base)[0], tensors)
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe-all", "qwen3_moe-experts-peft0.18.1-tf5.6.2"])
+def test_pairs_are_views_of_the_input(name):
+    found = case(name)
+    tensors = found.tensors
+    assert storages(lora_bridge.peft_to_megatron(tensors, found.config, model=found.base)[0]) == storages(tensors)
+
+
+def test_a_live_peft_model_goes_there_and_back():
+    found = case("qwen3_5_moe-all")
+    model = peft_loader.load(found.base, found.folder)
+    raw = {key: value for key, value in model.named_parameters() if "lora_" in key}
+    pairs, config = lora_bridge.peft_to_megatron(raw, model.peft_config["default"], model=model.config)
+    tensors, fields = lora_bridge.megatron_to_peft(pairs, config, model=model.config)
+    fresh = peft.get_peft_model(tiny_models.build(found.base), peft.LoraConfig(**fields)).eval()
+    assert not peft.set_peft_model_state_dict(fresh, tensors).unexpected_keys
+    assert torch.equal(tiny_models.logits(fresh), tiny_models.logits(model))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("name", "to"), [("qwen3_moe-down", "vllm"), ("llama4-all", "vllm"), ("gpt_oss-all", "sglang")]
+)
+def test_serving_tensors_are_the_servers_to_change(name, to, device):
+    found = case(name)
+    tensors = {key: value.to(device) for key, value in found.tensors.items()}
+    adapter = lora_bridge.open_adapter(tensors, found.config, model=found.base)
+    done = lora_bridge.convert(adapter, to=to)
+    assert not storages(done.tensors) & storages(tensors)
+    assert len({value.data_ptr() for value in done.tensors.values()}) == len(done.tensors)
+    assert all(value.is_contiguous() and value.device.type == device for value in done.tensors.values())
+    assert lora_bridge.diff(adapter, lora_bridge.open_adapter(done.tensors, done.config, model=found.base)).error == 0
