@@ -157,3 +157,13 @@ def assert_same_update(found, expected, tolerance=1e-5):
     for name, delta in expected.items():
         assert found[name].shape == delta.shape, name
         assert (found[name].float() - delta).norm() <= tolerance * delta.norm(), name
+
+
+def deepened(found, folder):
+    """A real adapter stretched to four layers, for virtual pipeline stages. Its base's config is in `base`."""
+    config = read_json(found.base / "config.json") | {"num_hidden_layers": 4}
+    (folder / "base").mkdir(parents=True)
+    (folder / "base" / "config.json").write_text(json.dumps(config))
+    later = renamed(found.tensors, r"layers\.(\d)", lambda match: f"layers.{int(match[1]) + 2}")
+    tensors = found.tensors | {key: value.flip(0) for key, value in later.items()}
+    return save_adapter(folder, tensors, found.config, folder / "base")

@@ -35,6 +35,7 @@ def install():
     torch.cuda.get_rng_state = torch.get_rng_state
     torch.tensor = _tensor_on_cpu
     torch.cuda.Stream = torch.cuda.current_stream = torch.cuda.stream = MagicMock()  # on a CPU, work is in order
+    torch.cuda.synchronize = MagicMock()
     torch.Tensor.record_stream = lambda self, stream: None
     torch._grouped_mm = _grouped_mm  # torch's own wants rows that are multiples of 16 bytes
     CudaRNGStatesTracker.fork = lambda self, name=None: contextlib.nullcontext()  # entered even with no dropout

@@ -73,3 +73,9 @@ def _wait(ranks, folder, timeout):
             if code := ranks[rank].exitcode:
                 errors = folder / "errors"
                 raise RankError(errors.read_text().split("\0")[0] if errors.exists() else f"rank {rank} died ({code})")
+
+
+def torchrun(world):
+    """The interpreter's arguments that start `world` ranks, which meet on the loopback address."""
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    return ["-m", "torch.distributed.run", f"--nproc-per-node={world}", *rendezvous]

@@ -62,6 +62,8 @@ class Server:
                 enforce_eager=True,
                 max_model_len=64,
                 skip_tokenizer_init=True,
+                # The published DeepSeek-V3 config says this, and it gives the router its bias.
+                hf_overrides={"topk_method": "noaux_tc"} if "Deepseek" in self._layout.architecture else {},
             ),
             # The backend that LoRA forces anyway. The CPU's own rejects tiny sizes.
             kernel_config=KernelConfig(moe_backend="triton"),

@@ -33,6 +33,7 @@ MAX_LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 # What it does with a file that our reader refuses, by the kind of finding.
 ON_INVALID: Mapping[str, Outcome] = {
     "rank": "misread",
+    "fused rank": "misread",
     "layer": "dropped",
     "path": "dropped",
     "nesting": "dropped",

@@ -1,0 +1,25 @@
+"""Makes one set of inputs: python -m benchmarks.prepare SET FOLDER. A child's peak memory starts at its parent's."""
+
+import sys
+from pathlib import Path
+
+import lora_bridge
+from benchmarks import synthetic
+
+which, folder = sys.argv[1], Path(sys.argv[2])
+base = folder / "base"
+if which == "yardstick":
+    spec = synthetic.model(base)
+    synthetic.fused_adapter(folder / "fused", spec, base)
+    synthetic.fused_adapter(folder / "with attention", spec, base, ("experts", "qkv", "attention_out"))
+    lora_bridge.convert(folder / "fused", folder / "per expert", to="megatron")
+    lora_bridge.convert(folder / "fused", folder / "art", to="art")
+    lora_bridge.convert(folder / "with attention", folder / "shards", to="art", tp=2, ep=8)
+    lora_bridge.convert(folder / "fused", folder / "bridge", to="megatron-bridge")
+elif which == "large":  # Qwen3.5-397B-A17B
+    spec = synthetic.model(base, num_hidden_layers=60, hidden_size=4096, num_experts=512, moe_intermediate_size=1024)
+    synthetic.fused_adapter(folder / "fused", spec, base)
+else:
+    spec = synthetic.model(base, num_hidden_layers=5)
+    synthetic.base_weights(base, spec)
+    synthetic.fused_adapter(folder / "fused", spec, base)

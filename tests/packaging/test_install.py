@@ -1,0 +1,38 @@
+"""The package as users get it, run outside the checkout."""
+
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+
+from tests.support import ROOT, case
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_installed_command_converts(source, tmp_path):
+    def run(*command):
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    requirement = f"git+{ROOT.as_uri()}"
+    if source == "wheel":
+        run(sys.executable, "-m", "build", "--wheel", "--outdir", tmp_path, ROOT)
+        (requirement,) = tmp_path.glob("*.whl")
+    home = tmp_path / "env"
+    venv.create(home, with_pip=True)
+    site = Path(sysconfig.get_path("purelib", vars={"base": home}))
+    # Lend it torch, which takes a minute to install. All else comes from the package's own list.
+    for path in Path(sysconfig.get_path("purelib")).glob("torch*"):
+        (site / path.name).symlink_to(path)
+    run(home / "bin" / "pip", "install", "--no-compile", requirement)
+    found = case("qwen3_5_moe_vl-all")
+    command = [home / "bin" / "lora-bridge", "convert", found.folder, "out", "--to", "megatron-bridge"]
+    assert "wrote out" in run(*command, "--model", found.base)
+    assert "same update" in run(
+        home / "bin" / "python", "-m", "lora_bridge", "diff", found.folder, "out", "--model", found.base
+    )
+    assert (site / "lora_bridge" / "py.typed").exists()

@@ -1,0 +1,190 @@
+"""ART's own modules, loader and converters as the judges."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import lora_bridge
+from lora_bridge import LoraBridgeError
+from tests.judges import art_modules, peft_loader, ranks
+from tests.support import CONFIG, WEIGHTS, assert_identical, assert_same_update, case, read_json, save_adapter, without
+
+art_modules.art("lora")  # once, before the ranks fork
+
+QWEN, HYBRID, DENSE = case("qwen3_moe-all"), case("qwen3_5_moe_vl-all"), case("qwen3-all")
+NOT_IN_ART = ["in_proj_[ab]", "shared_expert"]
+RANK, ALPHA = QWEN.config["r"], QWEN.config["lora_alpha"]
+
+
+def art_config(found):
+    return found.config | read_json(found.base / "config.json").get("text_config", {})
+
+
+def trainable(found):
+    return without(found.tensors, r"in_proj_[ab]\.|shared_expert")
+
+
+def as_art_converts_it(found):
+    if found is HYBRID:
+        return art_modules.handler(found.base).from_vllm_lora_tensors(
+            trainable(found), adapter_config=art_config(found)
+        )
+    return art_modules.handler(found.base).to_vllm_lora_tensors(found.tensors, adapter_config=found.config)[0]
+
+
+def saved_by_art(found, folder, tensors, **layout):
+    def write():
+        modules = art_modules.build(found.base, RANK, ALPHA, **layout)
+        art_modules.load(modules, tensors)
+        art_modules.save(modules, folder)
+
+    folder.mkdir()
+    (folder / CONFIG).write_text(json.dumps(found.config | {"base_model_name_or_path": str(found.base)}))
+    ranks.launch(write, max(layout.get("tp", 1), layout.get("ep", 1) * layout.get("etp", 1)))
+    return folder
+
+
+@pytest.mark.parametrize("layout", [{}, {"tp": 2, "ep": 2}, {"tp": 2, "ep": 2, "pp": 2}], ids=str)
+@pytest.mark.parametrize("found", [QWEN, HYBRID], ids=str)
+def test_arts_loader_reads_our_shards_as_its_converter_would_have_them(found, layout, tmp_path):
+    lora_bridge.convert(found, tmp_path / "art", to="art", model=found.base, alpha=ALPHA, exclude=NOT_IN_ART, **layout)
+    assert_identical(art_modules.read_folder(tmp_path / "art"), as_art_converts_it(found))
+
+
+@pytest.mark.parametrize(
+    ("found", "layout"),
+    [
+        (QWEN, {"tp": 2, "ep": 2}),
+        (QWEN, {"tp": 2, "ep": 2, "etp": 2}),
+        (HYBRID, {"tp": 2, "ep": 2}),
+        (DENSE, {"tp": 2}),
+    ],
+    ids=str,
+)
+def test_we_read_arts_shards_and_write_the_same(found, layout, tmp_path):
+    theirs = saved_by_art(found, tmp_path / "theirs", as_art_converts_it(found), **layout)
+    excluded = NOT_IN_ART if found is HYBRID else []
+    assert_identical(lora_bridge.convert(theirs, to="peft").tensors, trainable(found))
+    lora_bridge.convert(found, tmp_path / "ours", to="art", model=found.base, alpha=ALPHA, exclude=excluded, **layout)
+    for path in theirs.glob("adapter_m*"):
+        if path.suffix == ".json":
+            assert read_json(tmp_path / "ours" / path.name) == read_json(path)
+        else:
+            assert_identical(load_file(tmp_path / "ours" / path.name), load_file(path))
+
+
+def test_a_fused_gate_up_at_expert_tp_follows_the_base_weights_order(tmp_path):
+    layout = {"tp": 2, "etp": 2}
+    lora_bridge.convert(
+        HYBRID, tmp_path / "ours", to="art", model=HYBRID.base, alpha=ALPHA, exclude=NOT_IN_ART, **layout
+    )
+    theirs = saved_by_art(HYBRID, tmp_path / "theirs", art_modules.read_folder(tmp_path / "ours"), **layout)
+    key = "base_model.model.model.layers.0.mlp.experts.1.gate_up_proj.lora_B.weight"
+    gate, up = as_art_converts_it(HYBRID)[key].chunk(2)
+    second_rank = load_file(theirs / "adapter_model-02-of-02.safetensors")[key]
+    assert torch.equal(second_rank, torch.cat([gate.chunk(2)[1], up.chunk(2)[1]]))
+    assert_identical(lora_bridge.convert(theirs, to="peft").tensors, trainable(HYBRID))
+
+
+@pytest.mark.parametrize("tp", [4, 1])
+def test_one_expert_on_each_rank(tp, tmp_path):
+    """ART then leaves the number out of the key, and saves only the ranks of one data-parallel replica."""
+    whole = as_art_converts_it(QWEN)
+
+    def write():
+        own = f".experts.{torch.distributed.get_rank()}."
+        modules = art_modules.build(QWEN.base, RANK, ALPHA, tp=tp, ep=4)
+        modules = torch.nn.ModuleList(module for module in modules if "Experts" in type(module).__name__)
+        art_modules.load(modules, {key.replace(own, ".experts.{expert}."): value for key, value in whole.items()})
+        art_modules.save(modules, tmp_path)
+
+    (tmp_path / CONFIG).write_text(json.dumps(QWEN.config))
+    ranks.launch(write, 4)
+    if tp == 4:
+        assert_identical(
+            lora_bridge.convert(tmp_path, to="peft", model=QWEN.base).tensors, without(QWEN.tensors, "attn")
+        )
+    else:
+        with pytest.raises(LoraBridgeError, match="do not cover the model's 4 experts"):
+            lora_bridge.open_adapter(tmp_path, model=QWEN.base)
+
+
+def test_arts_export(tmp_path):
+    settings = art_config(HYBRID) | {"target_parameters": None, "peft_version": "0.18.1"}
+    tensors, config = art_modules.handler(HYBRID.base).to_vllm_lora_tensors(
+        as_art_converts_it(HYBRID), adapter_config=settings
+    )
+    source = save_adapter(tmp_path, tensors, config, HYBRID.base)
+    assert_identical(lora_bridge.convert(source, to="peft").tensors, trainable(HYBRID))
+    assert lora_bridge.check(source, consumer="peft").verdict == "refused"
+    with pytest.raises(ValueError, match="not supported"):
+        peft_loader.load(HYBRID.base, source)
+
+
+@pytest.mark.parametrize(("found", "etp"), [(QWEN, 1), (QWEN, 2), (HYBRID, 1), (HYBRID, 2)], ids=str)
+def test_live_modules_get_what_arts_loader_gives_and_give_it_back(found, etp, tmp_path):
+    adapter = lora_bridge.open_adapter(found, model=found.base, exclude=NOT_IN_ART)
+    lora_bridge.convert(adapter, tmp_path / "art", to="art", etp=etp)
+    whole = art_modules.read_folder(tmp_path / "art") if etp > 1 else None
+    whole = whole or {key: v * (32 / ALPHA) ** -("lora_B" in key) for key, v in as_art_converts_it(found).items()}
+
+    def run():
+        modules = art_modules.build(found.base, RANK, 32, tp=2, ep=2 // etp, etp=etp)
+        assert lora_bridge.load_into_megatron(modules, adapter).unfilled == ()
+        ours = {key: value.clone() for key, value in modules.state_dict().items()}
+        if gathered := lora_bridge.from_megatron(modules):
+            lora_bridge.convert(gathered, tmp_path / "back", to="peft")
+        art_modules.load(modules, whole)
+        torch.testing.assert_close(ours, dict(modules.state_dict()))
+
+    ranks.launch(run, 2)
+    expected = without(found.update, r"in_proj_[ab]\.|shared_expert")
+    assert_same_update(peft_loader.updates(found.base, tmp_path / "back"), expected)
+
+
+def art_outcome(found, folder):
+    """What ART's trainer, with its alpha of 32, makes of a folder."""
+
+    def run():
+        modules = art_modules.build(found.base, RANK, 32)
+        try:
+            tensors = art_modules.read_folder(folder, art_modules.handler(found.base))
+            art_modules.load(modules, tensors)
+        except (KeyError, ValueError, RuntimeError):
+            return "refused"
+        if not lora_bridge.diff(lora_bridge.from_megatron(modules, base=found.base), folder).same:
+            used = {key for module in art_modules.loras(modules) for key in module.sharded_lora_state_dict()}
+            return "misread" if used == tensors.keys() else "dropped"
+        return "applied"
+
+    return ranks.launch(run, 1)[0]
+
+
+def test_the_verdict_for_art_is_what_art_does(tmp_path):
+    def converted(name, found, **options):
+        return lora_bridge.convert(found.copy(tmp_path / f"{name}-source"), tmp_path / name, **options).path
+
+    settings = art_config(HYBRID) | {"lora_alpha": 32}
+    folders = [
+        (QWEN, converted("art", QWEN, to="art", tp=2), "applied"),
+        (QWEN, converted("filled", case("qwen3_moe-down"), to="art"), "applied"),
+        (QWEN, converted("alpha", QWEN, to="megatron"), "misread"),
+        (QWEN, converted("partial", case("qwen3_moe-down"), to="megatron", alpha=32), "refused"),
+        (QWEN, converted("serving", QWEN, to="vllm", alpha=32), "applied"),
+        (QWEN, QWEN.copy(tmp_path / "fused", lora_alpha=32), "refused"),
+        (HYBRID, converted("split", HYBRID, to="megatron", alpha=32), "refused"),
+        (HYBRID, HYBRID.copy(tmp_path / "more", **settings), "dropped"),
+        (HYBRID, HYBRID.copy(tmp_path / "just so", trainable(HYBRID), **settings), "applied"),
+    ]
+    for found, folder, expected in folders:
+        assert lora_bridge.check(folder, consumer="art").verdict == art_outcome(found, folder) == expected, folder.name
+
+
+def test_what_art_cannot_train_is_refused(tmp_path):
+    with pytest.raises(LoraBridgeError, match=r"--exclude linear_attn\.in_proj_b"):
+        lora_bridge.convert(HYBRID, tmp_path / "out", to="art", model=HYBRID.base)
+    with pytest.raises(LoraBridgeError, match="no handler for mixtral"):
+        lora_bridge.convert(case("mixtral-all"), tmp_path / "out", to="art", model=case("mixtral-all").base)
+    assert not (tmp_path / "out" / WEIGHTS).exists()

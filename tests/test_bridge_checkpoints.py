@@ -1,0 +1,180 @@
+"""Checkpoints that real Megatron-Bridge saved, judged by the logits that Megatron computed with them."""
+
+import os
+import pickle
+import subprocess
+import sys
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+import yaml
+from safetensors.torch import load_file
+
+import lora_bridge
+from lora_bridge import LoraBridgeError
+from tests.judges import peft_loader, tiny_models
+from tests.support import FIXTURES, assert_identical, case, copy_tree, read_json
+
+RUNS = FIXTURES / "bridge"
+ODD = ("sequential_etp2", "shared_etp2", "per_expert_etp2", "shared_expert_overlap_tp2")
+
+
+def config_of(name):
+    about = read_json(RUNS / name / "about.json")
+    return tiny_models.CONFIGS[about["model"]] | about["config"]
+
+
+def error_of(name, source, folder, **hints):
+    lora_bridge.convert(source, folder, to="peft", model=config_of(name), **hints)
+    logits = tiny_models.logits(peft_loader.load(config_of(name), folder))
+    return (logits - load_file(RUNS / name / "logits.safetensors")["logits"]).abs().max()
+
+
+def iteration_copy(name, folder):
+    return copy_tree(RUNS / name / "iter_0000001", folder)
+
+
+def read_whole(iteration):
+    """With torch's own reader."""
+    entries = dcp.FileSystemReader(iteration).read_metadata().state_dict_metadata
+    tensors = {k: torch.empty(e.size, dtype=e.properties.dtype) for k, e in entries.items() if hasattr(e, "size")}
+    dcp.load(tensors, checkpoint_id=iteration, no_dist=True)
+    return tensors
+
+
+def resaved(name, folder, change=lambda tensors: tensors):
+    dcp.save(change(read_whole(RUNS / name / "iter_0000001")), checkpoint_id=folder, no_dist=True)
+    (folder / "run_config.yaml").write_bytes((RUNS / name / "iter_0000001" / "run_config.yaml").read_bytes())
+    return folder
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in RUNS.iterdir()))
+def test_peft_gives_megatrons_logits(name, tmp_path):
+    hints = {"expert_fc2": "as-trained"} if name in ODD else {}
+    assert error_of(name, RUNS / name, tmp_path / "out", **hints) < 1e-4
+    base = tiny_models.logits(tiny_models.build(config_of(name)))
+    assert (base - load_file(RUNS / name / "logits.safetensors")["logits"]).abs().max() > 0.1
+
+
+@pytest.mark.parametrize("name", ODD)
+def test_the_user_must_choose_where_the_checkpoint_cannot_tell(name, tmp_path):
+    with pytest.raises(LoraBridgeError, match="--expert-fc2 as-trained"):
+        lora_bridge.open_adapter(RUNS / name, model=config_of(name))
+    assert error_of(name, RUNS / name, tmp_path / "out", expert_fc2="as-stored") > 1e-2
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_tp2_ep2", "canonical_sequential_tp2", "normalized"])
+def test_with_no_run_config_alpha_needs_a_flag_and_the_chunks_show_the_tp(name, tmp_path):
+    (iteration_copy(name, tmp_path / "source") / "run_config.yaml").unlink()
+    with pytest.raises(LoraBridgeError, match="--source-alpha"):
+        lora_bridge.open_adapter(tmp_path / "source", model=config_of(name))
+    assert error_of(name, tmp_path / "source", tmp_path / "out", source_alpha=12) < 1e-4
+
+
+def test_joined_chunks_take_the_tp_from_the_run_config_or_the_flag(tmp_path):
+    name = "qwen3_5_tp2_ep2"
+    assert error_of(name, resaved(name, tmp_path / "source"), tmp_path / "right") < 1e-4
+    assert error_of(name, tmp_path / "source", tmp_path / "wrong", source_tp=1) > 1e-2
+    with pytest.raises(LoraBridgeError, match="saved by 2 ranks"):
+        lora_bridge.open_adapter(RUNS / name, model=config_of(name), source_tp=1)
+
+
+def test_older_shared_adapters_with_no_expert_axis(tmp_path):
+    """An imitation, made from a checkpoint of the current release."""
+    name = "shared_tp2_ep2"
+    source = resaved(name, tmp_path / "old", lambda ts: {k: t[:, 0] if ".experts." in k else t for k, t in ts.items()})
+    assert error_of(name, source, tmp_path / "out") < 1e-4
+
+
+def test_state_that_an_adapter_cannot_carry_is_reported(tmp_path):
+    assert (
+        "expert_bias"
+        in lora_bridge.open_adapter(RUNS / "deepseek_tp2_ep2", model=config_of("deepseek_tp2_ep2")).notes[0]
+    )
+    more = {"decoder.final_layernorm.weight": torch.ones(24)}
+    more |= {f"mtp.layers.0.linear_qkv.adapter.linear_{end}.weight": torch.ones(4, 4) for end in ("in", "out")}
+    source = resaved("sequential", tmp_path / "source", lambda tensors: tensors | more)
+    with pytest.raises(LoraBridgeError, match=r"(?s)final_layernorm.weight is trained state.*--exclude mtp"):
+        lora_bridge.open_adapter(source, model=config_of("sequential"))
+    assert error_of("sequential", source, tmp_path / "out", exclude=["mtp", "final_layernorm"]) < 1e-4
+
+
+def test_reading_needs_no_megatron():
+    script = "import sys, lora_bridge, json; lora_bridge.convert(sys.argv[1], to='peft', model=sys.argv[2]);"
+    script += "sys.exit(any(name.startswith(('megatron', 'transformers')) for name in sys.modules))"
+    assert (
+        subprocess.run([sys.executable, "-c", script, RUNS / "sequential", case("qwen3_moe-all").base]).returncode == 0
+    )
+
+
+@pytest.mark.parametrize(
+    "name", ["qwen3_moe-all", "qwen3_5_moe_vl-all", "qwen3_next-all", "deepseek_v3-all", "gpt_oss-all"]
+)
+def test_our_checkpoint_comes_back_at_the_original_ranks(name, tmp_path):
+    found = case(name)
+    done = lora_bridge.convert(found, tmp_path / "out", to="megatron-bridge", model=found.base, tp=2)
+    assert (done.kept, done.error, done.config["peft"]["dim"] % 2) == ("same update", 0, 0)
+    assert "share_expert_adapters=False" in done.next_step
+    assert len(read_whole(tmp_path / "out" / "iter_0000001")) > 4
+    assert_identical(lora_bridge.convert(tmp_path / "out", to="peft").tensors, found.tensors)
+
+
+def test_what_bridge_cannot_compute_is_not_written(tmp_path):
+    for name, options, message in (
+        ("qwen3_moe-all", {"etp": 2}, "--etp 1"),
+        ("qwen3_moe-embeddings", {}, "--exclude embed_tokens"),
+        ("llama4-all", {}, "not established"),
+    ):
+        with pytest.raises(LoraBridgeError, match=message):
+            lora_bridge.convert(case(name), tmp_path / "out", to="megatron-bridge", model=case(name).base, **options)
+
+
+class MakesAFolder:
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+def test_a_checkpoint_is_data(tmp_path):
+    model, witness = config_of("sequential"), tmp_path / "witness"
+    source = iteration_copy("sequential", tmp_path / "source")
+    run_config = yaml.safe_load((source / "run_config.yaml").read_text())
+    (source / "run_config.yaml").write_text(
+        yaml.safe_dump(run_config) + f"x: !!python/object/apply:os.mkdir [{witness}]"
+    )
+    assert lora_bridge.open_adapter(source, model=model).format == "megatron-bridge"
+
+    metadata = dcp.FileSystemReader(source).read_metadata()
+    (source / ".metadata").write_bytes(pickle.dumps(MakesAFolder(witness)))
+    with pytest.raises(LoraBridgeError, match=r"asks to unpickle posix\.mkdir"):
+        lora_bridge.open_adapter(source, model=model)
+    assert not witness.exists()
+
+    outside = (source / "__0_0.distcp").rename(tmp_path / "outside.distcp")
+    (source / "link.distcp").symlink_to(outside)
+    for path in ("../outside.distcp", str(outside), "link.distcp"):
+        for place in metadata.storage_data.values():
+            place.relative_path = path
+        (source / ".metadata").write_bytes(pickle.dumps(metadata))
+        with pytest.raises(LoraBridgeError, match="outside the checkpoint's folder"):
+            lora_bridge.open_adapter(source, model=model)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"), [("lose", "lacks __1_0.distcp"), ("cut", "truncated"), ("gap", "do not cover")]
+)
+def test_a_damaged_checkpoint(damage, message, tmp_path):
+    source = iteration_copy("shared_tp2_ep2", tmp_path / "source")
+    if damage == "lose":
+        (source / "__1_0.distcp").unlink()
+    elif damage == "cut":
+        os.truncate(source / "__1_0.distcp", 9000)
+    else:
+        metadata = dcp.FileSystemReader(source).read_metadata()
+        next(entry for key, entry in metadata.state_dict_metadata.items() if "linear_fc1" in key).chunks.pop()
+        (source / ".metadata").write_bytes(pickle.dumps(metadata))
+    with pytest.raises(LoraBridgeError, match=message):
+        lora_bridge.open_adapter(source, model=config_of("shared_tp2_ep2"))

@@ -1,0 +1,87 @@
+"""Plain megatron-core on gloo ranks, with the update folded into its weights."""
+
+import pytest
+import torch
+
+import lora_bridge
+from lora_bridge import LoraBridgeError, refit
+from tests.judges import megatron_model, peft_loader, ranks, tiny_models
+from tests.support import assert_identical, case, deepened, save_adapter
+
+IDS = torch.tensor(tiny_models.TOKENS)
+QWEN = case("qwen3_moe-all")
+
+
+@pytest.mark.parametrize(
+    ("name", "layout"),
+    [
+        ("qwen3_moe-all", {"tp": 2}),
+        ("qwen3_moe-all", {"ep": 2, "grouped": True}),
+        ("qwen3_moe-all", {"pp": 2}),
+        ("qwen3_moe-all", {"tp": 2, "ep": 2, "pp": 2}),
+        ("qwen3_moe-all", {"pp": 2, "vpp": 2}),
+        ("qwen3_moe-all", {"tp": 2, "etp": 2}),
+        ("qwen3_moe-all_linear", {"tp": 4}),
+        ("qwen3_moe-embeddings", {"tp": 2, "padded_vocab": 80}),
+        ("qwen3_5_moe-all", {"tp": 2, "ep": 2}),
+        ("qwen3_5_moe-all_linear", {"tp": 2}),
+        *((f"{name}-all", {"tp": 2}) for name in ("qwen3", "qwen3_next", "deepseek_v3", "glm4_moe", "mixtral")),
+    ],
+    ids=str,
+)
+def test_megatrons_logits_equal_pefts(name, layout, tmp_path):
+    folder = deepened(case(name), tmp_path) if "vpp" in layout else case(name).copy(tmp_path)
+    base = tiny_models.build(folder / "base" if "vpp" in layout else case(name).base)
+    expected = tiny_models.logits(peft_loader.load(base, folder, strict=False))
+
+    def run():
+        chunks = megatron_model.build(base, **layout)
+        assert lora_bridge.load_into_megatron(chunks, folder, fold=True).kept == "folded"
+        return megatron_model.logits(chunks, IDS).detach()
+
+    for logits in ranks.launch(run, megatron_model.world_size(**layout)):
+        assert (logits - expected).abs().max() < 1e-4
+    assert (tiny_models.logits(base) - expected).abs().max() > 0.05
+
+
+def test_folding_at_any_layout_gives_the_bytes_of_an_offline_merge():
+    base, merged = tiny_models.build(QWEN.base), tiny_models.build(QWEN.base)
+    stream = refit.WeightStream(base.state_dict(), QWEN, model=QWEN.base)
+    refit.LiveWeights(merged.state_dict(), model=QWEN.base).load(stream)
+
+    def weights(model, fold):
+        chunks = megatron_model.build(model, tp=2, ep=2, etp=2)
+        if fold:
+            lora_bridge.load_into_megatron(chunks, QWEN, base=QWEN.base, fold=True)
+        return {name: parameter.detach() for name, parameter in chunks[0].named_parameters()}
+
+    for ours, expected in zip(
+        ranks.launch(weights, 4, base, True), ranks.launch(weights, 4, merged, False), strict=True
+    ):
+        assert_identical(ours, expected)
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [("NaN", r"(?s)NaN.*rank 1 of 2.*untouched"), ("no fold", "fold=True"), ("one chunk", r"layers\.2.* no place")],
+)
+def test_a_failure_on_one_rank_raises_on_all_and_changes_nothing(fault, message, tmp_path):
+    from safetensors.torch import load_file
+
+    folder = deepened(QWEN, tmp_path)
+    base = tiny_models.build(folder / "base")
+    if fault == "NaN":  # in a layer that only the second stage reads
+        tensors = {key: value.clone() for key, value in load_file(folder / "adapter_model.safetensors").items()}
+        tensors["base_model.model.model.layers.3.self_attn.o_proj.lora_A.weight"][0, 0] = torch.nan
+        save_adapter(folder, tensors, QWEN.config, folder / "base")
+
+    def run():
+        chunks = megatron_model.build(base, pp=2, vpp=2)
+        before = [parameter.clone() for chunk in chunks for parameter in chunk.parameters()]
+        with pytest.raises(LoraBridgeError, match=message):
+            lora_bridge.load_into_megatron(
+                chunks[:1] if fault == "one chunk" else chunks, folder, fold=fault != "no fold"
+            )
+        return all(map(torch.equal, before, (parameter for chunk in chunks for parameter in chunk.parameters())))
+
+    assert ranks.launch(run, 2, timeout=60) == [True, True]
