@@ -1,4 +1,4 @@
-"""Measures lora_bridge beside a plain loop, ART's own functions and `cp`, and prints Markdown. It needs 45 GB of disk."""
+"""Measures lora_bridge beside a plain loop, ART's functions and `cp`, and prints Markdown. It needs 45 GB of disk."""
 
 import argparse
 import subprocess

@@ -74,4 +74,8 @@ class Config:
 
     @property
     def experts(self) -> int:
-        return self.size("num_experts", "num_local_experts", "n_routed_experts", most=limits.EXPERTS)
+        count = self.size("num_experts", "num_local_experts", "n_routed_experts", most=limits.EXPERTS)
+        if count * self.layers > limits.EXPERTS_IN_ALL:
+            problem = f"{self.layers} layers of {count} experts are more than the limit of {limits.EXPERTS_IN_ALL:,}"
+            raise LoraBridgeError(problem, "Check --model.")
+        return count

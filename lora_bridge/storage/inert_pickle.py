@@ -10,10 +10,13 @@ from collections.abc import Collection
 from functools import cache
 from typing import Any
 
+from ..base import limits
 from ..base.errors import LoraBridgeError
 
 # Opcodes that can ask for any amount of memory in a few bytes, or that find classes behind our back.
 _FORBIDDEN = ("PUT", "LONG_BINPUT", "EXT1", "EXT2", "EXT4", "STOP")
+# Those that make an object of about a hundred bytes out of one.
+_COSTLY = (pickle.EMPTY_DICT, pickle.EMPTY_LIST, pickle.EMPTY_SET, pickle.FROZENSET, pickle.NEWOBJ, pickle.TUPLE1)
 
 
 class Record:
@@ -46,6 +49,8 @@ def _opcodes() -> re.Pattern[bytes]:
 
 
 def _check_opcodes(data: bytes) -> None:
+    if sum(map(data.count, _COSTLY)) > 2 * limits.CONTAINERS:
+        raise pickle.UnpicklingError(f"it has more than the limit of {2 * limits.CONTAINERS:,} objects")
     position = 0
     while (run := _opcodes().match(data, position)) and data[run.end() : run.end() + 1] == pickle.BINUNICODE:
         position = run.end() + 5 + int.from_bytes(data[run.end() + 1 : run.end() + 5], "little")
