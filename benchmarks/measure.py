@@ -6,6 +6,7 @@ import statistics
 import subprocess
 import sys
 import time
+from pathlib import Path
 from typing import NamedTuple
 
 
@@ -22,10 +23,19 @@ def python(*words):
     return [sys.executable, *words]
 
 
+def warm(folder):
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with path.open("rb", buffering=0) as file:
+            while file.read(2**20):
+                pass
+
+
 def run(command, output, scratch):
-    """`output` is removed first. Earlier writes are flushed, so that no run pays for another's."""
+    """`output` is removed, inputs are read into the page cache, and earlier writes are flushed: all start alike."""
     shutil.rmtree(output, ignore_errors=True)
     os.sync()
+    for folder in (word for word in command if isinstance(word, Path)):
+        warm(folder)
     note = scratch / "seconds"
     note.write_text("nan")
     started = time.perf_counter()

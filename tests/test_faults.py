@@ -99,7 +99,7 @@ STALLED = """
 import sys, time
 from lora_bridge import cli
 from lora_bridge.storage import staging
-staging._sync = lambda path: time.sleep(60)
+staging._publish = lambda *_: time.sleep(60)
 cli.main()
 """
 

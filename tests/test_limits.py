@@ -66,7 +66,7 @@ def model(**fields):
 BEYOND = {
     "header size": (lambda folder: write_header(folder, b"{}", 2**60), "above the limit"),
     "tensor count": (many_tensors, "limit of 1,000,000 tensors"),
-    "containers": (lambda folder: write_header(folder, b'{"a":[' + b"[]," * 30_000_000 + b"0]}"), "limit"),
+    "containers": (lambda folder: write_header(folder, b'{"a":[' + b"[]," * 30_000_000 + b"0]}"), "is malformed"),
     "header nesting": (lambda folder: write_header(folder, b'{"a":' + b"[" * 10**6), "nests deeper"),
     "config nesting": (config(other=json.loads("[" * 70 + "]" * 70)), "nests deeper"),
     "config size": (sparse(CONFIG, 2**40), "larger than the limit"),

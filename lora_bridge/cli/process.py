@@ -1,5 +1,6 @@
 """Settings for a process that is ours alone. The library leaves its host's as they are."""
 
+import atexit
 import ctypes
 import gc
 import os
@@ -7,12 +8,13 @@ import signal
 import sys
 from types import FrameType
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
 def prepare_process() -> None:
     # Headers are a million small objects with no cycles, and collecting them again and again doubles the time.
     gc.set_threshold(1_000_000)
+    atexit.register(gc.freeze)  # nor is a last collection worth its time
     # Our own threads work on a block each, and torch's would only fight them for the cores.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     signal.signal(signal.SIGTERM, _leave)
@@ -23,6 +25,7 @@ def prepare_process() -> None:
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 2**25)
         mallopt(_M_TRIM_THRESHOLD, 2**28)
+        mallopt(_M_ARENA_MAX, 1)
 
 
 def _leave(number: int, frame: FrameType | None) -> None:

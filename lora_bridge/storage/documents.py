@@ -6,6 +6,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from ..base import limits
 from ..base.errors import LoraBridgeError
 
@@ -35,8 +37,20 @@ def parse_json(data: bytes, origin: object, **options: Any) -> dict[str, Any]:
     return document
 
 
+def split_entries(data: bytes | bytearray, origin: object) -> dict[str, msgspec.Raw]:
+    """A header or a manifest, with each tensor's entry left as text: parsing them one by one is most of the cost."""
+    if data.count(b":") > 4 * limits.TENSORS:  # a header has four for each
+        raise LoraBridgeError(f"{origin} has more entries than the limit of {limits.TENSORS:,} tensors", _RESAVE)
+    try:
+        return msgspec.json.decode(data, type=dict[str, msgspec.Raw])
+    except RecursionError:
+        raise _too_deep(origin) from None
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise LoraBridgeError(f"{origin} is not a valid JSON object: {error}", _RESAVE) from None
+
+
 def read_table(path: Path) -> dict[str, Any]:
-    """A manifest or an index: large, written by a program, and checked entry by entry by its reader."""
+    """An index: large, written by a program, and checked entry by entry by its reader."""
     return parse_json(read_bounded(path, limits.DOCUMENT_BYTES), path)
 
 

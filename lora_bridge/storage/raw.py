@@ -12,7 +12,8 @@ from ..base import dtypes
 from ..base.errors import LoraBridgeError
 from ..base.lazy import torch
 
-_TILE_ELEMENTS = 2**16  # source and target both stay in the L2 cache
+_TILE_ELEMENTS = 2**17  # a tile stays in the L2 cache
+_PADDING = 32
 
 
 class SourceFile:
@@ -71,24 +72,25 @@ def bytes_of(tensor: torch.Tensor) -> memoryview:
 
 
 def contiguous(tensor: torch.Tensor) -> torch.Tensor:
-    """As `Tensor.contiguous`, but three times as fast where the expert axis moves between first and last place."""
+    """As `Tensor.contiguous`, but several times as fast where the expert axis moves between first and last place."""
     if tensor.is_contiguous() or tensor.ndim != 3 or tensor.device.type != "cpu":
         return tensor.contiguous()
     if tensor.stride(0) == 1 and tensor[0].stride() == (tensor.stride(2) * tensor.shape[2], tensor.stride(2)):
-        result = tensor.new_empty(tensor.shape)
-        _copy_in_tiles(result.flatten(1), tensor.flatten(1), axis=1)
-    elif tensor[..., 0].is_contiguous():
-        result = tensor.new_empty(tensor.shape)
-        _copy_in_tiles(result.flatten(0, 1), tensor.flatten(0, 1), axis=0)
-    else:
-        result = tensor.contiguous()
+        return _transposed(tensor.flatten(1).T).view(tensor.shape)
+    if tensor[..., 0].is_contiguous():
+        return _transposed(tensor.flatten(0, 1).T).view(tensor.shape)
+    return tensor.contiguous()
+
+
+def _transposed(matrix: torch.Tensor) -> torch.Tensor:
+    """Each tile goes through a buffer with padded rows: at a power-of-two stride, rows evict each other from cache."""
+    result = matrix.new_empty(matrix.shape[::-1])
+    long = int(matrix.shape[1] > matrix.shape[0])
+    tiles = matrix.split(max(_TILE_ELEMENTS // matrix.shape[1 - long], 1), long)
+    buffer = matrix.new_empty((len(tiles[0]), tiles[0].shape[1] + _PADDING))
+    for tile, target in zip(tiles, result.T.split(tiles[0].shape[long], long), strict=True):
+        target.copy_(buffer[: len(tile), : tile.shape[1]].copy_(tile))
     return result
-
-
-def _copy_in_tiles(target: torch.Tensor, source: torch.Tensor, axis: int) -> None:
-    step = max(_TILE_ELEMENTS // source.shape[1 - axis], 1)
-    for into, tile in zip(target.split(step, axis), source.split(step, axis), strict=True):
-        into.copy_(tile)
 
 
 def write_at(descriptor: int, data: memoryview | bytes | bytearray, offset: int) -> None:

@@ -4,16 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Annotated
+
+import msgspec
 
 from ..base import dtypes, limits
 from ..base.errors import LoraBridgeError
 from ..base.lazy import torch
-from .documents import parse_json
+from .documents import split_entries
 from .raw import SourceFile, bytes_of, empty
 from .tensors import Info
 
 _DTYPES = {code: name for name, code in dtypes.CODE.items()}
+
+
+class _Entry(msgspec.Struct, gc=False):
+    dtype: str
+    shape: Annotated[
+        tuple[Annotated[int, msgspec.Meta(ge=0, lt=2**40)], ...], msgspec.Meta(max_length=limits.DIMENSIONS)
+    ]
+    data_offsets: tuple[int, int]
 
 
 class SafetensorsFile:
@@ -22,15 +32,14 @@ class SafetensorsFile:
         self.infos: dict[str, Info] = {}
         self.offsets: dict[str, int] = {}
         header, self.data_start = self._header()
-        metadata = header.pop("__metadata__", None) or {}
-        if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
-            raise self._damaged("its metadata is not a table of strings")
-        self.metadata: dict[str, str] = metadata
-        if len(header) > limits.TENSORS:
-            raise self._damaged(f"it has more than the limit of {limits.TENSORS:,} tensors")
+        try:
+            metadata = msgspec.json.decode(header.pop("__metadata__", b"null"), type=dict[str, str] | None)
+        except (msgspec.DecodeError, UnicodeError):
+            raise self._damaged("its metadata is not a table of strings") from None
+        self.metadata: dict[str, str] = metadata or {}
         self._index(header)
 
-    def _header(self) -> tuple[dict[str, Any], int]:
+    def _header(self) -> tuple[dict[str, msgspec.Raw], int]:
         start = self.file.bytes_at(0, min(self.file.size, 8))
         if start == b"version ":
             raise LoraBridgeError(f"{self.path} is a Git LFS pointer, not the weights", "Run git lfs pull.")
@@ -39,23 +48,24 @@ class SafetensorsFile:
             raise self._damaged(f"its header claims {length:,} bytes, above the limit of {limits.HEADER_BYTES:,}")
         if 8 + length > self.file.size:
             raise self._damaged("it is truncated within its header")
-        return parse_json(bytes(self.file.bytes_at(8, length)), f"the header of {self.path}"), 8 + length
+        return split_entries(self.file.bytes_at(8, length), f"the header of {self.path}"), 8 + length
 
-    def _index(self, header: dict[str, Any]) -> None:
-        kinds: dict[tuple[Any, ...], tuple[Info, int]] = {}  # thousands of experts have a handful of shapes
-        spans = []
-        for key, entry in header.items():
+    def _index(self, header: dict[str, msgspec.Raw]) -> None:
+        kinds: dict[tuple[str, tuple[int, ...]], tuple[Info, int]] = {}  # thousands of experts have a handful of shapes
+        spans, decode = [], msgspec.json.Decoder(_Entry).decode
+        for key, text in header.items():
             try:
-                kind = (entry["dtype"], *entry["shape"])
+                entry = decode(text)
+                kind = entry.dtype, entry.shape
                 info, size = kinds.get(kind) or kinds.setdefault(kind, _describe(entry))
-                begin, end = entry["data_offsets"]
-                valid = type(begin) is int and end - begin == size
-            except (KeyError, TypeError, ValueError, OverflowError):
+                begin, end = entry.data_offsets
+                valid = end - begin == size
+            except (KeyError, msgspec.DecodeError, UnicodeError, RecursionError):
                 valid = False
             if not valid:
                 raise self._damaged(f"the header's entry for {key} is malformed, or has an unknown dtype")
             self.infos[key], self.offsets[key] = info, self.data_start + begin
-            spans.append((begin, begin + size, key))
+            spans.append((begin, end, key))
         position, available = 0, self.file.size - self.data_start
         for begin, end, key in sorted(spans):
             if begin != position:
@@ -96,11 +106,6 @@ class SafetensorsFile:
         return LoraBridgeError(f"{self.path} is not a whole safetensors file: {why}", "Copy or save it again.")
 
 
-def _describe(entry: dict[str, Any]) -> tuple[Info, int]:
-    shape = entry["shape"]
-    if type(shape) is not list or len(shape) > limits.DIMENSIONS:
-        raise ValueError(shape)
-    if any(type(size) is not int or not 0 <= size < 2**40 for size in shape):
-        raise ValueError(shape)
-    info = Info(_DTYPES[entry["dtype"]], tuple(shape))
+def _describe(entry: _Entry) -> tuple[Info, int]:
+    info = Info(_DTYPES[entry.dtype], entry.shape)
     return info, info.nbytes

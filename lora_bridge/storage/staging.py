@@ -8,7 +8,9 @@ import glob
 import os
 import secrets
 import shutil
+import threading
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -20,6 +22,7 @@ _REPLACEABLE = (
     ("config.json", "model*.safetensors"),
     ("latest_checkpointed_iteration.txt", "iter_*/run_config.yaml"),
 )
+_SYNC_SECONDS = 0.1
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
@@ -43,9 +46,8 @@ def staged(destination: Path, force: bool, sources: Iterable[Path], keep: Iterab
         stage = Path(f"{stem}-new-{secrets.token_hex(4)}")
         try:
             stage.mkdir()
-            yield stage
-            for path in (*stage.rglob("*"), stage):
-                _sync(path)
+            with _syncing(stage):
+                yield stage
             _check_replaceable(destination, force)
             _publish(stage, destination, Path(f"{stem}-old"))
             _sync(destination.parent)
@@ -118,6 +120,30 @@ def _exchange(one: Path, other: Path) -> bool:
     """Swap two folders in one step, where the system can."""
     rename = getattr(ctypes.CDLL(None), "renameat2", None)
     return rename is not None and rename(_AT_FDCWD, bytes(one), _AT_FDCWD, bytes(other), _RENAME_EXCHANGE) == 0
+
+
+@contextmanager
+def _syncing(folder: Path) -> Iterator[None]:
+    """Sync the folder while the body writes it, so that the disk is never idle, and once more at the end."""
+    ended = threading.Event()
+
+    def sync_all() -> None:
+        for path in (*folder.rglob("*"), folder):
+            _sync(path)
+
+    def keep_syncing() -> None:
+        while not ended.wait(_SYNC_SECONDS):
+            with suppress(FileNotFoundError):  # a writer that starts again removes its files
+                sync_all()
+
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            background = pool.submit(keep_syncing)
+            yield
+        finally:
+            ended.set()
+    background.result()  # the system reports a failed write only once
+    sync_all()
 
 
 def _sync(path: Path) -> None:

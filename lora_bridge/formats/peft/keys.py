@@ -12,6 +12,7 @@ from ...spec import ModelSpec
 PREFIX = "base_model.model."
 
 _FACTOR = re.compile(r"(embedding_)?([AB])(?:\.(?!weight$|bias$)[^.]+)?(?(1)(?:\.weight)?|\.weight)")
+_NUMBERED = re.compile(r"\.experts\.(\d{1,9})\.(.+)")
 _MODEL_PREFIX = re.compile(r"(?:(?:base_model|model|language_model|module)\.)*")
 _TRAINING_WRAPPERS = re.compile(r"(?<![^.])(?:_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 _OTHER_TOWER = re.compile(r"(?:^|\.)(?:visual|vision_\w+|audio_\w+|embed_vision|embed_audio|multi_modal_projector)\.")
@@ -34,10 +35,15 @@ class Pair:
         return self.module if expert is None else self.module.replace(".experts.", f".experts.{expert}.", 1)
 
 
-@lru_cache(maxsize=64)
-def _factor(ending: str) -> str | None:
-    match = _FACTOR.fullmatch(ending)
-    return match[2] if match else None
+@lru_cache(maxsize=2**13)
+def _parse(ending: str) -> tuple[str, int | None, str] | None:
+    """The module, expert and factor in the end of a key. Every layer has the same endings."""
+    module, _, rest = ending.rpartition(".lora_")
+    match = _FACTOR.fullmatch(rest) if module else None
+    if not match:
+        return None
+    numbered = _NUMBERED.fullmatch(module)
+    return (f".experts.{numbered[2]}", int(numbered[1]), match[2]) if numbered else (module, None, match[2])
 
 
 def group(keys: Iterable[str]) -> tuple[list[Pair], list[str], list[tuple[str, str]]]:
@@ -45,18 +51,14 @@ def group(keys: Iterable[str]) -> tuple[list[Pair], list[str], list[tuple[str, s
     pairs: dict[tuple[str, str, bool], Pair] = {}
     others, repeats = [], []
     for key in keys:
-        module, _, ending = key.rpartition(".lora_")
-        factor = _factor(ending) if module else None
-        if factor is None:
+        start = max(key.find(".experts."), 0)
+        parsed = _parse(key[start:])
+        if parsed is None:
             others.append(key)
             continue
-        parent, _, rest = module.partition(".experts.")
-        number, _, leaf = rest.partition(".")
-        expert = int(number) if leaf and number.isdecimal() and len(number) < 10 else None
-        identity = (module, "", False) if expert is None else (parent, leaf, True)
-        pair = pairs.get(identity)
-        if pair is None:
-            pair = pairs[identity] = Pair(module if expert is None else f"{parent}.experts.{leaf}")
+        module, expert, factor = parsed
+        identity = key[:start], module, expert is None
+        pair = pairs.get(identity) or pairs.setdefault(identity, Pair(key[:start] + module))
         first = (pair.a if factor == "A" else pair.b).setdefault(expert, key)
         if first is not key:
             repeats.append((first, key))

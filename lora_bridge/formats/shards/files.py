@@ -7,9 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 from ...base import limits
 from ...base.errors import LoraBridgeError, listing
-from ...storage.documents import read_table
+from ...storage.documents import read_bounded, split_entries
 from ...storage.safetensors import SafetensorsFile
 from .. import marker
 
@@ -21,7 +23,7 @@ _SUSPICIOUS_SECONDS = 600
 @dataclass(frozen=True)
 class Shard:
     file: SafetensorsFile
-    manifest: dict[str, Any] | None
+    manifest: dict[str, msgspec.Raw] | None
 
 
 def file_names(index: int, count: int) -> tuple[str, str]:
@@ -38,7 +40,7 @@ def open_shards(folder: Path, notes: list[str]) -> tuple[list[Shard], dict[str, 
     weights, manifests = _list(folder)
     shards, tensors = [], 0
     for index, path in enumerate(weights):
-        shards.append(Shard(SafetensorsFile(path), read_table(manifests[index]) if manifests else None))
+        shards.append(Shard(SafetensorsFile(path), _read_manifest(manifests[index]) if manifests else None))
         infos, manifest = shards[-1].file.infos, shards[-1].manifest
         if manifest is not None and manifest.keys() != infos.keys():
             key = min(manifest.keys() ^ infos.keys())
@@ -57,6 +59,10 @@ def open_shards(folder: Path, notes: list[str]) -> tuple[list[Shard], dict[str, 
             f"{by_age[0][1]} is {gap / 60:.0f} minutes older than {by_age[-1][1]}: is it from an earlier step?"
         )
     return shards, markers[0]
+
+
+def _read_manifest(path: Path) -> dict[str, msgspec.Raw]:
+    return split_entries(read_bounded(path, limits.DOCUMENT_BYTES), path)
 
 
 def _list(folder: Path) -> tuple[list[Path], list[Path]]:

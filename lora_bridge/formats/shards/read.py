@@ -24,7 +24,7 @@ def read_shards(reading: Reading, folder: Path, config: Mapping[str, Any]) -> Ad
 
     def row_order(site: Site, layout: Layout, pair: Pair) -> Layout:
         rows, key = site.fused.only(layout.parts), next(iter(pair.b.values()))
-        cut, sizes = tensors.cuts[key], tuple(size for _, size in rows.concatenated().runs)
+        cut, sizes = tensors.cut_of(key), tuple(size for _, size in rows.concatenated().runs)
         if cut.ways == 1:
             return rows
         if cut.components and (cut.components != sizes or rows.repeats > 1):
