@@ -117,6 +117,10 @@ class Server:
                 found |= self._linear(name, weight.data)
         return {name: weight.clone() for name, weight in found.items()}
 
+    def never_loaded(self) -> list[str]:
+        """Parameters of any kind, such as biases and norms, that still hold NaN."""
+        return [name for name, parameter in self.model.named_parameters() if parameter.isnan().any()]
+
     def _enable_lora(self) -> None:
         # A server has loaded its checkpoint by now, which builds the expert kernels and, in the transformers backend,
         # settles whether experts are called gate_proj or w1.

@@ -118,6 +118,7 @@ def test_load_weights_takes_the_stream_and_ends_with_pefts_merge(found, lora, tm
         engine = vllm_loader.Server(str(found.base), lora=lora)
         for bucket in stream.buckets():
             engine.load_weights(bucket)
+        assert [name for name in engine.never_loaded() if not re.search(towers, name)] == []
         held = engine.weights()
         assert held.keys() >= found.update.keys()
         torch.testing.assert_close(held, {name: expected[name] for name in held}, atol=1e-6, rtol=1e-5)
