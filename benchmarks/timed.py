@@ -1,6 +1,7 @@
 """The command, which also writes to the file in $SECONDS_FILE how long it took after its imports."""
 
 import os
+import sys
 import time
 from pathlib import Path
 
@@ -10,7 +11,6 @@ cli.prepare_process()
 import torch  # noqa: E402, F401
 
 started = time.perf_counter()
-try:
-    cli.main()
-finally:
-    Path(os.environ["SECONDS_FILE"]).write_text(str(time.perf_counter() - started))
+status = cli.run(sys.argv[1:])
+Path(os.environ["SECONDS_FILE"]).write_text(str(time.perf_counter() - started))
+cli.end_process(status)

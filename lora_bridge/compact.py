@@ -12,6 +12,7 @@ from .algebra.regroup import Update, regroup
 from .base.errors import listing
 from .base.lazy import torch
 from .spec import Site
+from .storage.stream import run_all
 
 
 class SampleMisled(Exception):
@@ -43,7 +44,12 @@ def compact(adapter: Adapter, trust_sample: bool = False) -> Adapter:
     One expert is usually enough to prove that nothing can be dropped or united. With `trust_sample`, it also stands
     for the rest where its As are equal, which saves a pass over the file; loading then verifies that.
     """
-    blocks = {site: compact_site(site, pieces, trust_sample=trust_sample) for site, pieces in adapter.blocks.items()}
+
+    def work(site: Site) -> tuple[Site, list[Piece]]:
+        return site, compact_site(site, adapter.blocks[site], trust_sample=trust_sample)
+
+    # Tensors in memory stay on the caller's thread, and so on its CUDA stream.
+    blocks = dict(run_all(work, list(adapter.blocks)) if adapter.path else map(work, adapter.blocks))
     notes = list(adapter.notes)
     if untrained := [piece.name for pieces in blocks.values() for piece in pieces if piece.untrained]:
         notes.append(f"B is all zeros, as before training, in {listing(untrained, 2)}: no effect on the model")

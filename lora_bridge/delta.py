@@ -14,7 +14,7 @@ from .base.lazy import torch
 from .compact import compact_site
 from .spec import Site
 
-TILE_ELEMENTS = 2**17  # in float64 it stays in the L2 cache
+TILE_ELEMENTS = 2**18  # small enough for the cache, and large enough to be worth a call
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class SiteUpdates:
 
 def bands(rows: int, columns: int, multiple_of: int = 1, device_type: str = "cpu") -> list[range]:
     """Runs of rows of about one tile each."""
-    elements = TILE_ELEMENTS if device_type == "cpu" else 256 * TILE_ELEMENTS
+    elements = TILE_ELEMENTS if device_type == "cpu" else 128 * TILE_ELEMENTS
     height = max(elements // columns // multiple_of, 1) * multiple_of
     return [range(start, min(start + height, rows)) for start in range(0, rows, height)]
 

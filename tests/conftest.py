@@ -1,6 +1,5 @@
 import logging
 import os
-import sys
 from types import SimpleNamespace
 
 import pytest
@@ -15,14 +14,10 @@ def cli(monkeypatch, capsys):
     """Run the command in this process. An exception that it lets through fails the test."""
     from lora_bridge import cli
 
-    monkeypatch.setattr(cli, "prepare_process", lambda: None)
     monkeypatch.setattr(logging.getLogger("lora_bridge"), "handlers", [])
 
     def run(*arguments):
         words = [os.fspath(word) if isinstance(word, os.PathLike) else str(word) for word in arguments]
-        monkeypatch.setattr(sys, "argv", ["lora-bridge", *words])
-        with pytest.raises(SystemExit) as ended:
-            cli.main()
-        return SimpleNamespace(status=ended.value.code or 0, **capsys.readouterr()._asdict())
+        return SimpleNamespace(status=cli.run(words), **capsys.readouterr()._asdict())
 
     return run

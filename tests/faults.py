@@ -1,6 +1,7 @@
 """A write in a forked process, with a fault at a chosen call into the operating system."""
 
 import errno
+import io
 import itertools
 import os
 import signal
@@ -34,7 +35,9 @@ def with_fault(write, fault, at, calls=CHANGE_FILES):
     counter, struck, ending = itertools.count(), [], CRASHED
 
     def watch(frame, event, function):
-        if event == "c_call" and function.__name__ in calls and next(counter) == at:
+        if event != "c_call" or function.__name__ not in calls or type(function.__self__) in (io.BytesIO, io.StringIO):
+            return
+        if next(counter) == at:
             struck.append(function)
             fault()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 from ..base.lazy import torch
@@ -72,4 +73,4 @@ def truncate(lora: Lora, rank: int) -> Lora:
 
 def all_finite(tensor: torch.Tensor) -> bool:
     # A sum is one fast pass, and is finite unless an element isn't or it overflows.
-    return bool(tensor.sum().isfinite()) or bool(tensor.isfinite().all())
+    return math.isfinite(tensor.sum()) or bool(tensor.isfinite().all())

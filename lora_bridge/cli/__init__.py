@@ -5,15 +5,23 @@ import sys
 
 from ..base.errors import LoraBridgeError
 from .commands import app
-from .process import prepare_process
+from .process import end_process, prepare_process
 from .terminal import NoteHandler, show_findings
 
 
 def main() -> None:
     prepare_process()
+    end_process(run(sys.argv[1:]))
+
+
+def run(arguments: list[str]) -> int:
+    """Returns the exit status."""
     logging.getLogger("lora_bridge").handlers = [NoteHandler()]
     try:
-        app(prog_name="lora-bridge")
+        app(arguments, prog_name="lora-bridge")
     except LoraBridgeError as error:
         show_findings(error.findings, sys.stderr)
-        sys.exit(1)
+        return 1
+    except SystemExit as ended:
+        return int(ended.code or 0)
+    return 0

@@ -1,6 +1,5 @@
 """Settings for a process that is ours alone. The library leaves its host's as they are."""
 
-import atexit
 import ctypes
 import gc
 import os
@@ -14,7 +13,6 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 def prepare_process() -> None:
     # Headers are a million small objects with no cycles, and collecting them again and again doubles the time.
     gc.set_threshold(1_000_000)
-    atexit.register(gc.freeze)  # nor is a last collection worth its time
     # Our own threads work on a block each, and torch's would only fight them for the cores.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     signal.signal(signal.SIGTERM, _leave)
@@ -26,6 +24,16 @@ def prepare_process() -> None:
         mallopt(_M_MMAP_THRESHOLD, 2**25)
         mallopt(_M_TRIM_THRESHOLD, 2**28)
         mallopt(_M_ARENA_MAX, 1)
+
+
+def end_process(status: int) -> None:
+    """Every file is closed by now, and taking torch apart would cost half a second."""
+    try:
+        sys.stdout.flush()
+        sys.stderr.flush()
+    except OSError:  # a closed pipe or a full disk
+        status = status or 1
+    os._exit(status)
 
 
 def _leave(number: int, frame: FrameType | None) -> None:

@@ -8,6 +8,7 @@ import glob
 import os
 import secrets
 import shutil
+import sys
 import threading
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -22,7 +23,7 @@ _REPLACEABLE = (
     ("config.json", "model*.safetensors"),
     ("latest_checkpointed_iteration.txt", "iter_*/run_config.yaml"),
 )
-_SYNC_SECONDS = 0.1
+_SYNC_SECONDS = 0.02
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
@@ -151,5 +152,8 @@ def _sync(path: Path) -> None:
     try:
         with suppress(*([OSError] if path.is_dir() else [])):  # not every file system syncs folders
             os.fsync(descriptor)
+        # What is on disk leaves the page cache, or that would grow with the output, at a trainer's expense.
+        if sys.platform == "linux" and not path.is_dir():
+            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
     finally:
         os.close(descriptor)

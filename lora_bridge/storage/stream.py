@@ -20,6 +20,7 @@ from .raw import bytes_of, write_at
 from .tensors import Info
 
 T = TypeVar("T")
+R = TypeVar("R")
 Progress = Callable[[int, int], None]  # bytes done, and bytes in all
 
 WORKERS = 2  # one reads and transposes while the other writes; each holds one block
@@ -58,18 +59,20 @@ class Block:
 
 
 def run_all(
-    work: Callable[[T], object], items: Sequence[T], size: Callable[[T], int], progress: Progress | None
-) -> None:
+    work: Callable[[T], R], items: Sequence[T], size: Callable[[T], int] = lambda _: 1, progress: Progress | None = None
+) -> list[R]:
     """Do the work on a few threads. The first failure, or Ctrl-C, cancels what has not begun."""
-    total, done = sum(map(size, items)), 0
+    total, done, results = sum(map(size, items)), 0, []
     pool = ThreadPoolExecutor(WORKERS)
     try:
-        for item, _ in zip(items, pool.map(work, items), strict=True):
+        for item, result in zip(items, pool.map(work, items), strict=True):
+            results.append(result)
             done += size(item)
             if progress:
                 progress(done, total)
     finally:
         pool.shutdown(cancel_futures=True)
+    return results
 
 
 @contextmanager

@@ -135,11 +135,12 @@ def _add(
         weight, grid = scales.requantise(before + update, band.scales, band.weight.dtype)
         after = weight.float() * scales.spread(grid, update.shape)
     else:
-        before, weight, grid = band.weight, add_once(band.weight, update), None
-        after = weight
+        before = band.weight.to(torch.promote_types(band.weight.dtype, torch.float32))
+        weight, grid = add_once(band.weight, update), None
+        after = weight.to(before.dtype, copy=True)
     if not all_finite(after):
         raise LoraBridgeError(f"{matrix.key} is not finite after the merge", "The base has NaN, or the sum overflows.")
     if not measure:
         return Band(band.rows, weight, grid), (0.0, 0.0)
-    update, gap = update.flatten(), after.to(torch.float32, copy=True).sub_(before).sub_(update).flatten()
+    update, gap = update.flatten(), after.sub_(before).sub_(update).flatten()
     return Band(band.rows, weight, grid), (float(update @ update), float(gap @ gap))
