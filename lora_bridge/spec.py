@@ -88,7 +88,6 @@ class Consumers:
 @dataclass(frozen=True, eq=False)
 class ModelSpec:
     family: str
-    architecture: str
     sites: tuple[Site, ...]
     layers: int
     heads: int

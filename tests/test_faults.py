@@ -135,6 +135,14 @@ def test_a_destination_that_overlaps_the_source(destination, source, tmp_path, c
     assert "overlaps the input" in done.err
 
 
+def test_a_destination_that_the_sources_links_lead_into(source, tmp_path):
+    (tmp_path / "links").mkdir()
+    for name in (CONFIG, WEIGHTS):
+        (tmp_path / "links" / name).symlink_to(source / name)
+    with pytest.raises(LoraBridgeError, match="overlaps"):
+        lora_bridge.convert(tmp_path / "links", source, to="vllm", force=True)
+
+
 def test_the_base_model_is_never_the_destination(source, tmp_path):
     base = save_checkpoint(tmp_path / "base", published_tensors(QWEN), QWEN.base)
     before = files(base)

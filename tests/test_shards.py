@@ -61,7 +61,7 @@ def test_the_merged_adapter_is_the_same_bytes_from_any_topology(name, tmp_path):
         ({"ep": 3}, "4 experts"),
         ({"pp": 3}, "2 layers"),
         ({"etp": 4}, "10 rows of layers.0.mlp.experts"),
-        ({"tp": 0}, "whole number"),
+        ({"tp": 0}, "an int from 1"),
     ],
 )
 def test_a_layout_that_does_not_divide_the_model(layout, message, tmp_path):

@@ -131,10 +131,8 @@ def model(
         sites += [replace(site, layer=number, path=f"layers.{number}.{site.path}") for site in layer(number)]
     sites.append(linear("head", "lm_head", hidden, vocabulary, "output_layer", "rows"))
     body_prefix, head_prefix = multimodal_prefixes if config.multimodal else ("model.", "")
-    architectures = config.document.get("architectures")
     return ModelSpec(
         family=config.document["model_type"],
-        architecture=str(architectures[0]) if isinstance(architectures, list) and architectures else "",
         sites=tuple(sites),
         layers=config.layers,
         heads=config.heads,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
@@ -11,16 +11,15 @@ from typing import Any, Unpack
 from ..adapter import Adapter
 from ..base.errors import LoraBridgeError, explain_os_errors, listing
 from ..base.lazy import torch
-from ..families import spec_of
-from ..spec import ModelSpec
 from ..storage.documents import read_config
 from ..storage.hub import locate
 from ..storage.safetensors import SafetensorsFile
 from ..storage.tensors import MemoryTensors, read_pickled
 from . import marker
+from .base_model import as_dict, find_base
 from .bridge.read import read_bridge
 from .bridge.run import find_iteration, read_run
-from .options import Hints, validate
+from .options import Hints, subset, validate
 from .peft.read import read_peft
 from .plan import CONFIG_FILE, WEIGHTS_FILE
 from .reading import Reading
@@ -40,6 +39,20 @@ def open_adapter(
 
     `source` is a folder, a weights file in one, a hub id, or a state dict with its adapter `config`.
     """
+    return _open(source, config, hints, one_of_several=False)
+
+
+def open_several(sources: Source | Sequence[Source], hints: Hints) -> list[Adapter]:
+    """One set of flags serves them all, so with more than one, a flag fills in only what an adapter does not state."""
+    validate(hints, Hints.__annotations__)
+    listed = list(sources) if isinstance(sources, list | tuple) else [sources]
+    # What an open adapter cannot honour is passed to it, and so refused.
+    all_open = all(isinstance(one, Adapter) for one in listed)
+    unmet = subset(hints, Hints.__annotations__.keys() - {"model"} if all_open else ["exclude"])
+    return [_open(one, None, unmet if isinstance(one, Adapter) else hints, len(listed) > 1) for one in listed]
+
+
+def _open(source: object, config: Any, hints: Hints, one_of_several: bool) -> Adapter:
     validate(hints, Hints.__annotations__)
     if isinstance(source, Adapter):
         if given := [keyword for keyword, value in hints.items() if value is not None]:
@@ -49,42 +62,44 @@ def open_adapter(
         return source
     if isinstance(source, Mapping):
         return _open_state_dict(source, config, hints)
+    if not isinstance(source, str | os.PathLike):
+        raise LoraBridgeError(f"a {type(source).__name__} is no adapter", "Give a path, a hub id or a state dict.")
     path = locate(source, _HUB_FILES, "the adapter")
     folder = path if path.is_dir() else path.parent
     weights = _weights_file(path)
     if weights is None and (iteration := find_iteration(folder)):
         run = read_run(iteration)
-        spec, model_path, named = find_model(hints.get("model"), run.base, folder)
-        adapter = read_bridge(Reading(spec, hints), iteration, run)
+        base = find_base(hints.get("model"), run.naming, folder)
+        adapter = read_bridge(Reading(base.spec, hints, one_of_several), iteration, run)
     else:
         if weights is None and not any(map(is_shard, folder.iterdir())):
             raise _no_adapter(folder)
         if config is None and not (folder / CONFIG_FILE).exists():
             advice = "It holds the rank and alpha, which are never guessed. Copy it from the training run."
             raise LoraBridgeError(f"{folder} has no {CONFIG_FILE}", advice)
-        document = read_config(folder / CONFIG_FILE) if config is None else _as_dict(config)
-        spec, model_path, named = find_model(hints.get("model"), document.get("base_model_name_or_path"), folder)
-        reading = Reading(spec, hints)
+        document = read_config(folder / CONFIG_FILE) if config is None else as_dict(config)
+        base = find_base(hints.get("model"), document, folder)
+        reading = Reading(base.spec, hints, one_of_several)
         adapter = _read_file(reading, weights, document) if weights else read_shards(reading, folder, document)
     return replace(
         adapter,
         path=folder,
         weights=None if path == folder else path,
-        model_path=model_path,
-        config=_naming(adapter.config, named),
+        model_path=base.folder,
+        config={**adapter.config, **base.naming},
     )
 
 
 def _open_state_dict(tensors: Mapping[str, torch.Tensor], config: Any, hints: Hints) -> Adapter:
     if config is None:
-        raise LoraBridgeError(
-            "a state dict needs its adapter config", "Pass a LoraConfig, or a dict with r and lora_alpha."
-        )
-    document = _as_dict(config)
-    spec, model_path, named = find_model(hints.get("model"), document.get("base_model_name_or_path"), Path())
-    adapter = read_peft(Reading(spec, hints), MemoryTensors(tensors), document, marker.read(document, "the config"))
+        advice = "Give open_adapter the state dict and a LoraConfig, or a dict with r and lora_alpha."
+        raise LoraBridgeError("a state dict needs its adapter config", advice)
+    document = as_dict(config)
+    base = find_base(hints.get("model"), document)
+    reading = Reading(base.spec, hints)
+    adapter = read_peft(reading, MemoryTensors(tensors), document, marker.read(document, "the config"))
     device = next(iter(tensors.values())).device
-    return replace(adapter, model_path=model_path, device=device, config=_naming(document, named))
+    return replace(adapter, model_path=base.folder, device=device, config={**document, **base.naming})
 
 
 def _read_file(reading: Reading, weights: Path, document: Mapping[str, Any]) -> Adapter:
@@ -119,42 +134,3 @@ def _no_adapter(folder: Path) -> LoraBridgeError:
         f"{folder} holds no adapter",
         "Expected adapter_model.safetensors or .bin, adapter_model-NN-of-NN shards, or Bridge's iter_N folder.",
     )
-
-
-def find_model(model: Any, recorded: object, beside: Path) -> tuple[ModelSpec, Path | None, str | None]:
-    """The spec of `model`, or else of the base that the adapter records; its folder; and a name for it."""
-    if model is not None and not isinstance(model, str | os.PathLike):
-        return spec_of(_as_dict(model)), None, None
-    if model is not None:
-        path = locate(model, ["config.json"], "the model")
-    elif not isinstance(recorded, str) or not recorded.strip():
-        raise LoraBridgeError(
-            "the adapter does not name its base model", "Pass --model: a folder, a config.json or a hub id."
-        )
-    else:
-        try:
-            nearby = beside / recorded.strip()
-            path = (
-                nearby
-                if os.path.isdir(nearby)
-                else locate(recorded.strip(), ["config.json"], "the adapter's base model")
-            )
-        except LoraBridgeError as error:
-            raise LoraBridgeError(
-                error.findings[0].problem, "Pass --model: a folder, a config.json or a hub id."
-            ) from None
-    file = path / "config.json" if path.is_dir() else path
-    name = None if model is None else os.path.abspath(file.parent) if os.path.exists(model) else str(model)
-    return spec_of(read_config(file)), file.parent, name
-
-
-def _naming(config: Mapping[str, Any], base: str | None) -> Mapping[str, Any]:
-    return config if config.get("base_model_name_or_path") else {**config, "base_model_name_or_path": base}
-
-
-def _as_dict(config: Any) -> dict[str, Any]:
-    """From a dict, or a config object of PEFT or transformers."""
-    fields = config.to_dict() if hasattr(config, "to_dict") else config
-    if not isinstance(fields, Mapping):
-        raise LoraBridgeError(f"a {type(config).__name__} is no config", "Pass a dict, or an object with to_dict().")
-    return dict(fields)

@@ -74,7 +74,7 @@ def validate(options: Mapping[str, Any], known: Collection[str]) -> None:
         if keyword in CHOICES and value not in CHOICES[keyword]:
             expected = " or ".join(map(str, CHOICES[keyword]))
         elif keyword in _COUNTS and not (type(value) is int and 1 <= value <= _COUNTS[keyword]):
-            expected = f"a whole number from 1 to {_COUNTS[keyword]}"
+            expected = f"an int from 1 to {_COUNTS[keyword]}"
         elif keyword.endswith("alpha") and not is_scale(value):
             expected = "a number other than 0"
         else:

@@ -14,20 +14,39 @@ from ..base import dtypes
 from ..base.errors import Findings, LoraBridgeError, warn
 from ..base.lazy import torch
 from ..spec import ModelSpec, Site
-from .options import Exclusions, Hints
+from .options import Exclusions, Hints, flag, is_scale
 
 WRONG_MODEL = "Was this adapter trained on another model? Check --model."
 
 
 class Reading:
-    def __init__(self, spec: ModelSpec, hints: Hints) -> None:
-        self.spec, self.hints = spec, hints
+    def __init__(self, spec: ModelSpec, hints: Hints, one_of_several: bool = False) -> None:
+        self.spec, self.hints, self._one_of_several = spec, hints, one_of_several
         self.excluded = Exclusions(hints.get("exclude"))
         self.findings = Findings()
         self.notes: list[str] = []
         self.evidence: dict[str, tuple[str, str]] = {}
         self.extras: list[Extra] = []
         self.blocks: dict[Site, list[Piece]] = defaultdict(list)
+
+    def stated(self, keyword: str, recorded: Any, where: str) -> tuple[Any, str] | None:
+        """The value that a flag or the source itself states, and which of them did."""
+        given = self.hints.get(keyword)
+        if given is None or given == recorded:
+            return None if recorded is None else (recorded, f"stated by {where}")
+        if recorded is not None and self._one_of_several:
+            self.notes.append(f"{flag(keyword)} {given} is not applied to an adapter in which {where} says {recorded}")
+            return recorded, f"stated by {where}"
+        if recorded is not None:
+            self.notes.append(f"{flag(keyword)} {given} overrides {where}, which says {recorded}")
+        return given, f"stated by {flag(keyword)}"
+
+    def alpha(self, recorded: Any, where: str) -> Any:
+        """What is no alpha is passed on as it is, for the reader to refuse, unless a flag takes its place."""
+        value, why = self.stated("source_alpha", recorded if is_scale(recorded) else None, where) or (recorded, "")
+        if why:
+            self.evidence["alpha"] = (f"{value:g}", why)
+        return value
 
     def add(self, site: Site, piece: Piece) -> None:
         if self.excluded:

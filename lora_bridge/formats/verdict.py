@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
 from ..adapter import Adapter, Piece, module_names, report_extras
 from ..algebra.layout import Layout
+from ..base import limits
 from ..base.errors import Findings
 from ..spec import Site
+from ..storage.documents import read_bounded
+from .plan import CONFIG_FILE
 
 # From worst to best. A refusal stops the whole load, so it outranks the silent ones.
 Outcome = Literal["refused", "misread", "dropped", "applied"]
@@ -38,6 +42,15 @@ class Verdict:
             self.add(outcome, piece.key, reason)
             self.excludes.add(exclusion(site, leaf))
         return bool(found)
+
+    def add_config_problems(self, adapter: Adapter) -> None:
+        """We forgive more in a config than consumers do."""
+        if adapter.evidence.get("alpha", ("", ""))[1].endswith("--source-alpha"):
+            self.add("misread", "the scale", "the config's alpha is not the one that --source-alpha states")
+        if adapter.path and (adapter.path / CONFIG_FILE).is_file():
+            start = read_bounded(adapter.path / CONFIG_FILE, limits.CONFIG_BYTES)[:4]
+            if json.detect_encoding(start) != "utf-8":
+                self.add("refused", CONFIG_FILE, "it reads only UTF-8, with no byte order mark")
 
     @property
     def outcome(self) -> Outcome:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import zlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -16,8 +15,8 @@ from ..base import dtypes
 from ..base.errors import LoraBridgeError, listing
 from ..base.lazy import torch
 from ..base.ranks import distributed, together
+from ..formats.base_model import Base, find_base
 from ..formats.bridge.modules import as_trained
-from ..formats.detect import find_model
 from ..formats.options import Exclusions, validate
 from ..formats.reading import finite
 from ..spec import ModelSpec, Site
@@ -26,12 +25,12 @@ from .model import Cut, LocalModel, chunks_of
 from .ports import find_ports
 
 _NOTHING_SENT = "Nothing was gathered."
-_bases: WeakKeyDictionary[Any, tuple[ModelSpec, Any]] = WeakKeyDictionary()
+_bases: WeakKeyDictionary[Any, Base] = WeakKeyDictionary()
 
 
 def remember_base(model: Any, adapter: Adapter) -> None:
     """So that `from_megatron` needs no `base` after `load_into_megatron`."""
-    _bases[chunks_of(model)[0]] = adapter.spec, adapter.config.get("base_model_name_or_path")
+    _bases[chunks_of(model)[0]] = find_base(adapter.spec.config, adapter.config)
 
 
 @dataclass(frozen=True)
@@ -70,7 +69,7 @@ def from_megatron(
     ranks = dist.get_process_group_ranks(group or dist.group.WORLD) if distributed() else [0]
     me = dist.get_rank() if distributed() else 0
     own: dict[_Slice, torch.Tensor] = {}
-    bases: list[tuple[ModelSpec, Any]] = []
+    bases: list[Base] = []
 
     def describe() -> dict[_Slice, tuple[str, int]]:
         validate({"expert_fc2": expert_fc2}, ["expert_fc2"])
@@ -78,13 +77,13 @@ def from_megatron(
             raise LoraBridgeError(f"dst is {dst}, which is no rank of the group")
         bases.append(_find_base(model, base))
         described = {}
-        for piece, name, values in _slices(LocalModel(model, bases[0][0]), expert_fc2, Exclusions(exclude)):
+        for piece, name, values in _slices(LocalModel(model, bases[0].spec), expert_fc2, Exclusions(exclude)):
             own[piece], described[piece] = values, (name, zlib.crc32(bytes_of(finite(values, [name]))))
         return described
 
     with torch.no_grad():
         owners = _owners(dict(zip(ranks, together(describe, _NOTHING_SENT, group), strict=True)), dst)
-        spec, base_name = bases[0]
+        spec, _, naming = bases[0]
         wholes: dict[_Module, list[torch.Tensor]] = {}
         together(lambda: wholes.update(_allocate(spec, list(owners))) if me == dst else None, _NOTHING_SENT, group)
         device = next(chunks_of(model)[0].parameters()).device
@@ -103,18 +102,17 @@ def from_megatron(
     blocks: dict[Site, list[Piece]] = {}
     for module, (a, b) in wholes.items():
         blocks.setdefault(spec.sites[module.site], []).append(_piece(spec.sites[module.site], module, a, b))
-    return Adapter("live", spec, in_model_order(spec, blocks), {"base_model_name_or_path": base_name})
+    return Adapter("live", spec, in_model_order(spec, blocks), naming)
 
 
-def _find_base(model: Any, base: Any) -> tuple[ModelSpec, Any]:
+def _find_base(model: Any, base: Any) -> Base:
     chunk = chunks_of(model)[0]
     if base is None and chunk in _bases:
         return _bases[chunk]
     base = base or getattr(getattr(chunk, "config", None), "hf_model_id", None)  # Bridge's providers record it
     if base is None:
         raise LoraBridgeError("the model does not name its base", "Pass base=: a folder, a hub id or a config.")
-    spec, _, name = find_model(base, None, Path())
-    return spec, name
+    return find_base(base)
 
 
 def _slices(

@@ -14,7 +14,7 @@ from ..base.errors import Finding, Findings, LoraBridgeError, explain_os_errors,
 from ..compact import compact
 from ..formats.detect import Source, open_adapter
 from ..formats.fit import Ledger
-from ..formats.options import Hints, flag
+from ..formats.options import Hints, flag, subset
 from ..formats.peft.read import read_peft
 from ..formats.reading import Reading
 from ..formats.targets import TARGETS
@@ -56,13 +56,18 @@ def check(
     judge = TARGETS[consumer].judge if consumer else None
     try:
         opened = open_adapter(adapter, **hints)
-        verdict = judge(opened) if judge else None
+        # A consumer gets the file as it stands, with nothing left out.
+        others = subset(hints, hints.keys() - {"exclude"})
+        whole = open_adapter(adapter, **others) if judge and hints.get("exclude") else opened
+        verdict = judge(whole) if judge else None
     except LoraBridgeError as error:
         fates = {TARGETS[consumer].on_invalid.get(finding.kind) for finding in error.findings} if consumer else set()
         outcome = "invalid" if None in fates else next((outcome for outcome in OUTCOMES if outcome in fates), None)
         return Report(False, error.findings, verdict=outcome)
     findings, notes = (verdict.findings, verdict.notes) if verdict else (Findings(), [])
-    if not verdict:
+    if verdict:
+        verdict.add_config_problems(opened)
+    else:
         report_extras(opened, "any format but peft", findings)
     worst = None if shapes_only else _check_values(opened, findings, notes, progress)
     warn(notes)
@@ -104,6 +109,12 @@ def _check_values(adapter: Adapter, findings: Findings, notes: list[str], progre
             findings.add("round trip", f"{pieces[0].name} comes back {error:.2g} off", "This is a fault of ours.")
         if progress:
             progress(index + 1, len(adapter.blocks))
+    for extra in adapter.extras:
+        try:
+            if extra.load:
+                explain_os_errors(extra.load)()
+        except LoraBridgeError as refusal:
+            findings.absorb("extra", refusal)
     if untrained:
         notes.append(f"B is all zeros, as before training, in {listing(untrained, 2)}: no effect on the model")
     return worst

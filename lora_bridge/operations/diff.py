@@ -6,12 +6,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Unpack
 
-from ..adapter import Adapter, load_updates, refuse_extras
+from ..adapter import load_updates, refuse_extras
 from ..algebra.lora import relative_error
 from ..algebra.regroup import Update, regroup
 from ..base import dtypes
 from ..base.errors import LoraBridgeError, explain_os_errors
-from ..formats.detect import Source, open_adapter
+from ..formats.detect import Source, open_several
 from ..formats.options import Hints
 from ..spec import Site
 from ..storage.stream import Progress
@@ -51,7 +51,7 @@ def diff(
     """Compare the scaled updates module by module. The default tolerance is one rounding in the coarser dtype."""
     if tolerance is not None and not 0 <= tolerance < 1:
         raise LoraBridgeError(f"--tolerance is {tolerance}, but must be at least 0 and below 1")
-    one, other = (side if isinstance(side, Adapter) else open_adapter(side, **hints) for side in (first, second))
+    one, other = open_several([first, second], hints)
     if one.spec.geometry != other.spec.geometry:
         raise LoraBridgeError("the two adapters are for different models", "Pass one --model for both.")
     for adapter in (one, other):

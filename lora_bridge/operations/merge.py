@@ -10,12 +10,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar, Unpack
 
-from ..adapter import Adapter
 from ..base import dtypes
 from ..base.errors import LoraBridgeError, explain_os_errors, listing, warn
 from ..base.lazy import torch
 from ..base.ranks import together
-from ..formats.detect import Source, find_model, open_adapter
+from ..formats.base_model import find_base, recorded_base
+from ..formats.detect import Source, open_several
 from ..formats.options import Hints
 from ..storage.hub import locate
 from ..storage.raw import SourceFile, bytes_of, write_at
@@ -28,7 +28,8 @@ from ..weights.merger import Loss, Merger
 
 T = TypeVar("T")
 
-_OTHER_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".h5", ".msgpack", ".onnx", ".bin.index.json")
+_OTHER_RUNTIMES = (".gguf", ".h5", ".msgpack", ".onnx", ".onnx_data")
+_TORCH_FILES = (".safetensors", ".bin", ".pt", ".pth", ".bin.index.json")  # these may be side files too
 _COPY_BYTES = 2**24
 _WORTH_A_NOTE = 0.1
 
@@ -86,17 +87,21 @@ def merge(
 
 class _Job:
     def __init__(self, adapter: Source | Sequence[Source], hints: Hints) -> None:
-        sources = [adapter] if isinstance(adapter, str | os.PathLike | Adapter) else list(adapter)
-        if not sources:
+        self.adapters = open_several(adapter, hints)
+        if not self.adapters:
             raise LoraBridgeError("there is no adapter to merge")
-        self.adapters = [one if isinstance(one, Adapter) else open_adapter(one, **hints) for one in sources]
-        model = hints.get("model") or self.adapters[0].config.get("base_model_name_or_path")
+        named = {recorded_base(one.config) for one in self.adapters} - {None}
+        if len(named) > 1 and not hints.get("model"):
+            raise LoraBridgeError(
+                f"the adapters name different bases: {listing(sorted(map(str, named)))}", "Pass --model."
+            )
+        model = hints.get("model") or next(iter(named), None)
         if not isinstance(model, str | os.PathLike):
             raise LoraBridgeError("a merge needs the base model's weights", "Pass --model: a folder or a hub id.")
         located = locate(model, HUB_FILES, "the model")
         folder = located if located.is_dir() else located.parent
         self.base = Checkpoint(folder)
-        self.merger = Merger(self.base, find_model(folder, None, folder)[0], self.adapters)
+        self.merger = Merger(self.base, find_base(folder).spec, self.adapters)
         self.changed = {*self.merger.changed, *(scales.key for scales in self.merger.scales.values() if scales)}
         self.sources = [folder, *(one.path for one in self.adapters if one.path)]
         weights = {file.path for file in self.base.files}
@@ -114,9 +119,8 @@ class _Job:
 
     @staticmethod
     def _is_other_copy(path: Path) -> bool:
-        return path.name.endswith(_OTHER_WEIGHTS) and path.name.startswith(
-            ("model", "pytorch_model", "consolidated", "tf_model", "flax_model")
-        )
+        whole_model = path.name.startswith(("model", "pytorch_model", "consolidated"))
+        return path.name.endswith(_OTHER_RUNTIMES) or (whole_model and path.name.endswith(_TORCH_FILES))
 
     def write(self, stage: Path, rank: int, ranks: int, progress: Progress | None) -> Loss:
         if not stage.is_dir():

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
-from pathlib import Path
 from typing import Any, Protocol
 
 from ..base import dtypes
 from ..base.errors import Findings, LoraBridgeError
 from ..base.lazy import torch
-from ..formats.detect import find_model
+from ..formats.base_model import find_base
 from ..spec import Site
 from ..storage.tensors import Info
 from ..weights.matrices import Matrix, find_matrices, identify
@@ -54,7 +53,7 @@ class LiveWeights:
             )
             for name, value in self._parameters.items()
         }
-        self._spec = None if model is None else find_model(model, None, Path())[0]
+        self._spec = None if model is None else find_base(model).spec
         self._matrices: dict[Site, list[Matrix]] = {}
         for matrix in find_matrices(self._infos, self._spec).values() if self._spec else ():
             self._matrices.setdefault(matrix.site, []).append(matrix)

@@ -6,14 +6,14 @@ import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..adapter import Adapter
 from ..base import dtypes
 from ..base.errors import LoraBridgeError, explain_os_errors
 from ..base.lazy import torch
-from ..formats.detect import Source, find_model, open_adapter
+from ..formats.base_model import find_base
+from ..formats.detect import Source, open_several
 from ..storage.hub import locate
 from ..storage.tensors import MemoryTensors, Tensors
 from ..weights.checkpoint import HUB_FILES, Checkpoint
@@ -51,7 +51,7 @@ class WeightStream:
         only_changed: bool = False,
         lora_enabled: bool = False,
     ) -> None:
-        sources = [adapter] if isinstance(adapter, str | os.PathLike | Adapter) else list(adapter or ())
+        sources = [adapter] if isinstance(adapter, str | os.PathLike | Adapter | Mapping) else list(adapter or ())
         if bucket_bytes < 1 or (only_changed and not sources):
             raise LoraBridgeError("bucket_bytes must be positive, and only_changed needs an adapter")
         tensors: Tensors
@@ -63,8 +63,8 @@ class WeightStream:
         else:
             folder = locate(base, HUB_FILES, "the model")
             tensors, model = Checkpoint(folder), model or folder
-        spec = find_model(model, None, Path())[0]
-        adapters = [one if isinstance(one, Adapter) else open_adapter(one, model=spec.config) for one in sources]
+        spec = find_base(model).spec
+        adapters = open_several(sources, {"model": spec.config})
         self._units = Units(Merger(tensors, spec, adapters), spec, keep_stacked, only_changed, lora_enabled).plan()
         self.metadata = [
             TensorInfo(name, info.shape, dtypes.to_torch(info.dtype))

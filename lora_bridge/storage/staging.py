@@ -35,7 +35,10 @@ def staged(destination: Path, force: bool, sources: Iterable[Path], keep: Iterab
     """
     destination = Path(os.path.realpath(destination.expanduser()))
     sources = [source.resolve() for source in sources]
-    for path in (*sources, *(path.resolve() for path in keep)):
+    linked = [
+        path for source in sources for name in ("*", "iter_*/*") for path in source.glob(name) if path.is_symlink()
+    ]
+    for path in (*sources, *(Path(os.path.realpath(path)) for path in (*keep, *linked))):
         if path.is_relative_to(destination) or (path in sources and destination.is_relative_to(path)):
             raise LoraBridgeError(f"{destination} overlaps the input {path}", "Choose a destination outside it.")
     destination.parent.mkdir(parents=True, exist_ok=True)

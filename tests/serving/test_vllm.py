@@ -71,6 +71,8 @@ BENT = {
     "a missing expert": ("qwen3_moe-all", "vllm", drop(r"experts\.2\."), {}, "refused"),
     "no down_proj": ("qwen3_moe-all", "vllm", drop("down_proj"), {}, "refused"),
     "the adapter's name": ("llama-all", None, rename(r"\.weight", ".default.weight"), {}, "refused"),
+    "a bias setting with no biases": ("llama-all", None, dict, {"bias": "all"}, "refused"),
+    "PiSSA": ("llama-all", None, dict, {"init_lora_weights": "pissa"}, "refused"),
     "DoRA": ("llama-all", None, dict, {"use_dora": True}, "refused"),
 }
 

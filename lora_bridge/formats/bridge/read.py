@@ -44,19 +44,17 @@ def read_bridge(reading: Reading, iteration: Path, run: Run) -> Adapter:
             f"the checkpoint was trained with {kind}", "Only LoRA and CanonicalLoRA can be converted."
         )
     refuse_interleaved(run.model.get)
-    alpha = reading.hints.get("source_alpha") or run.peft.get("alpha")
+    alpha = reading.alpha(run.peft.get("alpha"), RUN_CONFIG)
     if not alpha or not is_scale(alpha):
         found = "has no peft.alpha" if alpha is None else f"gives alpha as {alpha!r}"
         raise LoraBridgeError(f"{iteration / RUN_CONFIG} {found}", "Pass --source-alpha: it is never guessed.")
-    source = "--source-alpha" if reading.hints.get("source_alpha") else RUN_CONFIG
-    reading.evidence["alpha"] = (f"{alpha:g}", f"stated by {source}")
     reader = _Reader(reading, TorchDist(iteration), run, alpha)
     for module in reader.modules():
         try:
             reader.read(module)
         except LoraBridgeError as error:
             reading.findings.absorb(re.sub(r"\d+|\S*[._]\S+", "", error.findings[0].problem), error)
-    return reading.finish("megatron-bridge", {"base_model_name_or_path": run.base})
+    return reading.finish("megatron-bridge", run.naming)
 
 
 class _Reader:
@@ -164,15 +162,12 @@ class _Reader:
         recorded = self.run.model.get("tensor_model_parallel_size")
         if module.site.experts:
             recorded = self.run.model.get("expert_tensor_parallel_size", recorded)
-        given = self.reading.hints.get(keyword)
-        stated, by = (given, flag(keyword)) if given else (recorded, RUN_CONFIG)
+        stated, by = self.reading.stated(keyword, recorded, RUN_CONFIG) or (None, "")
         chunks = self.grids[module.b][-2] // chunks_per_rank
         if chunks > 1 and stated not in (None, chunks):
-            problem = f"{by} says {question} {stated!r}, but {module.b} was saved by {chunks} ranks"
+            problem = f"{question} {stated!r} is {by}, but {module.b} was saved by {chunks} ranks"
             raise LoraBridgeError(problem, f"Pass {flag(keyword)} {chunks}.")
-        ways, why = (
-            (max(chunks, 1), "shown by the chunks") if chunks > 1 or stated is None else (stated, f"stated by {by}")
-        )
+        ways, why = (max(chunks, 1), "shown by the chunks") if chunks > 1 or stated is None else (stated, by)
         site = module.site
         sizes = [site.inputs, site.fused.rows] if site.split == "columns" else [size for _, size in site.fused.runs]
         if type(ways) is not int or ways < 1 or any(size % (ways * chunks_per_rank) for size in sizes if ways != 1):

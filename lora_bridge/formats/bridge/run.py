@@ -24,8 +24,12 @@ class Run:
     marker: Mapping[str, Any] = field(default_factory=dict)
 
     @property
-    def base(self) -> object:
-        return self.model.get("hf_model_id")
+    def naming(self) -> dict[str, Any]:
+        """The base, as an adapter's config would record it."""
+        return {
+            "base_model_name_or_path": self.model.get("hf_model_id"),
+            "revision": self.model.get("hf_model_revision"),
+        }
 
 
 def find_iteration(folder: Path) -> Path | None:

@@ -71,6 +71,7 @@ def plan_bridge(adapter: Adapter, wishes: Wishes) -> Plan:
         "peft": {"_target_": "megatron.bridge.peft.lora.LoRA", **lora},
         "model": {
             "hf_model_id": adapter.config.get("base_model_name_or_path"),
+            "hf_model_revision": adapter.config.get("revision"),
             "tensor_model_parallel_size": topology.tp,
             "pipeline_model_parallel_size": topology.pp,
             "expert_model_parallel_size": topology.ep,

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import re
 from functools import partial
 
 from ...adapter import Extra
+from ...base import dtypes
+from ...base.lazy import torch
 from ...storage.tensors import Tensors
-from ..reading import Reading
-from .keys import Pair, in_model, in_other_tower
+from ..reading import Reading, finite
+from .keys import PREFIX, Pair, in_model, in_other_tower
 from .settings import Settings
 
 
 def read_extra(reading: Reading, tensors: Tensors, settings: Settings, key: str) -> None:
     segments = key.split(".")
-    saved = next((name for name in sorted(settings.saved_modules) if f"{name}." in key), None)
+    saved = [name for name in sorted(settings.saved_modules) if f"{name}." in key]
     fields: dict[str, object]
     if "lora_magnitude_vector" in segments:
         kind, pattern, fields = "a DoRA magnitude", None, {"use_dora": True}
@@ -22,8 +25,8 @@ def read_extra(reading: Reading, tensors: Tensors, settings: Settings, key: str)
     elif "trainable_tokens_delta" in segments:
         kind, pattern, fields = "a set of trained tokens", "token_adapter", _kept(settings, "trainable_token_indices")
     elif saved or "modules_to_save" in segments:
-        kind, pattern = "a fully trained module (modules_to_save)", saved or "modules_to_save"
-        fields = {"modules_to_save": sorted(settings.saved_modules)}
+        kind, pattern = "a fully trained module (modules_to_save)", saved[0] if saved else "modules_to_save"
+        fields = {"modules_to_save": saved}
     elif segments[-1] == "bias" and settings.fields.get("bias", "none") != "none":
         kind, pattern, fields = "a trained bias", "bias", _kept(settings, "bias")
     elif segments[-1] == "weight" and not {"embed_tokens", "lm_head"}.isdisjoint(segments[-3:]):
@@ -33,10 +36,11 @@ def read_extra(reading: Reading, tensors: Tensors, settings: Settings, key: str)
         reading.findings.add(
             "unknown key",
             f"{key} is no LoRA factor",
-            "Is this a LoRA adapter's file? To drop the tensor on purpose, name it in --exclude.",
+            "Is this a whole model's state dict? PEFT's get_peft_model_state_dict gives the adapter's alone.",
+            "To drop the tensor on purpose, name it in --exclude.",
         )
         return
-    reading.extras.append(Extra(key, kind, pattern, fields, tensors.infos[key], partial(tensors.read, key)))
+    reading.extras.append(Extra(key, kind, pattern, fields, tensors.infos[key], partial(_load, tensors, key)))
 
 
 def read_other_tower(reading: Reading, tensors: Tensors, settings: Settings, pair: Pair) -> None:
@@ -48,10 +52,20 @@ def read_other_tower(reading: Reading, tensors: Tensors, settings: Settings, pai
                 "a vision or audio tower's adapter",
                 in_other_tower(pair.module),
                 info=tensors.infos[key],
-                load=partial(tensors.read, key),
+                load=partial(_load, tensors, key),
                 pair=(module, *settings.rank_and_scale(module)),
             )
         )
+
+
+def is_as_peft_saves_it(extra: Extra) -> bool:
+    """A raw state dict has other keys for it, which PEFT does not load."""
+    raw = re.search(r"\.(modules_to_save|original_module)\.|\.lora_\w+\.(?!weight$|bias$)", extra.name)
+    return extra.info is None or (extra.name == PREFIX + in_model(extra.name) and not raw)
+
+
+def _load(tensors: Tensors, key: str) -> torch.Tensor:
+    return finite(tensors.read(key), [key]) if tensors.infos[key].dtype in dtypes.EPSILON else tensors.read(key)
 
 
 def _kept(settings: Settings, field: str) -> dict[str, object]:

@@ -117,16 +117,11 @@ def _check_nesting(reading: Reading, matches: Sequence[_Match]) -> None:
 
 
 def _stated(reading: Reading, keyword: str, marked: Any, marker_name: str) -> tuple[str, str] | None:
-    """The value that a flag or a marker states, and which of them did."""
-    given = reading.hints.get(keyword)
-    if given is not None:
-        if marked not in (None, given):
-            reading.notes.append(f"{flag(keyword)} {given} overrides {marker_name}, which says {marked}")
-        return str(given), f"stated by {flag(keyword)}"
-    if marked is not None and marked not in CHOICES[keyword]:
+    answer = reading.stated(keyword, marked, marker_name)
+    if answer and answer[0] not in CHOICES[keyword]:
         problem = f"{marker_name} gives the unknown {keyword} {marked!r}"
         reading.findings.add(keyword, problem, f"State it with {flag(keyword)}.")
-    return None if marked is None else (str(marked), f"stated by {marker_name}")
+    return (str(answer[0]), answer[1]) if answer else None
 
 
 def _settle_orientation(

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from ...adapter import Adapter, Piece
 from ...spec import Site
 from ..rotary import is_reordered
 from ..verdict import Outcome, Verdict, has_adapter_name, in_megatron_order, leaf_of, parts_in, pieces_of, settled
+from .extras import is_as_peft_saves_it
 from .keys import PREFIX
+from .model_class import class_name, wrapped_spec
 from .packing import orientation_of
 from .settings import Settings, parse_version
 from .write import CURRENT
@@ -17,7 +21,12 @@ def judge_peft(adapter: Adapter) -> Verdict:
     if "shards" in adapter.evidence or adapter.format == "megatron-bridge":
         verdict.add("refused", "this folder", "it reads one adapter_model file")
         return verdict
-    settings = Settings(adapter.config)
+    adapter, settings = replace(adapter, spec=wrapped_spec(adapter)), Settings(adapter.config, 1)
+    if "peft_type" not in settings.fields:
+        verdict.add("refused", "the config", "it needs peft_type")
+    for extra in (extra for extra in adapter.extras if not is_as_peft_saves_it(extra)):
+        outcome: Outcome = "refused" if "modules_to_save" in extra.settings else "dropped"
+        verdict.add(outcome, extra.name, "that key is a raw state dict's")
     if "experts" in settings.modules:
         verdict.add("refused", "experts in target_modules", "it reaches fused experts through target_parameters")
     for site, piece in pieces_of(adapter):
@@ -44,6 +53,8 @@ def _expert_problem(adapter: Adapter, site: Site, piece: Piece, settings: Settin
         return "refused", "it fuses per-expert pairs only if all experts have them, at one rank"
     if len(parts_in(adapter, site.path)) < 3:
         return "dropped", "it fuses per-expert pairs only if gate, up and down are all there"
+    if settings.rslora and "gate" in piece.layout.parts:
+        return "misread", "it doubles r and alpha to fuse gate and up, which changes rsLoRA's scale"
     return None
 
 
@@ -53,7 +64,7 @@ def _module_problem(adapter: Adapter, site: Site, piece: Piece, settings: Settin
     names = {spec.full_name(site, leaf, legacy) for legacy in (False, piece.form != "fused")}
     stored = piece.name.removesuffix(".base_layer") + f".{leaf}" * (piece.form == "fused")
     if stored not in {PREFIX + name for name in names} or has_adapter_name(piece):
-        return "dropped", "the model has no parameter with that key"
+        return "dropped", f"{class_name(spec)} has no parameter with that key"
     if not site.experts and leaf not in site.modules:
         return "dropped", "the model has no such module"
     name = stored.removeprefix(PREFIX)

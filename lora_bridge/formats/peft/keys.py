@@ -6,12 +6,13 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import lru_cache
+from itertools import pairwise
 
 from ...spec import ModelSpec
 
 PREFIX = "base_model.model."
 
-_FACTOR = re.compile(r"(embedding_)?([AB])(?:\.(?!weight$|bias$)[^.]+)?(?(1)(?:\.weight)?|\.weight)")
+_FACTOR = re.compile(r"(embedding_)?([AB])(?:\.(?!weight$|bias$)([^.]+))?(?(1)(?:\.weight)?|\.weight)")
 _NUMBERED = re.compile(r"\.experts\.(\d{1,9})\.(.+)")
 _MODEL_PREFIX = re.compile(r"(?:(?:base_model|model|language_model|module)\.)*")
 _TRAINING_WRAPPERS = re.compile(r"(?<![^.])(?:_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
@@ -36,33 +37,35 @@ class Pair:
 
 
 @lru_cache(maxsize=2**13)
-def _parse(ending: str) -> tuple[str, int | None, str] | None:
-    """The module, expert and factor in the end of a key. Every layer has the same endings."""
+def _parse(ending: str) -> tuple[str, int | None, str, str | None] | None:
+    """The module, expert, factor and adapter name in the end of a key. Every layer has the same endings."""
     module, _, rest = ending.rpartition(".lora_")
     match = _FACTOR.fullmatch(rest) if module else None
     if not match:
         return None
     numbered = _NUMBERED.fullmatch(module)
-    return (f".experts.{numbered[2]}", int(numbered[1]), match[2]) if numbered else (module, None, match[2])
+    module, expert = (f".experts.{numbered[2]}", int(numbered[1])) if numbered else (module, None)
+    return module, expert, match[2], match[3]
 
 
 def group(keys: Iterable[str]) -> tuple[list[Pair], list[str], list[tuple[str, str]]]:
-    """The pairs, the keys that are no LoRA factor, and the keys that repeat a factor under another adapter name."""
+    """The pairs, the keys that are no LoRA factor, and couples of keys that cannot be of one adapter."""
     pairs: dict[tuple[str, str, bool], Pair] = {}
-    others, repeats = [], []
+    others, repeats, by_name = [], [], dict[str | None, str]()
     for key in keys:
         start = max(key.find(".experts."), 0)
         parsed = _parse(key[start:])
         if parsed is None:
             others.append(key)
             continue
-        module, expert, factor = parsed
+        module, expert, factor, name = parsed
+        by_name[name] = key
         identity = key[:start], module, expert is None
         pair = pairs.get(identity) or pairs.setdefault(identity, Pair(key[:start] + module))
         first = (pair.a if factor == "A" else pair.b).setdefault(expert, key)
         if first is not key:
             repeats.append((first, key))
-    return list(pairs.values()), others, repeats
+    return list(pairs.values()), others, [*pairwise(by_name.values()), *repeats]
 
 
 def in_model(module: str) -> str:

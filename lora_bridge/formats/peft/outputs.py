@@ -13,6 +13,8 @@ from ..plan import WEIGHTS_FILE, Output
 from .keys import PREFIX, factor_keys
 from .packing import orient, pack_b
 
+_OTHER_TASKS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS", "FEATURE_EXTRACTION")
+
 
 def expert_modules(module: str, experts: range) -> list[str]:
     parent, _, leaf = module.rpartition(".")
@@ -56,7 +58,7 @@ def plain_config(adapter: Adapter, rank: int, alpha: float, target_modules: Sequ
     named = {key: adapter.config.get(key) for key in ("base_model_name_or_path", "revision", "task_type")}
     return {
         **{key: value if isinstance(value, str) else None for key, value in named.items()},
-        "task_type": named["task_type"] if named["task_type"] in ("SEQ_CLS", "FEATURE_EXTRACTION") else "CAUSAL_LM",
+        "task_type": named["task_type"] if named["task_type"] in _OTHER_TASKS else "CAUSAL_LM",
         "peft_type": "LORA",
         "r": rank,
         "lora_alpha": alpha,

@@ -41,7 +41,7 @@ class PairReader:
             read_extra(self.reading, self.tensors, self.settings, key)
         for first, second in repeats:
             advice = "The file holds several adapters. Leave the others out with --exclude NAME."
-            self.findings.add("several", f"{first} and {second} are the same factor", advice)
+            self.findings.add("several", f"{first} and {second} are not of one adapter", advice)
         fused = []
         for pair in pairs:
             name = keys.canonical(pair.module, self.spec)
@@ -115,7 +115,8 @@ class PairReader:
         if not self.settings.patterned:
             return dict.fromkeys(pair.a, self.settings.rank_and_scale(""))
         own = Pair(keys.in_model(pair.module))
-        if not own.module.startswith(("model.", "language_model.", "lm_head")):  # the file lost the model's prefix
+        headless = self.settings.fields.get("task_type") == "FEATURE_EXTRACTION"
+        if not (headless or own.module.startswith(("model.", "language_model.", "lm_head"))):  # it lost its prefix
             own.module = self.spec.body_prefix + own.module
         ending = ".weight" if self.settings.targets_parameter(f"{own.module}.weight") else ""
         return {expert: self.settings.rank_and_scale(own.of_expert(expert) + ending) for expert in pair.a}

@@ -9,10 +9,12 @@ from typing import Any
 from ...adapter import Adapter, Piece
 from ...algebra.layout import Layout
 from ...algebra.lora import Lora
+from ...base.errors import listing
 from ...spec import Site
 from ...storage.tensors import Tensors
 from ..reading import Reading
 from ..rotary import is_reordered, pair_rotary_rows
+from .coverage import gaps, strays
 from .keys import Pair
 from .pairs import PairReader
 from .settings import Settings
@@ -21,9 +23,9 @@ _EXPORTS = ("peft", "vllm", "sglang", "megatron", "art")
 
 
 def read_peft(reading: Reading, tensors: Tensors, config: Mapping[str, Any], marker: Mapping[str, Any]) -> Adapter:
-    settings = Settings(config, reading.hints.get("source_alpha"))
+    settings = Settings(config, reading.alpha(config.get("lora_alpha"), "the config"))
     format = marker["format"] if marker.get("format") in _EXPORTS else "peft"
-    stated = reading.hints.get("row_order") or marker.get("row_order")
+    stated = reading.stated("row_order", marker.get("row_order"), "the lora_bridge marker")
     # Only Megatron trainers give each expert a gate_up_proj, and merging their shards may not have reordered rows.
     from_megatron = any(key.endswith(".experts.0.gate_up_proj.lora_A.weight") for key in tensors.infos)
 
@@ -32,8 +34,7 @@ def read_peft(reading: Reading, tensors: Tensors, config: Mapping[str, Any], mar
         if megatron == layout:
             return layout
         if stated:
-            why = "--row-order" if reading.hints.get("row_order") else "the lora_bridge marker"
-            reading.evidence["row order"] = (str(stated), f"stated by {why}")
+            reading.evidence["row order"] = (str(stated[0]), stated[1])
         elif site.experts or from_megatron:
             reading.findings.add(
                 "row order",
@@ -41,9 +42,13 @@ def read_peft(reading: Reading, tensors: Tensors, config: Mapping[str, Any], mar
                 "Pass --row-order hf if its rows are as transformers holds them, or --row-order megatron if gate rows "
                 "are in a block of their own, as Megatron and SGLang have them.",
             )
-        return megatron if stated == "megatron" else layout
+        return megatron if stated and stated[0] == "megatron" else layout
 
     PairReader(reading, tensors, settings, row_order).read(marker)
+    if not marker and (lost := list(gaps(reading, settings))):
+        reading.notes.append(f"the config targets {listing(lost, 2)}, but the file has nothing there: is it whole?")
+    if not marker and (unlisted := list(strays(reading, settings))):
+        reading.notes.append(f"the config does not target {listing(unlisted, 2)}: PEFT skips these, and we keep them")
     if format == "vllm":
         for site, pieces in reading.blocks.items():
             pieces[:] = [

@@ -20,10 +20,10 @@ _VARIANTS = {
     "alora_invocation_tokens": "activated LoRA",
     "arrow_config": "Arrow routing",
     "kasa_config": "KaSA",
-    "layer_replication": "layer replication",
     "use_bdlora": "block-diagonal LoRA",
     "use_qalora": "QA-LoRA",
 }
+_INIT_FIELDS = ("init_lora_weights", "loftq_config", "corda_config", "lora_ga_config")
 _INITS_THAT_KEEP_THE_BASE = ("gaussian", "eva", "orthogonal", "mica", "nora", "true", "false")
 
 
@@ -45,6 +45,9 @@ class Settings:
         kind = self.fields.get("peft_type", "LORA")
         if str(getattr(kind, "value", kind)).upper() != "LORA":
             raise LoraBridgeError(f"the adapter's peft_type is {kind!r}", "Only LORA adapters can be converted.")
+        if self.fields.get("layer_replication"):
+            advice = "Merge it with PEFT, which saves the deeper model."
+            raise LoraBridgeError("the adapter uses layer_replication, and so has other layers than its base", advice)
         self.rank = int(self._checked("r", _is_rank, f"a whole number from 1 to {limits.RANK}"))
         self.alpha: float = self._checked("lora_alpha", is_scale, "a number other than 0 (or pass --source-alpha)")
         self.rslora: bool = self._checked("use_rslora", lambda value: value in (True, False), "true or false", False)
@@ -91,7 +94,8 @@ class Settings:
         if str(init).lower() not in _INITS_THAT_KEEP_THE_BASE:
             advice = "Save it from PEFT with path_initial_model_for_weight_conversion, which gives a plain LoRA."
             kind = "an initialisation that changes the base weights (like PiSSA)"
-            found.append(Extra(f"init_lora_weights={init}", kind, None, {"init_lora_weights": init}, advice=advice))
+            own = {field: self.fields[field] for field in _INIT_FIELDS if field in self.fields}
+            found.append(Extra(f"init_lora_weights={init}", kind, None, own, advice=advice))
         return found
 
     @cached_property

@@ -17,6 +17,8 @@ from .. import marker
 from ..fit import Slot, alpha_of, one_rank, slots_of
 from ..options import Wishes
 from ..plan import WEIGHTS_FILE, Plan
+from .extras import is_as_peft_saves_it
+from .model_class import class_name, has_prefix_of, wrapped_spec
 from .outputs import as_fused, as_pairs, expert_modules, plain_config
 from .packing import orientation_of
 from .patterns import suffixes
@@ -26,7 +28,7 @@ CURRENT = "0.19.1"  # the first release with today's orientation
 
 
 def plan_peft(adapter: Adapter, wishes: Wishes) -> Plan:
-    spec, transformers = adapter.spec, wishes.get("transformers_version") or 5
+    spec, transformers = wrapped_spec(adapter), wishes.get("transformers_version") or 5
     stamp = wishes.get("peft_version") or (CURRENT if transformers == 5 else "0.18.1")
     version = parse_version(stamp)
     if version is None:
@@ -46,13 +48,28 @@ def plan_peft(adapter: Adapter, wishes: Wishes) -> Plan:
         name = spec.full_name(slot.site, slot.leaf, legacy=separate)
         fused = slot.site.experts and not separate
         outputs[slot] = as_fused(slot, name, expert_slots, orientation) if fused else as_pairs(slot, name)
-    config = _config(adapter, slots, separate) | {"peft_version": stamp}
-    for extra in adapter.extras:
-        config |= extra.settings
-    if adapter.config.get("use_dora") and any(slot.site.experts for slot in slots):
-        raise LoraBridgeError("DoRA on experts cannot be regrouped", "Merge it into the base with PEFT.")
+    config = _config(adapter, spec, slots, separate) | {"peft_version": stamp}
+    moved = adapter.format == "peft" and not has_prefix_of(spec, adapter)
+    config |= _carried_settings(adapter, moved, bool(expert_slots or wishes.get("rank") or wishes.get("alpha")))
     layout = marker.make("peft", orientation=orientation, packing="rank-major", row_order="hf")
-    return Plan(adapter, outputs, config, layout, copies=list(_copies(adapter.extras)))
+    notes = [f"the source's keys were another class's: load the result onto {class_name(spec)}"] * moved
+    return Plan(adapter, outputs, config, layout, copies=list(_copies(adapter.extras)), notes=notes)
+
+
+def _carried_settings(adapter: Adapter, moved: bool, regrouped: bool) -> dict[str, Any]:
+    """Extras pass through untouched, which is right only while what they belong to stays as it is."""
+    settings: dict[str, Any] = {}
+    for extra in adapter.extras:
+        way_out = f"To do without it, pass --exclude {extra.exclude}." if extra.exclude else extra.advice
+        if regrouped and (extra.exclude is None or "lora_bias" in extra.settings):
+            problem = f"{extra.name} is {extra.kind}, which cannot go with --rank, --alpha or adapted experts"
+            raise LoraBridgeError(problem, way_out)
+        if extra.info and (moved or not is_as_peft_saves_it(extra)):
+            problem = f"{extra.name} is {extra.kind}, under a key that PEFT would not load with the rest"
+            raise LoraBridgeError(problem, "Save the adapter with PEFT's save_pretrained.", way_out)
+        for field, value in extra.settings.items():
+            settings[field] = sorted({*settings.get(field, ()), *value}) if field == "modules_to_save" else value
+    return settings
 
 
 def _copies(extras: Collection[Extra]) -> Iterator[Block]:
@@ -73,8 +90,7 @@ def _targets(spec: ModelSpec, site: Site, leaf: str, separate: bool) -> tuple[li
     return ([f"{name}.weight"], True) if site.role == "router" else ([name], False)
 
 
-def _config(adapter: Adapter, slots: Collection[Slot], separate: bool) -> dict[str, Any]:
-    spec = adapter.spec
+def _config(adapter: Adapter, spec: ModelSpec, slots: Collection[Slot], separate: bool) -> dict[str, Any]:
     modules, parameters = set[str](), set[str]()
     by_scaling: dict[tuple[int, float], set[str]] = defaultdict(set)
     for slot in slots:
@@ -110,4 +126,7 @@ def _config(adapter: Adapter, slots: Collection[Slot], separate: bool) -> dict[s
                 rank_pattern[re.escape(ending)], alpha_pattern[re.escape(ending)] = own_rank, own_alpha
     config = plain_config(adapter, rank, alpha, shortest(modules))
     config |= {"rank_pattern": rank_pattern, "alpha_pattern": alpha_pattern}
-    return config | ({"target_parameters": shortest(parameters)} if parameters else {})
+    if parameters:  # PEFT has no dropout for these
+        return config | {"target_parameters": shortest(parameters)}
+    dropout = adapter.config.get("lora_dropout")
+    return config | {"lora_dropout": dropout if isinstance(dropout, float) and 0 < dropout < 1 else 0.0}

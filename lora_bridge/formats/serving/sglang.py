@@ -99,6 +99,8 @@ def judge_sglang(adapter: Adapter) -> Verdict:
     for extra in adapter.extras:
         if not extra.name.endswith(".base_layer.weight"):
             verdict.add("refused" if "DoRA" in extra.kind else "dropped", extra.name, f"it does not take {extra.kind}")
+        else:
+            verdict.notes.append(f"SGLang ignores {extra.name}, which is right unless it was trained")
     for site, piece in pieces_of(adapter):
         if not verdict.add_lacking(adapter, site, piece, _lacks):
             problem = _module_problem(adapter, site, piece, targets) or _scale_problem(piece, settings)

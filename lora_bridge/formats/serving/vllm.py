@@ -103,6 +103,10 @@ def judge_vllm(adapter: Adapter) -> Verdict:
             verdict.add("dropped", extra.name, "it adapts the language model alone")
         elif not extra.name.endswith(".base_layer.weight"):
             verdict.add("refused", extra.name, f"it does not take {extra.kind}")
+        else:
+            verdict.notes.append(f"vLLM ignores {extra.name}, which is right unless it was trained")
+    if adapter.config.get("bias") not in (None, "none"):
+        verdict.add("refused", "the config", 'it wants bias to be "none"')
     for site, piece in pieces_of(adapter):
         if (problem := _key_problem(adapter, site, piece, verdict)) or (
             not verdict.add_lacking(adapter, site, piece, _lacks) and (problem := _layout_problem(adapter, site, piece))

@@ -9,6 +9,7 @@ from typing import Any
 from ...adapter import Adapter
 from ...algebra.layout import Layout
 from ...spec import Site
+from ..peft.coverage import gaps
 from ..peft.keys import Pair
 from ..peft.pairs import PairReader
 from ..peft.settings import Settings
@@ -18,7 +19,7 @@ from .joined import JoinedShards
 
 
 def read_shards(reading: Reading, folder: Path, config: Mapping[str, Any]) -> Adapter:
-    settings = Settings(config, reading.hints.get("source_alpha"))
+    settings = Settings(config, reading.alpha(config.get("lora_alpha"), "the config"))
     shards, marker = open_shards(folder, reading.notes)
     tensors = JoinedShards(reading, shards)
 
@@ -44,33 +45,13 @@ def read_shards(reading: Reading, folder: Path, config: Mapping[str, Any]) -> Ad
 
     PairReader(reading, tensors, settings, row_order).read({})
     if not marker and len(shards) > 1 and not reading.findings.all():
-        _check_coverage(reading, settings)
+        for name in gaps(reading, settings):
+            reading.findings.add(
+                "coverage",
+                f"no shard has {name}, though the config targets it and other layers have it",
+                "A pipeline stage's files are empty or stale. If the gap is on purpose, name it in --exclude.",
+            )
     manifests = "their manifests" if shards[0].manifest is not None else "the model's sizes, as there are no manifests"
     reading.evidence["shards"] = (str(len(shards)), f"all present, and joined by {manifests}")
     reading.evidence["row order"] = ("megatron", "shards always have it")
     return reading.finish("art" if marker.get("format") == "art" else "megatron", config)
-
-
-def _check_coverage(reading: Reading, settings: Settings) -> None:
-    """A module that the config targets, and that other layers have, was on a rank whose file is empty or stale."""
-    present = {
-        (site.megatron, part) for site, pieces in reading.blocks.items() for p in pieces for part in p.layout.parts
-    }
-    for site in reading.spec.sites:
-        own = {part for piece in reading.blocks.get(site, ()) for part in piece.layout.parts}
-        for leaf, layout in site.separate.items():
-            if (site.megatron, layout.parts[0]) not in present or layout.parts[0] in own:
-                continue
-            name = reading.spec.full_name(site, leaf)
-            if site.experts:
-                parameter = reading.spec.full_name(site, next(iter(site.modules)))
-                candidates = name.replace(".experts.", ".experts.0."), name.rpartition(".")[0]
-                targeted = settings.targets_parameter(parameter) or any(map(settings.targets_module, candidates))
-            else:
-                targeted = settings.targets_module(name)
-            if targeted and not reading.excluded(name):
-                reading.findings.add(
-                    "coverage",
-                    f"no shard has {name}, though the config targets it and other layers have it",
-                    "A pipeline stage's files are empty or stale. If the gap is on purpose, name it in --exclude.",
-                )
