@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 import pytest
@@ -57,6 +58,7 @@ FAULTS = {
 )
 def test_a_fault_at_every_point_of_a_write(job, before, fault, tmp_path, out, monkeypatch):
     write, (strike, calls, usual_ending) = writer(job, tmp_path, out), FAULTS[fault]
+    monkeypatch.setattr(staging, "_SYNC_SECONDS", 60)  # so that every run makes the same calls
     write()
     whole, inputs, old = files(out), files(tmp_path / "inputs"), {CONFIG: b"old", WEIGHTS: b"old"}
     if "no swap" in before:
@@ -93,6 +95,21 @@ def test_a_write_that_the_kernel_cuts_short(job, tmp_path, out):
     write = writer(job, tmp_path, out)
     ending = faults.with_fault(write, lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000)), at=0)
     assert (ending, os.listdir(out.parent)) == (faults.REFUSED, [])
+
+
+def test_a_sync_that_fails_once_in_the_background(source, out, monkeypatch):
+    failed, sync = threading.Event(), staging._sync
+
+    def fail_once(path):
+        if not failed.is_set():
+            failed.set()
+            faults.fill_the_disk()
+        sync(path)
+
+    monkeypatch.setattr(staging, "_sync", fail_once)
+    with pytest.raises(LoraBridgeError, match="No space left"):
+        lora_bridge.convert(source, out, to="vllm", progress=lambda *_: failed.wait(30))
+    assert os.listdir(out.parent) == []
 
 
 STALLED = """
