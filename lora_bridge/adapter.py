@@ -47,6 +47,10 @@ class Extra:
     pair: tuple[str, int, float] | None = None  # a LoRA factor outside the language model: module, rank, scale
     advice: str = "Merge it into the base with PEFT, or train a plain LoRA."
 
+    @property
+    def way_out(self) -> str:
+        return f"To do without it, pass --exclude {self.exclude}." if self.exclude else self.advice
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Adapter:
@@ -107,17 +111,16 @@ def load_updates(site: Site, pieces: Iterable[Piece], experts: range | None = No
 
 def in_model_order(spec: ModelSpec, blocks: Mapping[Site, Sequence[Piece]]) -> dict[Site, Sequence[Piece]]:
     """Sites and pieces in an order that does not depend on the source's, so that output doesn't either."""
-    return {
-        site: sorted(blocks[site], key=lambda piece: min(map(site.fused.parts.index, piece.layout.parts)))
-        for site in spec.sites
-        if blocks.get(site)
-    }
+    return {site: in_part_order(site, blocks[site]) for site in spec.sites if blocks.get(site)}
+
+
+def in_part_order(site: Site, pieces: Iterable[Piece]) -> list[Piece]:
+    return sorted(pieces, key=lambda piece: min(map(site.fused.parts.index, piece.layout.parts)))
 
 
 def report_extras(adapter: Adapter, target: str, findings: Findings) -> None:
     for extra in adapter.extras:
-        advice = f"To do without it, pass --exclude {extra.exclude}." if extra.exclude else extra.advice
-        findings.add(extra.kind, f"{extra.name} is {extra.kind}, which {target} cannot hold", advice)
+        findings.add(extra.kind, f"{extra.name} is {extra.kind}, which {target} cannot hold", extra.way_out)
 
 
 def refuse_extras(adapter: Adapter, target: str) -> None:

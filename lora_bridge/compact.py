@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from .adapter import Adapter, Piece
+from .adapter import Adapter, Piece, in_part_order
 from .algebra.layout import Layout
 from .algebra.lora import Lora
 from .algebra.regroup import Update, regroup
@@ -52,7 +52,7 @@ def compact(adapter: Adapter, trust_sample: bool = False) -> Adapter:
     blocks = dict(run_all(work, list(adapter.blocks)) if adapter.path else map(work, adapter.blocks))
     notes = list(adapter.notes)
     if untrained := [piece.name for pieces in blocks.values() for piece in pieces if piece.untrained]:
-        notes.append(f"B is all zeros, as before training, in {listing(untrained, 2)}: no effect on the model")
+        notes.append(untrained_note(untrained))
     if empty := [adapter.blocks[site][0].name for site, pieces in blocks.items() if not pieces]:
         notes.append(f"A and B are all zeros in {listing(empty, 2)}: no effect on the model")
     # With nothing else left, the zeros stay, so that there is still an adapter.
@@ -70,8 +70,11 @@ def compact_site(
     proved = groups is not None and len(cuts) == len(pieces) and all(cut.whole for cut in cuts)
     if groups is None or not proved or (len(groups) < len(cuts) and not trust_sample):
         groups = _survey(pieces, experts, final=True) or []
-    joined = [_join(site, group) for group in groups]
-    return sorted(joined, key=lambda piece: min(map(site.fused.parts.index, piece.layout.parts)))
+    return in_part_order(site, [_join(site, group) for group in groups])
+
+
+def untrained_note(names: Sequence[str]) -> str:
+    return f"B is all zeros, as before training, in {listing(names, 2)}: no effect on the model"
 
 
 def _survey(pieces: Sequence[Piece], experts: range, final: bool = False) -> list[list[_Cut]] | None:

@@ -43,6 +43,12 @@ class Verdict:
             self.excludes.add(exclusion(site, leaf))
         return bool(found)
 
+    def add_if_not_one_file(self, adapter: Adapter) -> bool:
+        several = "shards" in adapter.evidence or adapter.format == "megatron-bridge"
+        if several:
+            self.add("refused", "this folder", "it reads one adapter_model file")
+        return several
+
     def add_config_problems(self, adapter: Adapter) -> None:
         """We forgive more in a config than consumers do."""
         if adapter.evidence.get("alpha", ("", ""))[1].endswith("--source-alpha"):

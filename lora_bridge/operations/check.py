@@ -10,8 +10,8 @@ from typing import Any, Unpack
 
 from ..adapter import Adapter, load_updates, report_extras
 from ..base import dtypes
-from ..base.errors import Finding, Findings, LoraBridgeError, explain_os_errors, listing, warn
-from ..compact import compact
+from ..base.errors import Finding, Findings, LoraBridgeError, explain_os_errors, warn
+from ..compact import compact, untrained_note
 from ..formats.detect import Source, open_adapter
 from ..formats.fit import Ledger
 from ..formats.options import Hints, flag, subset
@@ -116,7 +116,7 @@ def _check_values(adapter: Adapter, findings: Findings, notes: list[str], progre
         except LoraBridgeError as refusal:
             findings.absorb("extra", refusal)
     if untrained:
-        notes.append(f"B is all zeros, as before training, in {listing(untrained, 2)}: no effect on the model")
+        notes.append(untrained_note(untrained))
     return worst
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ..reading import Reading
+from ..verdict import leaf_of
 from .keys import in_model
 from .settings import Settings
 
@@ -34,7 +35,7 @@ def strays(reading: Reading, settings: Settings) -> Iterator[str]:
     """Modules with tensors that the config does not target. PEFT skips them, and vLLM applies them."""
     for site, pieces in reading.blocks.items() if settings.modules else ():
         for piece in pieces:
-            leaf = piece.name.rpartition(".")[2]
+            leaf = leaf_of(piece)
             names = (in_model(piece.name), reading.spec.full_name(site, leaf))
             targeted = (settings.targets_module(n) or settings.targets_parameter(f"{n}.weight") for n in names)
             if not site.experts and leaf in site.modules and not any(targeted):

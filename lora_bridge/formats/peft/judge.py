@@ -18,10 +18,10 @@ from .write import CURRENT
 
 def judge_peft(adapter: Adapter) -> Verdict:
     verdict = Verdict("PEFT")
-    if "shards" in adapter.evidence or adapter.format == "megatron-bridge":
-        verdict.add("refused", "this folder", "it reads one adapter_model file")
+    if verdict.add_if_not_one_file(adapter):
         return verdict
-    adapter, settings = replace(adapter, spec=wrapped_spec(adapter)), Settings(adapter.config, 1)
+    adapter = replace(adapter, spec=wrapped_spec(adapter))
+    settings = Settings(adapter.config, alpha=1)  # the config may have none, and nothing below needs it
     if "peft_type" not in settings.fields:
         verdict.add("refused", "the config", "it needs peft_type")
     for extra in (extra for extra in adapter.extras if not is_as_peft_saves_it(extra)):

@@ -60,13 +60,12 @@ def _carried_settings(adapter: Adapter, moved: bool, regrouped: bool) -> dict[st
     """Extras pass through untouched, which is right only while what they belong to stays as it is."""
     settings: dict[str, Any] = {}
     for extra in adapter.extras:
-        way_out = f"To do without it, pass --exclude {extra.exclude}." if extra.exclude else extra.advice
         if regrouped and (extra.exclude is None or "lora_bias" in extra.settings):
             problem = f"{extra.name} is {extra.kind}, which cannot go with --rank, --alpha or adapted experts"
-            raise LoraBridgeError(problem, way_out)
+            raise LoraBridgeError(problem, extra.way_out)
         if extra.info and (moved or not is_as_peft_saves_it(extra)):
             problem = f"{extra.name} is {extra.kind}, under a key that PEFT would not load with the rest"
-            raise LoraBridgeError(problem, "Save the adapter with PEFT's save_pretrained.", way_out)
+            raise LoraBridgeError(problem, "Save the adapter with PEFT's save_pretrained.", extra.way_out)
         for field, value in extra.settings.items():
             settings[field] = sorted({*settings.get(field, ()), *value}) if field == "modules_to_save" else value
     return settings

@@ -84,8 +84,7 @@ def plan_sglang(adapter: Adapter, wishes: Wishes) -> Plan:
 
 def judge_sglang(adapter: Adapter) -> Verdict:
     verdict, lacking = Verdict("SGLang"), _require_class(adapter.spec)
-    if "shards" in adapter.evidence or adapter.format == "megatron-bridge":
-        verdict.add("refused", "this folder", "it reads one adapter_model file")
+    if verdict.add_if_not_one_file(adapter):
         return verdict
     settings, listed = Settings(adapter.config), adapter.config.get("target_modules")
     known = _TARGETS | (set() if "delta" in lacking else _DELTA_NET_TARGETS if _has_delta_net(adapter.spec) else set())

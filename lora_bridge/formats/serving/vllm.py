@@ -95,8 +95,7 @@ def plan_vllm(adapter: Adapter, wishes: Wishes) -> Plan:
 
 def judge_vllm(adapter: Adapter) -> Verdict:
     verdict = Verdict("vLLM")
-    if "shards" in adapter.evidence or adapter.format == "megatron-bridge":
-        verdict.add("refused", "this folder", "it reads one adapter_model file")
+    if verdict.add_if_not_one_file(adapter):
         return verdict
     for extra in adapter.extras:
         if extra.pair:
