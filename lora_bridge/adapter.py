@@ -33,6 +33,18 @@ class Piece:
     absent_experts: int = 0  # which the source does not adapt, and which load as zeros
     untrained: bool = False  # B is all zeros; known only after compacting
 
+    def whole(self, site: Site) -> Lora:
+        """Its factors, with an entry for every expert."""
+        return self.load(range(site.batch)).expand(site.batch)
+
+
+@dataclass
+class LeftOut:
+    """What exclusions took from a source."""
+
+    updates: list[Callable[[], Lora]] = field(default_factory=list)
+    unmeasured: bool = False  # there was more, which is no low-rank update that we can read
+
 
 @dataclass(frozen=True)
 class Extra:
@@ -45,6 +57,7 @@ class Extra:
     info: Info | None = None
     load: Callable[[], torch.Tensor] | None = None
     pair: tuple[str, int, float] | None = None  # a LoRA factor outside the language model: module, rank, scale
+    resized: bool = False  # it is for a vocabulary of another size than the model's
     advice: str = "Merge it into the base with PEFT, or train a plain LoRA."
 
     @property
@@ -66,8 +79,12 @@ class Adapter:
     evidence: Mapping[str, tuple[str, str]] = field(default_factory=dict)  # layout question: answer, how we know
     notes: Sequence[str] = ()
     extras: Sequence[Extra] = ()
+    left_out: LeftOut = field(default_factory=LeftOut)
+    changes: frozenset[str] = frozenset()  # what reading did to its values, besides moving them
+    stated_alpha: float | None = None  # what `source_alpha` put in the place of the source's own
     path: Path | None = None  # its folder
-    weights: Path | None = None  # the file in it, if the user named one
+    weights: Path | None = None  # the one file in it that was read, unless it is shards or a checkpoint
+    named: Path | None = None  # the folder or file that the user gave
     model_path: Path | None = None
     device: torch.device | None = None  # of a state dict
 

@@ -12,7 +12,7 @@ from .algebra.regroup import Update, regroup
 from .base.errors import listing
 from .base.lazy import torch
 from .spec import Site
-from .storage.stream import run_all
+from .storage.tasks import Task, run_all
 
 
 class SampleMisled(Exception):
@@ -45,31 +45,43 @@ def compact(adapter: Adapter, trust_sample: bool = False) -> Adapter:
     for the rest where its As are equal, which saves a pass over the file; loading then verifies that.
     """
 
-    def work(site: Site) -> tuple[Site, list[Piece]]:
-        return site, compact_site(site, adapter.blocks[site], trust_sample=trust_sample)
+    compacted: dict[Site, list[list[_Cut]]] = {}
+
+    def work(site: Site) -> Task:
+        compacted[site] = _group(adapter.blocks[site], range(site.batch), trust_sample)
+        yield 1
 
     # Tensors in memory stay on the caller's thread, and so on its CUDA stream.
-    blocks = dict(run_all(work, list(adapter.blocks)) if adapter.path else map(work, adapter.blocks))
+    run_all(map(work, adapter.blocks), threads=2 if adapter.path else 1)
+    blocks = {site: _joined(site, compacted[site]) for site in adapter.blocks}
+    columns = sum(len(cut.columns) for groups in compacted.values() for group in groups for cut in group)
+    trimmed = 0 < columns < sum(piece.rank for pieces in adapter.blocks.values() for piece in pieces)
     notes = list(adapter.notes)
     if untrained := [piece.name for pieces in blocks.values() for piece in pieces if piece.untrained]:
         notes.append(untrained_note(untrained))
     if empty := [adapter.blocks[site][0].name for site, pieces in blocks.items() if not pieces]:
         notes.append(f"A and B are all zeros in {listing(empty, 2)}: no effect on the model")
     # With nothing else left, the zeros stay, so that there is still an adapter.
-    return replace(
-        adapter, blocks={site: pieces for site, pieces in blocks.items() if pieces} or adapter.blocks, notes=notes
-    )
+    remaining = {site: pieces for site, pieces in blocks.items() if pieces} or adapter.blocks
+    changes = adapter.changes | {"trimmed"} if trimmed else adapter.changes
+    return replace(adapter, blocks=remaining, notes=notes, changes=changes)
 
 
-def compact_site(
-    site: Site, pieces: Sequence[Piece], experts: range | None = None, trust_sample: bool = False
-) -> list[Piece]:
-    experts = experts or range(site.batch)
+def compact_site(site: Site, pieces: Sequence[Piece], experts: range | None = None) -> list[Piece]:
+    """One site's pieces, compacted as far as these experts allow."""
+    return _joined(site, _group(pieces, experts or range(site.batch), trust_sample=False))
+
+
+def _group(pieces: Sequence[Piece], experts: range, trust_sample: bool) -> list[list[_Cut]]:
     groups = _survey(pieces, experts[:1])
     cuts = [cut for group in groups or [] for cut in group]
     proved = groups is not None and len(cuts) == len(pieces) and all(cut.whole for cut in cuts)
     if groups is None or not proved or (len(groups) < len(cuts) and not trust_sample):
-        groups = _survey(pieces, experts, final=True) or []
+        return _survey(pieces, experts, final=True) or []
+    return groups
+
+
+def _joined(site: Site, groups: Sequence[Sequence[_Cut]]) -> list[Piece]:
     return in_part_order(site, [_join(site, group) for group in groups])
 
 

@@ -6,8 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lora_bridge.adapter import Piece
+from lora_bridge.algebra.distance import relative_error
 from lora_bridge.algebra.layout import Layout
-from lora_bridge.algebra.lora import Lora, relative_error, truncate
+from lora_bridge.algebra.lora import Lora, truncate
 from lora_bridge.algebra.product import exact_product, fold, on_grid
 from lora_bridge.algebra.regroup import Update, regroup
 from lora_bridge.compact import compact_site
@@ -86,7 +87,9 @@ def test_norms_and_errors_need_no_full_matrix(update, factor):
     norms = [dense(lora).norm(dim=(1, 2)) for lora in (one, other)]
     torch.testing.assert_close(one.norms(), norms[0])
     expected = (dense(one) - dense(other)).norm(dim=(1, 2)) / torch.maximum(*norms)
-    torch.testing.assert_close(relative_error(one, other), expected)
+    torch.testing.assert_close(
+        relative_error(*([Update(update.layout, x)] for x in (one, other)), update.layout), expected
+    )
 
 
 @seeded

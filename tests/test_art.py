@@ -144,7 +144,7 @@ def test_live_modules_get_what_arts_loader_gives_and_give_it_back(found, etp, tm
     assert_same_update(peft_loader.updates(found.base, tmp_path / "back"), expected)
 
 
-def art_outcome(found, folder):
+def art_outcome(found, folder, **stated):
     """What ART's trainer, with its alpha of 32, makes of a folder."""
 
     def run():
@@ -152,9 +152,10 @@ def art_outcome(found, folder):
         try:
             tensors = art_modules.read_folder(folder, art_modules.handler(found.base))
             art_modules.load(modules, tensors)
-        except (KeyError, ValueError, RuntimeError):
+        except (KeyError, ValueError, RuntimeError, OSError):
             return "refused"
-        if not lora_bridge.diff(lora_bridge.from_megatron(modules, base=found.base), folder).same:
+        meant = lora_bridge.open_adapter(folder, model=found.base, **stated)
+        if not lora_bridge.diff(lora_bridge.from_megatron(modules, base=found.base), meant).same:
             used = {key for module in art_modules.loras(modules) for key in module.sharded_lora_state_dict()}
             return "misread" if used == tensors.keys() else "dropped"
         return "applied"
@@ -180,6 +181,29 @@ def test_the_verdict_for_art_is_what_art_does(tmp_path):
     ]
     for found, folder, expected in folders:
         assert lora_bridge.check(folder, consumer="art").verdict == art_outcome(found, folder) == expected, folder.name
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize(
+    ("fields", "stated"),
+    [
+        ({"lora_alpha": None}, {"source_alpha": 32}),
+        ({"lora_alpha": 7}, {"source_alpha": 32}),
+        ({}, {"source_alpha": 7}),
+        ({"use_rslora": True}, {}),
+        ({"peft_type": None, "target_modules": None, "bias": None}, {}),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("to", ["art", "vllm", "a .bin"])
+def test_the_verdict_for_art_on_other_configs_and_files(to, fields, stated, encoding, tmp_path):
+    done = lora_bridge.convert(QWEN, tmp_path, to="art" if to == "art" else "vllm", alpha=32, model=QWEN.base)
+    (tmp_path / "adapter_config.json").write_bytes(json.dumps(done.config | fields).encode(encoding))
+    if to == "a .bin":
+        torch.save(load_file(tmp_path / WEIGHTS), tmp_path / "adapter_model.bin")
+        (tmp_path / WEIGHTS).unlink()
+    verdict = lora_bridge.check(tmp_path, consumer="art", model=QWEN.base, **stated).verdict
+    assert verdict == art_outcome(QWEN, tmp_path, **stated)
 
 
 def test_what_art_cannot_train_is_refused(tmp_path):

@@ -63,6 +63,8 @@ BAD = {
     "integers": (QWEN, {key: value.char() for key, value in QWEN.tensors.items()}, {}, r"lora_A.weight has dtype int8"),
     "two adapters": (QWEN, QWEN.tensors | renamed(QWEN.tensors, r"\.weight", ".ref.weight"), {}, r"several adapters"),
     "two prefixes": (QWEN, QWEN.tensors | renamed(QWEN.tensors, "^base_model.", ""), {}, r"adapt the same rows"),
+    "ZeRO-3": (QWEN, {key: torch.empty(0) for key in QWEN.tensors}, {}, r"(?s)lora_A.weight is empty.*ZeRO-3"),
+    "ZeRO-3, per expert": (SEPARATE, {key: torch.empty(0) for key in SEPARATE.tensors}, {}, r"(?s)is empty.*ZeRO-3"),
     "empty": (QWEN, {}, {}, r"no LoRA pair"),
     "other method": (QWEN, None, {"peft_type": "IA3"}, r"peft_type is 'IA3'"),
     "variant": (QWEN, None, {"alora_invocation_tokens": [1]}, r"activated LoRA"),
@@ -155,3 +157,24 @@ def test_overflow_is_refused(cli, tmp_path):
     source = QWEN.copy(tmp_path / "source", poisoned(QWEN, f"{LAYER}.self_attn.o_proj.lora_B.weight", 1e6))
     done = cli("convert", source, tmp_path / "out", "--to", "vllm", "--dtype", "fp16")
     assert (done.status, "o_proj overflows float16" in done.err) == (1, True)
+
+
+@pytest.mark.parametrize("bend", ["narrower", "empty"])
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [
+        ("refused/llama-dora", "magnitude"),
+        ("refused/llama-lora_bias", "bias"),
+        ("refused/llama-modules_to_save", "lm_head"),
+        ("qwen3_moe-embeddings_with_base", "base_layer.weight"),
+        ("refused/*-vision", r"visual.*lora_B"),
+    ],
+)
+def test_every_other_tensor_is_held_against_the_model_too(name, key, bend, cli, tmp_path):
+    found = case(name)
+    key = next(name for name in found.tensors if re.search(key, name))
+    bent = found.tensors[key][..., 1:] if bend == "narrower" else torch.empty(0)
+    done = cli(
+        "convert", found.copy(tmp_path / "source", found.tensors | {key: bent}), tmp_path / "out", "--to", "peft"
+    )
+    assert (done.status, ("ZeRO-3" if bend == "empty" else "has shape") in done.err) == (1, True), done.err

@@ -145,3 +145,48 @@ def test_a_dead_expert_stands_out_in_the_image(dead_expert, tmp_path, cli):
 def test_a_dense_adapter_is_plotted_by_module(cli):
     found = FIXTURES / "peft" / str(case("llama-all"))
     assert "columns: q_proj+k_proj+v_proj, o_proj" in cli("inspect", found, "--plot", "--model", found / "base").out
+
+
+@pytest.mark.parametrize("name", ["run\u3000one", "a\nb\x1b'\\", os.fsdecode(b"caf\xe9")], ids=ascii)
+def test_a_printed_command_leads_to_a_folder_of_any_name(name, tmp_path, cli):
+    line = cli("check", QWEN.copy(tmp_path / "plain").rename(tmp_path / name), "--for", "vllm").out.splitlines()[-1]
+    words = subprocess.check_output(["bash", "-c", rf"printf '%s\0' {line}"]).split(b"\0")
+    assert words[2] == os.fsencode(tmp_path / name)
+
+
+@pytest.mark.parametrize(
+    ("words", "status", "complaint"),
+    [
+        ("inspect source >/dev/full", 1, "No space left"),
+        ("--help >/dev/full", 1, "No space left"),
+        ("inspect source >&-", 0, ""),
+        ("inspect source --exclude nothing --json 2>&-", 0, ""),
+        ("inspect source --exclude nothing --json 2>/dev/full", 0, ""),
+    ],
+)
+def test_streams_that_are_full_or_closed(words, status, complaint, source):
+    command, environment = f"{shlex.join(COMMAND)} {words}", os.environ | {"PYTHONPATH": str(ROOT)}
+    done = subprocess.run(command, shell=True, cwd=source.parent, env=environment, capture_output=True, text=True)
+    assert (done.returncode, complaint in done.stderr, "Traceback" in done.stderr) == (status, True, False)
+    assert "--json" not in words or json.loads(done.stdout)["format"] == "peft"
+
+
+@pytest.mark.parametrize("odd", ["sparse", "pipe", "loop"])
+def test_odd_files_are_refused_in_json(odd, source, tmp_path, cli):
+    if odd == "loop":
+        source = lora_bridge.convert(source, tmp_path / "loop", to="megatron-bridge").path
+        (data,) = source.glob("*/*.distcp")
+        data.unlink()
+        data.symlink_to(data.name)
+    else:
+        (source / "adapter_model.safetensors").unlink()
+        path = source / "adapter_model.bin"
+        os.mkfifo(path) if odd == "pipe" else torch.save({k: v.to_sparse() for k, v in QWEN.tensors.items()}, path)
+    done = cli("convert", source, tmp_path / "out", "--to", "vllm", "--json")
+    assert (done.status, json.loads(done.out)["ok"]) == (1, False)
+
+
+def test_a_tilde_that_names_no_user_is_part_of_the_name(source, tmp_path, cli, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert cli("convert", source, "~nobody-here", "--to", "vllm").status == 0
+    assert (tmp_path / "~nobody-here" / "adapter_config.json").exists()

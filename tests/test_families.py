@@ -3,6 +3,8 @@ import torch
 
 from lora_bridge import LoraBridgeError, open_adapter
 from lora_bridge.families import FAMILIES, spec_of
+from lora_bridge.families.parameters import shape_of
+from lora_bridge.formats.peft.keys import canonical
 from tests.fixtures.real_configs import REAL_SIZES
 from tests.judges import tiny_models
 from tests.support import case, cases, read_json
@@ -29,6 +31,15 @@ def test_the_spec_has_the_real_models_matrices(name):
                 ours[spec.full_name(site, leaf)] = (site.experts, *matrix) if site.experts else matrix
         assert ours == real
         assert spec.tied == (model.get_input_embeddings().weight is model.get_output_embeddings().weight)
+
+
+@pytest.mark.parametrize("name", REAL_SIZES)
+def test_the_shape_of_every_tensor_of_the_real_model_is_known(name):
+    with torch.device("meta"):
+        model = tiny_models.instantiate(REAL_SIZES[name])
+    real = {k: tuple(v.shape) for k, v in model.state_dict().items() if not any(word in k for word in OTHER_TOWERS)}
+    spec = spec_of(REAL_SIZES[name])
+    assert {key: shape_of(spec, canonical(key, spec)) for key in real} == real
 
 
 def test_every_family_has_a_fixture_and_a_real_size():

@@ -14,7 +14,7 @@ import pytest
 
 import lora_bridge
 from lora_bridge import LoraBridgeError
-from lora_bridge.storage import staging
+from lora_bridge.storage.staging import publishing, syncing
 from tests import faults
 from tests.checkpoints import published_tensors, save_checkpoint
 from tests.support import CONFIG, WEIGHTS, case, files, without
@@ -54,15 +54,24 @@ FAULTS = {
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize(
     ("job", "before"),
-    [("megatron", "absent"), ("vllm", "old"), ("vllm", "old, no swap"), ("megatron-bridge", "old"), ("merge", "old")],
+    [
+        ("megatron", "absent"),
+        ("vllm", "old"),
+        ("vllm", "old, no swap"),
+        ("vllm", "old, in place"),
+        ("megatron-bridge", "old"),
+        ("merge", "old"),
+    ],
 )
 def test_a_fault_at_every_point_of_a_write(job, before, fault, tmp_path, out, monkeypatch):
     write, (strike, calls, usual_ending) = writer(job, tmp_path, out), FAULTS[fault]
-    monkeypatch.setattr(staging, "_SYNC_SECONDS", 60)  # so that every run makes the same calls
+    monkeypatch.setattr(syncing, "_SYNC_SECONDS", 60)  # so that every run makes the same calls
     write()
     whole, inputs, old = files(out), files(tmp_path / "inputs"), {CONFIG: b"old", WEIGHTS: b"old"}
     if "no swap" in before:
-        monkeypatch.setattr(staging, "_exchange", lambda *_: False)
+        monkeypatch.setattr(publishing, "_exchange", lambda *_: False)
+    if "in place" in before:
+        monkeypatch.setattr(publishing, "_is_mount_point", lambda _: True)
     seen = []
     for at in itertools.count():
         shutil.rmtree(out)
@@ -76,8 +85,11 @@ def test_a_fault_at_every_point_of_a_write(job, before, fault, tmp_path, out, mo
         assert ending in (usual_ending, faults.RECOVERED), at
         if fault == "full disk":
             assert os.listdir(out.parent) in ([], ["out"]), at
-        if "no swap" in before and not out.exists():  # killed between two renames: the next writer puts it back
-            assert fault == "kill"
+        if "in place" in before and (out / CONFIG).exists():  # whatever is hidden, what shows is of one save
+            assert {name: (out / name).read_bytes() for name in old} in (whole, old), at
+        # Killed between two renames: the next writer puts it back.
+        if ("no swap" in before and not out.exists()) or ("in place" in before and any(out.glob(".*"))):
+            assert fault == "kill" or "in place" in before
             with pytest.raises(LoraBridgeError, match="already exists"):
                 lora_bridge.convert(QWEN, out, to="peft", model=QWEN.base)
         state = files(out) if out.exists() else None
@@ -98,7 +110,7 @@ def test_a_write_that_the_kernel_cuts_short(job, tmp_path, out):
 
 
 def test_a_sync_that_fails_once_in_the_background(source, out, monkeypatch):
-    failed, sync = threading.Event(), staging._sync
+    failed, sync = threading.Event(), syncing.sync
 
     def fail_once(path):
         if not failed.is_set():
@@ -106,7 +118,7 @@ def test_a_sync_that_fails_once_in_the_background(source, out, monkeypatch):
             faults.fill_the_disk()
         sync(path)
 
-    monkeypatch.setattr(staging, "_sync", fail_once)
+    monkeypatch.setattr(syncing, "sync", fail_once)
     with pytest.raises(LoraBridgeError, match="No space left"):
         lora_bridge.convert(source, out, to="vllm", progress=lambda *_: failed.wait(30))
     assert os.listdir(out.parent) == []
@@ -115,8 +127,8 @@ def test_a_sync_that_fails_once_in_the_background(source, out, monkeypatch):
 STALLED = """
 import sys, time
 from lora_bridge import cli
-from lora_bridge.storage import staging
-staging._publish = lambda *_: time.sleep(60)
+from lora_bridge.storage.staging import publishing
+publishing.Swap.publish = lambda *_: time.sleep(60)
 cli.main()
 """
 

@@ -23,3 +23,10 @@ def test_a_later_version_is_refused(tmp_path, cli):
     source = case("qwen3_moe-all").copy(tmp_path / "source", lora_bridge={"format": "peft", "version": VERSION + 1})
     done = cli("inspect", source)
     assert (done.status, "Upgrade lora-bridge" in done.err) == (1, True)
+
+
+@pytest.mark.parametrize("folder", WRITTEN)
+def test_raising_the_version_keeps_the_old_one_readable(folder, monkeypatch):
+    monkeypatch.setattr("lora_bridge.formats.marker.VERSION", VERSION + 1)
+    found = case(WRITTEN[folder][0])
+    assert lora_bridge.diff(found, FIXTURES / "written" / "v1" / folder, model=found.base).same

@@ -94,9 +94,10 @@ def test_transformers_dequantises_the_result_to_the_same_values(tmp_path):
         torch.testing.assert_close(model.get_parameter(key), dequantised(after, key, block))
 
 
-def test_power_of_two_scales_stay_so_and_a_zero_update_changes_nothing(tmp_path):
+@pytest.mark.parametrize("stated", [{"scale_fmt": "ue8m0"}, {}], ids=["stated", "unstated"])
+def test_power_of_two_scales_stay_so_and_a_zero_update_changes_nothing(stated, tmp_path):
     before = quantised(QWEN, (8, 8), stacked=False, powers_of_two=True)
-    base = save_checkpoint(tmp_path / "base", before, QWEN.base, **settings((8, 8), scale_fmt="ue8m0"))
+    base = save_checkpoint(tmp_path / "base", before, QWEN.base, **settings((8, 8), **stated))
     after = load_checkpoint(lora_bridge.merge(QWEN, tmp_path / "out", model=base).path)
     scales = [key for key in after if key.endswith("scale_inv")]
     assert all((torch.frexp(after[key]).mantissa == 0.5).all() for key in scales)
@@ -141,3 +142,25 @@ def test_a_block_that_spans_gate_and_up_cannot_be_split(tmp_path):
     base = save_checkpoint(tmp_path / "base", without(quantised(QWEN, (8, 8)), "norm"), QWEN.base, **settings((8, 8)))
     with pytest.raises(LoraBridgeError, match="keep_stacked"):
         refit.WeightStream(base)
+
+
+@pytest.mark.parametrize("keep_stacked", [False, True])
+@pytest.mark.parametrize("block", [(5, 6), (2, 8), "channel"], ids=str)
+@pytest.mark.parametrize("found", [QWEN, TURNED], ids=str)
+def test_scales_find_their_place_in_stacked_parameters(found, block, keep_stacked, tmp_path):
+    def as_in_memory(tensors):
+        turns = lambda key: found is TURNED and ".experts." in key and not key.endswith("_scale")  # noqa: E731
+        return {key: value.mT.contiguous() if turns(key) else value.clone() for key, value in tensors.items()}
+
+    before = quantised(found, block)
+    base = save_checkpoint(tmp_path / "base", before, found.base, **settings(block))
+    parameters = as_in_memory(before)
+    refit.LiveWeights(parameters, model=base).load(refit.WeightStream(base, found, keep_stacked=keep_stacked))
+    merged = load_checkpoint(lora_bridge.merge(found, tmp_path / "out", model=base).path)
+    assert_identical(parameters, as_in_memory(merged))
+
+
+def test_gate_and_up_with_a_scale_each_do_not_fit_one(tmp_path):
+    base = save_checkpoint(tmp_path / "base", quantised(QWEN, "tensor", stacked=False), QWEN.base, **settings("tensor"))
+    with pytest.raises(LoraBridgeError, match="share a scale"):
+        refit.LiveWeights(quantised(QWEN, "tensor"), model=base).check(refit.WeightStream(base).metadata)

@@ -1,11 +1,13 @@
 """Past a limit comes a refusal, from a process whose memory and processor time are capped."""
 
+import cProfile
 import json
 import pickle
 import subprocess
 import sys
 
 import pytest
+import torch
 
 import lora_bridge
 from lora_bridge.base import limits
@@ -113,3 +115,49 @@ def test_a_trillion_parameter_model_is_within_the_limits(tmp_path):
     write_header(folder, text + bytes(2 * len(keys)), len(text))
     config(r=1)(folder)
     assert lora_bridge.check(folder, shapes_only=True, model=folder / "base").findings == ()
+
+
+def thin_adapter(layers, experts):
+    sizes = {"num_hidden_layers": layers, "num_experts": experts, "hidden_size": 16, "moe_intermediate_size": 4}
+    config = {"model_type": "qwen3_moe", "vocab_size": 64, "num_attention_heads": 2, **sizes}
+    shapes = {
+        "base_layer.lora_A": (experts, 16),
+        "base_layer.lora_B": (8, experts),
+        "lora_A": (experts, 4),
+        "lora_B": (16, experts),
+    }
+    tensors = {
+        f"base_model.model.model.layers.{layer}.mlp.experts.{key}.weight": torch.randn(shape)
+        for layer in range(layers)
+        for key, shape in shapes.items()
+    }
+    return lora_bridge.open_adapter(tensors, {"r": 1, "lora_alpha": 2}, model=config), config
+
+
+def test_the_largest_manifest_that_we_write_can_be_read(tmp_path):
+    adapter, config = thin_adapter(layers=96, experts=1024)
+    lora_bridge.convert(adapter, tmp_path, to="megatron")
+    assert (tmp_path / "adapter_manifest-01-of-01.json").stat().st_size > limits.HEADER_BYTES
+    assert lora_bridge.check(tmp_path, model=config, shapes_only=True).findings == ()
+
+
+@pytest.mark.parametrize(
+    ("limit", "value", "to"),
+    [("TENSORS_IN_ALL", 63, "megatron"), ("RANK", 8, "megatron-bridge"), ("CONFIG_BYTES", 99, "peft")],
+)
+def test_what_we_could_not_read_is_not_written(limit, value, to, tmp_path, monkeypatch):
+    adapter = lora_bridge.open_adapter(QWEN, model=QWEN.base)
+    monkeypatch.setattr(limits, limit, value)
+    with pytest.raises(lora_bridge.LoraBridgeError, match=f"limit of {value}"):
+        lora_bridge.convert(adapter, tmp_path / "out", to=to)
+
+
+def test_check_makes_ten_times_the_calls_for_ten_times_the_layers():
+    def calls(layers):
+        adapter = thin_adapter(layers, experts=4)[0]
+        with cProfile.Profile() as profile:
+            assert lora_bridge.check(adapter).ok
+        return sum(entry.callcount for entry in profile.getstats())
+
+    calls(1)  # what is imported or compiled only once
+    assert calls(60) < 11 * calls(6)

@@ -5,6 +5,7 @@ import torch
 
 import lora_bridge
 from lora_bridge import LoraBridgeError, refit
+from tests.checkpoints import load_checkpoint, published_tensors, save_checkpoint
 from tests.judges import megatron_model, peft_loader, ranks, tiny_models
 from tests.support import assert_identical, case, deepened, save_adapter
 
@@ -85,3 +86,33 @@ def test_a_failure_on_one_rank_raises_on_all_and_changes_nothing(fault, message,
         return all(map(torch.equal, before, (parameter for chunk in chunks for parameter in chunk.parameters())))
 
     assert ranks.launch(run, 2, timeout=60) == [True, True]
+
+
+@pytest.mark.parametrize("layout", [{}, {"tp": 2, "ep": 2}], ids=str)
+def test_a_fold_reports_what_rounding_lost(layout, tmp_path):
+    faint, before = QWEN.copy(tmp_path / "faint", lora_alpha=0.05), published_tensors(QWEN, torch.bfloat16)
+    merged = lora_bridge.merge(faint, tmp_path / "out", model=save_checkpoint(tmp_path / "base", before, QWEN.base))
+    after, errors = load_checkpoint(merged.path), []
+    for name, update in peft_loader.updates(QWEN.base, faint, strict=False).items():
+        matrices = 1 if update.ndim == 2 else 8 if "gate_up" in name else 4
+        wanted, got = (side.reshape(matrices, -1) for side in (update, after[name].float() - before[name].float()))
+        errors.append(((got - wanted).norm(dim=1) / torch.maximum(got.norm(dim=1), wanted.norm(dim=1))).max())
+
+    def run():
+        chunks = [chunk.bfloat16() for chunk in megatron_model.build(tiny_models.build(QWEN.base), **layout)]
+        return lora_bridge.load_into_megatron(chunks, faint, fold=True)
+
+    for done in ranks.launch(run, megatron_model.world_size(**layout)):
+        assert (done.lost, done.error) == pytest.approx((merged.lost, float(max(errors))), rel=1e-3)
+        assert done.notes == merged.notes != ()
+
+
+def test_a_fold_that_would_overflow_changes_nothing(tmp_path):
+    def run():
+        (chunk,) = [chunk.half() for chunk in megatron_model.build(tiny_models.build(QWEN.base))]
+        before = [parameter.clone() for parameter in chunk.parameters()]
+        with pytest.raises(LoraBridgeError, match=r"(?s)not finite.*untouched"):
+            lora_bridge.load_into_megatron(chunk, QWEN.copy(tmp_path, lora_alpha=1e8), fold=True)
+        return all(map(torch.equal, before, chunk.parameters()))
+
+    assert ranks.launch(run, 1) == [True]

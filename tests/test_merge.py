@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -7,6 +8,7 @@ import transformers
 
 import lora_bridge
 from lora_bridge import LoraBridgeError
+from lora_bridge.storage.tasks import run_all
 from tests.checkpoints import load_checkpoint, published_tensors, save_checkpoint
 from tests.judges import peft_loader, ranks, tiny_models
 from tests.support import LATEST, assert_identical, case, cases, files, read_json, without
@@ -76,7 +78,7 @@ def test_the_bytes_depend_on_no_format_topology_thread_count_or_tile_size(tmp_pa
     for threads, (to, options) in enumerate(formats, 1):
         source = lora_bridge.convert(QWEN, tmp_path / to, to=to, model=base, **options).path
         monkeypatch.setattr("lora_bridge.delta.TILE_ELEMENTS", 50 * threads)
-        monkeypatch.setattr("lora_bridge.storage.stream.WORKERS", threads)
+        monkeypatch.setattr("lora_bridge.operations.merge.run_all", partial(run_all, threads=min(threads, 2)))
         before = torch.get_num_threads()
         torch.set_num_threads(threads)
         try:

@@ -10,7 +10,7 @@ import lora_bridge
 from lora_bridge import LoraBridgeError, refit
 from tests.checkpoints import load_checkpoint, published_tensors, save_checkpoint
 from tests.judges import ranks, tiny_models
-from tests.support import assert_identical, case
+from tests.support import assert_identical, case, read_json
 
 QWEN = case("qwen3_moe-all")
 DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
@@ -70,10 +70,63 @@ def test_metadata_describes_the_payload_and_reads_no_weight(tmp_path):
         list(refit.WeightStream(poisoned, QWEN))
 
 
-def test_only_what_the_adapter_changes():
-    stream = refit.WeightStream(WEIGHTS, case("qwen3_moe-down"), model=QWEN.base, only_changed=True)
-    expected = [f"model.layers.{layer}.mlp.experts.{e}.down_proj.weight" for layer in range(2) for e in range(4)]
-    assert [name for name, _ in stream] == expected
+def test_only_changed_sends_whole_modules_and_no_others(tmp_path):
+    def names(found, adapter):
+        stream = refit.WeightStream(published_tensors(found), adapter, model=found.base, only_changed=True)
+        return {name.removeprefix("model.layers.") for name, _ in stream}
+
+    parts = ("gate", "up", "down")
+    experts = {f"{n}.mlp.experts.{e}.{part}_proj.weight" for n in range(2) for e in range(4) for part in parts}
+    assert names(QWEN, case("qwen3_moe-down")) == experts
+    for family, module, expected in [
+        ("qwen2", "self_attn.k_proj", [f"self_attn.{p}_proj.{kind}" for p in "qkv" for kind in ("weight", "bias")]),
+        ("llama", "mlp.up_proj", ["mlp.gate_proj.weight", "mlp.up_proj.weight"]),
+        ("qwen3_5", "linear_attn.in_proj_z", ["linear_attn.in_proj_qkv.weight", "linear_attn.in_proj_z.weight"]),
+        ("deepseek_v3", "self_attn.q_a_proj", ["self_attn.q_a_proj.weight", "self_attn.kv_a_proj_with_mqa.weight"]),
+    ]:
+        found = case(f"{family}-all")
+        tensors = {key: value for key, value in found.tensors.items() if f"layers.0.{module}." in key}
+        assert names(found, found.copy(tmp_path / family, tensors)) == {f"0.{name}" for name in expected}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("first_pass", [list, lambda stream: next(stream.buckets())], ids=["whole", "aborted"])
+def test_each_pass_sends_the_adapter_as_it_is_now(first_pass, device):
+    tensors = {key: value.to(device) for key, value in QWEN.tensors.items() if "layers.0.mlp" in key}
+    adapter = lora_bridge.open_adapter(tensors, QWEN.config, model=QWEN.base)
+    weights = {key: value.to(device) for key, value in WEIGHTS.items()}
+    stream = refit.WeightStream(weights, adapter, only_changed=True, bucket_bytes=1000)
+    first_pass(stream)
+    for value in tensors.values():
+        value.add_(0.5)
+    assert_identical(dict(stream), dict(refit.WeightStream(weights, adapter, only_changed=True)))
+
+
+def test_a_stream_reports_what_rounding_lost_as_a_merge_does(tmp_path, caplog):
+    faint, base = QWEN.copy(tmp_path / "faint", lora_alpha=0.01), save_checkpoint(tmp_path / "base", WEIGHTS, QWEN.base)
+    stream = refit.WeightStream(base, faint)
+    assert stream.lost is None
+    list(stream.buckets())
+    assert "off by" in caplog.text
+    merged = lora_bridge.merge(faint, tmp_path / "out", model=base)
+    assert (stream.lost, stream.notes) == (pytest.approx(merged.lost), merged.notes)
+    assert stream.lost > 0.3
+
+
+@pytest.mark.parametrize("width", [12, 24, 10], ids=["square gate_up", "square down", "neither"])
+@pytest.mark.parametrize("held_transposed", [False, True])
+def test_stacked_experts_arrive_the_right_way_round(width, held_transposed):
+    config = read_json(case("qwen3_vl_moe-all").base / "config.json")
+    config["text_config"]["moe_intermediate_size"] = width
+    sent = {key: value for key, value in tiny_models.build(config).state_dict().items() if ".experts." in key}
+    expected = {key: value.mT.contiguous() if held_transposed else value for key, value in sent.items()}
+    parameters = {key: torch.zeros_like(value) for key, value in expected.items()}
+    for bucket in refit.WeightStream(sent, model=config, keep_stacked=True, bucket_bytes=1).buckets():
+        refit.LiveWeights(parameters, model=config).load(bucket)
+    assert_identical(parameters, expected)
+    parameters = {key: torch.zeros_like(value) for key, value in expected.items()}
+    refit.LiveWeights(parameters, model=config).load(sent.items())  # as transformers holds them
+    assert_identical(parameters, expected)
 
 
 def test_stacked_experts_are_not_sent_to_a_server_that_would_ignore_them():
@@ -188,3 +241,42 @@ def test_a_failure_anywhere_raises_everywhere(fault, state, message, tmp_path):
             process.kill()
     assert [outcome[:2] for outcome in outcomes] == [(rank, state) for rank in range(len(outcomes))]
     assert all(message in text and f"weights are {state}" in text for _, _, text in outcomes), outcomes
+
+
+class Slow:
+    def check(self, metadata):
+        pass
+
+    def load(self, bucket):
+        time.sleep(2.5)
+
+
+@pytest.mark.parametrize("laggard", ["sender never comes", "receiver is late with the last bucket"])
+def test_after_a_timeout_all_ranks_fail_and_can_destroy_the_group(laggard, tmp_path):
+    context = multiprocessing.get_context("fork")
+    results = context.Queue()
+
+    def run(rank):
+        os.environ["GLOO_SOCKET_IFNAME"] = ranks.LOOPBACK
+        dist.init_process_group("gloo", f"file://{tmp_path}/meet", world_size=2, rank=rank)
+        stream = refit.WeightStream({"model.norm.weight": torch.ones(24)}, model=QWEN.base)
+        dist.barrier()
+        time.sleep(600 if rank == 0 and "never" in laggard else 0)
+        try:
+            refit.receive(Slow(), timeout=1) if rank else refit.send(stream, timeout=1)
+            results.put("no error")
+        except refit.RefitError as error:
+            time.sleep(3 if rank == 0 else 0)  # a trainer lives on
+            dist.destroy_process_group()
+            results.put(error.state)
+        time.sleep(600)
+
+    processes = [context.Process(target=run, args=(rank,)) for rank in range(2)]
+    expected = ["stale"] if "never" in laggard else ["partly updated"] * 2
+    try:
+        for process in processes:
+            process.start()
+        assert [results.get(timeout=30) for _ in expected] == expected
+    finally:
+        for process in processes:
+            process.kill()

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ..base.lazy import torch
 
-_EXPERTS_AT_ONCE = 16  # bounds the float64 copies
+EXPERTS_AT_ONCE = 16  # bounds the float64 copies
 
 
 @dataclass(frozen=True)
@@ -39,24 +39,10 @@ class Lora:
     def norms(self) -> torch.Tensor:
         """Each expert's Frobenius norm, from two r × r products in place of the full matrix."""
         squares = []
-        for start in range(0, self.experts, _EXPERTS_AT_ONCE):
-            some = self.of(range(start, start + _EXPERTS_AT_ONCE)).to(torch.float64)
+        for start in range(0, self.experts, EXPERTS_AT_ONCE):
+            some = self.of(range(start, start + EXPERTS_AT_ONCE)).to(torch.float64)
             squares.append(((some.b.mT @ some.b) * (some.a @ some.a.mT)).sum((1, 2)))
         return torch.cat(squares).clamp_min(0).sqrt() * abs(self.scale)
-
-
-def relative_error(one: Lora, other: Lora) -> torch.Tensor:
-    """For each expert, the norm of the difference over the larger of the two norms."""
-    experts = max(one.experts, other.experts)
-    one, other = one.expand(experts), other.expand(experts)
-    if one.scale == other.scale and torch.equal(one.a, other.a) and torch.equal(one.b, other.b):
-        return torch.zeros(experts, dtype=torch.float64, device=one.a.device)
-    errors = []
-    for start in range(0, experts, _EXPERTS_AT_ONCE):
-        x, y = (lora.of(range(start, start + _EXPERTS_AT_ONCE)).to(torch.float64) for lora in (one, other))
-        gap = Lora(torch.cat([x.a, y.a], 1), torch.cat([x.b * x.scale, y.b * -y.scale], 2), 1.0)
-        errors.append(gap.norms() / torch.maximum(x.norms(), y.norms()).clamp_min(1e-300))
-    return torch.cat(errors)
 
 
 def truncate(lora: Lora, rank: int) -> Lora:

@@ -55,3 +55,8 @@ def widest(names: Iterable[str]) -> str:
     if len(distinct) == 1:
         return distinct.pop()
     return "float64" if "float64" in distinct else "float32"
+
+
+def tolerance(names: Iterable[str]) -> float:
+    """The relative error up to which two updates count as the same: one rounding in the coarsest of these dtypes."""
+    return max(1e-6, *(EPSILON[name] for name in names))

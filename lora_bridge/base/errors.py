@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import ParamSpec, TypeVar
@@ -12,12 +13,17 @@ R = TypeVar("R")
 LONGEST_LINE = 1000
 
 
+def is_printable(text: str) -> bool:
+    """As `str.isprintable`, but with the wide and unbreakable spaces that names of folders have."""
+    return text.isprintable() or all(c.isprintable() or unicodedata.category(c) == "Zs" for c in text)
+
+
 def printable(text: object, whole: bool = False) -> str:
     """One line in which control characters, which a file may hold, are escaped and cannot drive the terminal."""
     line = str(text)
     if len(line) > LONGEST_LINE and not whole:
         line = f"{line[: LONGEST_LINE // 2]} ... {line[-LONGEST_LINE // 2 :]}"
-    return line if line.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
+    return line if is_printable(line) else "".join(c if is_printable(c) else ascii(c)[1:-1] for c in line)
 
 
 def listing(items: Iterable[object], most: int = 8) -> str:

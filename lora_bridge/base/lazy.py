@@ -1,5 +1,6 @@
 """torch, imported on first use: it takes seconds, and plans and checks need only headers."""
 
+import concurrent.futures.thread  # noqa: F401  torch needs it, and it cannot be imported once the main thread has ended
 import importlib
 from typing import TYPE_CHECKING
 

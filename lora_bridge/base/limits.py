@@ -1,12 +1,14 @@
 """Bounds on input, well above what a trillion-parameter model needs. Past them comes a quick refusal."""
 
 HEADER_BYTES = 100_000_000  # the official safetensors reader stops here too
-DOCUMENT_BYTES = 100_000_000  # a manifest, an index or a checkpoint's metadata
+MANIFEST_BYTES = 400_000_000  # enough for the tensors of the largest header
+DOCUMENT_BYTES = 100_000_000  # an index or a checkpoint's metadata
 CONFIG_BYTES = 20_000_000
 YAML_BYTES = 1_000_000
 NESTING = 64
 CONTAINERS = 4_000_000  # lists and objects in one document: each costs a hundred bytes in memory
-TENSORS = 1_000_000
+TENSORS = 1_000_000  # in one file
+TENSORS_IN_ALL = 4_000_000  # in a set of shards
 DIMENSIONS = 8
 SHARDS = 16_384
 LAYERS = 1_024

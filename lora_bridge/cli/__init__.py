@@ -1,17 +1,23 @@
 """The command: arguments and printing, nothing else."""
 
 import logging
+import os
 import sys
 
 from ..base.errors import LoraBridgeError
 from .commands import app
-from .process import end_process, prepare_process
+from .process import end_process, prepare_process, report_lost_output
 from .terminal import NoteHandler, show_findings
 
 
 def main() -> None:
     prepare_process()
-    end_process(run(sys.argv[1:]))
+    try:
+        status = run(sys.argv[1:])
+    except OSError as error:  # the library explains its own, so this one is of printing
+        report_lost_output(error)
+        os._exit(1)
+    end_process(status)
 
 
 def run(arguments: list[str]) -> int:

@@ -15,6 +15,7 @@ from ..base.errors import LoraBridgeError
 from ..base.lazy import torch
 from ..formats.detect import open_adapter
 from ..formats.targets import TARGETS
+from ..left_out import percent
 from ..operations.check import CONSUMERS, check
 from ..operations.convert import convert
 from ..operations.diff import diff
@@ -137,7 +138,10 @@ def convert_command(
     if as_json:
         show_json(done)
         return
-    how = ", ".join([*done.changes, *([f"largest relative error {done.error:.2g}"] if done.error else [])])
+    figures = [f"largest relative error {done.error:.2g}"] if done.error else []
+    if done.left_out:
+        figures.append(f"{percent(done.left_out)} of the update's norm left out")
+    how = ", ".join([*done.changes, *figures])
     seconds = time.monotonic() - started
     say(f"wrote {done.path} ({done.format}): {done.tensor_count:,} tensors, {size(done.nbytes)}, {seconds:.1f} s")
     say(f"kept: {done.kept}" + f" ({how})" * bool(how))

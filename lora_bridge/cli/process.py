@@ -5,6 +5,7 @@ import gc
 import os
 import signal
 import sys
+from contextlib import suppress
 from types import FrameType
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
@@ -16,6 +17,8 @@ def prepare_process() -> None:
     # Our own threads work on a block each, and torch's would only fight them for the cores.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
     signal.signal(signal.SIGTERM, _leave)
+    # Python has None for a stream that was closed, and `print` would then send notes to stdout.
+    sys.stdout, sys.stderr = (stream or open(os.devnull, "w") for stream in (sys.stdout, sys.stderr))  # noqa: SIM115
     for stream in (sys.stdout, sys.stderr):
         if reconfigure := getattr(stream, "reconfigure", None):
             reconfigure(errors="backslashreplace")
@@ -30,10 +33,19 @@ def end_process(status: int) -> None:
     """Every file is closed by now, and taking torch apart would cost half a second."""
     try:
         sys.stdout.flush()
-        sys.stderr.flush()
-    except OSError:  # a closed pipe or a full disk
+    except OSError as error:
+        report_lost_output(error)
         status = status or 1
+    with suppress(OSError):
+        sys.stderr.flush()
     os._exit(status)
+
+
+def report_lost_output(error: OSError) -> None:
+    """A reader that has closed its pipe wants no more, but a full disk is worth a line."""
+    if not isinstance(error, BrokenPipeError):
+        with suppress(OSError):
+            print(f"error: the output could not be printed: {error.strerror}", file=sys.stderr)
 
 
 def _leave(number: int, frame: FrameType | None) -> None:

@@ -4,17 +4,18 @@ import json
 import logging
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from typing import Any, TextIO
 
 from ..base.errors import Finding, LoraBridgeError, printable
-from ..storage.stream import Progress
+from ..storage.tasks import Progress
 
 
 class NoteHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        print(f"note: {record.getMessage()}", file=sys.stderr)
+        with suppress(OSError):  # a full log must not stop the work
+            print(f"note: {record.getMessage()}", file=sys.stderr)
 
 
 def say(*lines: str) -> None:

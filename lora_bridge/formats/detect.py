@@ -13,12 +13,13 @@ from ..base.errors import LoraBridgeError, explain_os_errors, listing
 from ..base.lazy import torch
 from ..storage.documents import read_config
 from ..storage.hub import locate
+from ..storage.raw import unchanged
 from ..storage.safetensors import SafetensorsFile
 from ..storage.tensors import MemoryTensors, read_pickled
 from . import marker
 from .base_model import as_dict, find_base
 from .bridge.read import read_bridge
-from .bridge.run import find_iteration, read_run
+from .bridge.run import RUN_CONFIG, find_iteration, read_run
 from .options import Hints, subset, validate
 from .peft.read import read_peft
 from .plan import CONFIG_FILE, WEIGHTS_FILE
@@ -68,23 +69,26 @@ def _open(source: object, config: Any, hints: Hints, one_of_several: bool) -> Ad
     folder = path if path.is_dir() else path.parent
     weights = _weights_file(path)
     if weights is None and (iteration := find_iteration(folder)):
-        run = read_run(iteration)
-        base = find_base(hints.get("model"), run.naming, folder)
-        adapter = read_bridge(Reading(base.spec, hints, one_of_several), iteration, run)
+        with unchanged(iteration / RUN_CONFIG, iteration / ".metadata"):
+            run = read_run(iteration)
+            base = find_base(hints.get("model"), run.naming, folder)
+            adapter = read_bridge(Reading(base.spec, hints, one_of_several), iteration, run)
     else:
         if weights is None and not any(map(is_shard, folder.iterdir())):
             raise _no_adapter(folder)
         if config is None and not (folder / CONFIG_FILE).exists():
             advice = "It holds the rank and alpha, which are never guessed. Copy it from the training run."
             raise LoraBridgeError(f"{folder} has no {CONFIG_FILE}", advice)
-        document = read_config(folder / CONFIG_FILE) if config is None else as_dict(config)
-        base = find_base(hints.get("model"), document, folder)
-        reading = Reading(base.spec, hints, one_of_several)
-        adapter = _read_file(reading, weights, document) if weights else read_shards(reading, folder, document)
+        with unchanged(folder / CONFIG_FILE):
+            document = read_config(folder / CONFIG_FILE) if config is None else as_dict(config)
+            base = find_base(hints.get("model"), document, folder)
+            reading = Reading(base.spec, hints, one_of_several)
+            adapter = _read_file(reading, weights, document) if weights else read_shards(reading, folder, document)
     return replace(
         adapter,
         path=folder,
-        weights=None if path == folder else path,
+        weights=weights,
+        named=path,
         model_path=base.folder,
         config={**adapter.config, **base.naming},
     )

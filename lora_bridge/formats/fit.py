@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from ..adapter import Adapter, Piece
+from ..algebra.distance import relative_error
 from ..algebra.layout import Layout
-from ..algebra.lora import Lora, all_finite, relative_error, truncate
+from ..algebra.lora import Lora, all_finite, truncate
 from ..algebra.regroup import Update, regroup
-from ..base import dtypes
+from ..base import dtypes, limits
 from ..base.errors import LoraBridgeError
 from ..base.lazy import torch
+from ..left_out import Omission
 from ..spec import Site
 from .options import Wishes
 
@@ -51,6 +53,11 @@ def slots_of(
                 like = touching or [some]
                 dtype = cast or dtypes.widest(piece.dtype for piece in like)
                 slots.append(Slot(site, leaf, layout, sum(piece.rank for piece in touching), like[0].scale, dtype))
+                if slots[-1].rank > limits.RANK and not wishes.get("rank"):
+                    raise LoraBridgeError(
+                        f"{slots[-1].name} needs rank {slots[-1].rank}, which is above the limit of {limits.RANK}",
+                        "Merge it, or pass --rank with --lossy.",
+                    )
     return slots
 
 
@@ -83,49 +90,91 @@ def one_rank(slots: Sequence[Slot], wishes: Wishes, multiple_of: int = 1) -> tup
 
 @dataclass
 class Ledger:
-    """What was done to the values, and the largest relative error that it caused in any one matrix."""
+    """What was done to the values, and the largest relative error that it caused in any one module."""
 
     changes: set[str] = field(default_factory=set)
     errors: list[float] = field(default_factory=list)
     lossy: bool = False
+
+    def add_source(self, adapter: Adapter, omission: Omission) -> None:
+        """Count what happened to the source on its way in, so that the summary is of all of it."""
+        self.changes |= adapter.changes
+        if adapter.left_out.updates or omission:
+            self.changes.add("modules left out")
+        if omission:
+            self.errors.append(1.0)
+            self.lossy = True
 
     @property
     def kept(self) -> str:
         return "lossy" if self.lossy else "same update" if self.changes else "bit-exact"
 
 
-def fit(updates: Sequence[Update], slot: Slot, ledger: Ledger, device: torch.device) -> Lora:
-    """The slot's factors, for every expert that the updates have."""
-    touching = [update for update in updates if update.layout.shares(slot.layout)]
-    dtype = dtypes.to_torch(slot.dtype)
-    if not touching:
-        ledger.changes.add("filled with zeros")
-        shapes = (1, slot.rank, slot.site.inputs), (1, slot.layout.rows, slot.rank)
-        a, b = (torch.zeros(shape, dtype=dtype, device=device) for shape in shapes)
-        return Lora(a, b, slot.scale)
-    exact = regroup(touching, slot.layout, slot.rank, slot.scale)
+def fit(updates: Sequence[Update], slots: Sequence[Slot], ledger: Ledger, device: torch.device) -> Iterator[Lora]:
+    """The factors of some slots of one site, for every expert that the updates have."""
+    changes = [_changes(updates, slot) for slot in slots]
+    ledger.changes.update(*changes)
+    fitted = (_fit(updates, slot, device) for slot in slots)
+    narrowed = [_narrows(updates, slot) for slot in slots]
+    asked = any(narrowed) or any("truncated" in own for own in changes)
+    if not (asked or any("rescaled" in own for own in changes)):
+        return fitted
+    results = [Update(slot.layout, lora) for slot, lora in zip(slots, fitted, strict=True)]
+    _measure(updates, slots, results, ledger, asked)
+    return (result.lora for result in results)
+
+
+def _touching(updates: Sequence[Update], slot: Slot) -> list[Update]:
+    return [update for update in updates if update.layout.shares(slot.layout)]
+
+
+def _changes(updates: Sequence[Update], slot: Slot) -> set[str]:
+    touching = _touching(updates, slot)
     covered = {part for update in touching for part in update.layout.parts}
+    rank = sum(update.lora.rank for update in touching)
     done = {
         "fused": len(touching) > 1,
         "filled with zeros": not covered.issuperset(slot.layout.parts),
-        "padded": sum(update.lora.rank for update in touching) < slot.rank,
+        "padded": 0 < rank < slot.rank,
         "rescaled": any(update.lora.scale != slot.scale for update in touching),
-        "cast": any(update.lora.a.dtype != dtype for update in touching),
-        "truncated": exact.rank > slot.rank,
+        "cast": any(dtypes.name_of(update.lora.a.dtype) != slot.dtype for update in touching),
+        "truncated": rank > slot.rank,
     }
-    ledger.changes.update(change for change, happened in done.items() if happened)
-    result = (truncate(exact, slot.rank) if done["truncated"] else exact).to(dtype)
-    narrowed = any(dtypes.widest([dtypes.name_of(u.lora.a.dtype), slot.dtype]) != slot.dtype for u in touching)
-    if done["rescaled"] or narrowed or done["truncated"]:
-        if not (all_finite(result.a) and all_finite(result.b)):
+    return {change for change, happened in done.items() if happened}
+
+
+def _narrows(updates: Sequence[Update], slot: Slot) -> bool:
+    held = (dtypes.name_of(update.lora.a.dtype) for update in _touching(updates, slot))
+    return dtypes.widest([*held, slot.dtype]) != slot.dtype
+
+
+def _fit(updates: Sequence[Update], slot: Slot, device: torch.device) -> Lora:
+    dtype = dtypes.to_torch(slot.dtype)
+    if not _touching(updates, slot):
+        shapes = (1, slot.rank, slot.site.inputs), (1, slot.layout.rows, slot.rank)
+        a, b = (torch.zeros(shape, dtype=dtype, device=device) for shape in shapes)
+        return Lora(a, b, slot.scale)
+    exact = regroup(updates, slot.layout, slot.rank, slot.scale)
+    return (truncate(exact, slot.rank) if exact.rank > slot.rank else exact).to(dtype)
+
+
+def _measure(
+    updates: Sequence[Update], slots: Sequence[Slot], results: Sequence[Update], ledger: Ledger, asked: bool
+) -> None:
+    """Module by module, as `diff` would: in a fused matrix, a large module would hide a small one's error."""
+    for slot, result in zip(slots, results, strict=True):
+        if not (all_finite(result.lora.a) and all_finite(result.lora.b)):
             raise LoraBridgeError(f"{slot.name} overflows {slot.dtype}", "Pass --dtype float32, or a larger --alpha.")
-        error = float(relative_error(result, exact).max())
-        ledger.errors.append(error)
-        asked = done["truncated"] or narrowed
-        ledger.lossy |= asked and error > 0
-        if not asked and error > 2 * dtypes.EPSILON[slot.dtype] + 1e-6:
+    site, written = slots[0].site, {part for slot in slots for part in slot.layout.parts}
+    tolerance = dtypes.tolerance(slot.dtype for slot in slots)
+    for leaf, rows in site.separate.items():
+        if written.isdisjoint(rows.parts):
+            continue
+        error = float(relative_error(updates, results, rows.only(written)).max())
+        if not asked and error > 2 * tolerance:
             raise LoraBridgeError(
-                f"rescaling {slot.name} underflows {slot.dtype}: the error would be {error:.1%}",
+                f"rescaling {site.name(leaf)} underflows {slots[0].dtype}: the error would be {error:.1%}",
                 "Pass --dtype float32, or a smaller --alpha.",
             )
-    return result
+        ledger.errors.append(error)
+        ledger.lossy |= error > (0 if asked else tolerance)

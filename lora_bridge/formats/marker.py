@@ -10,7 +10,7 @@ from ..base.errors import LoraBridgeError
 from ..storage.documents import parse_json
 
 KEY = "lora_bridge"
-VERSION = 1
+VERSION = 1  # the one that is written. Every earlier one is read too
 
 
 def make(format: str, **layout: str) -> dict[str, Any]:
@@ -29,8 +29,11 @@ def read(holder: Mapping[str, Any], origin: object) -> dict[str, Any]:
         return {}
     if isinstance(marker, str):
         marker = parse_json(marker.encode(errors="replace"), f"the marker in {origin}")
-    if not isinstance(marker, dict) or marker.get("version") != VERSION:
+    version = marker.get("version") if isinstance(marker, dict) else None
+    if type(version) is not int or version < 1:
+        raise LoraBridgeError(f"{origin} has the marker {marker!r}, which gives no version", "Copy or save it again.")
+    if version > VERSION:
         raise LoraBridgeError(
-            f"{origin} has the marker {marker!r}, and this release reads version {VERSION}", "Upgrade lora-bridge."
+            f"{origin} has format version {version}, and this release reads up to {VERSION}", "Upgrade lora-bridge."
         )
-    return marker
+    return dict(marker)

@@ -96,7 +96,7 @@ class Exclusions:
         self._tests: dict[str, Callable[[str], object]] = {
             pattern: re.compile(translate(f"*.{pattern}.*")).match for pattern in patterns
         }
-        self._matched: dict[str, str] = {}
+        self.matched: dict[str, str] = {}
 
     def __bool__(self) -> bool:
         return bool(self._tests)
@@ -104,13 +104,13 @@ class Exclusions:
     def __call__(self, name: str) -> bool:
         hits = [pattern for pattern, test in self._tests.items() if test(f".{name}.")]
         for pattern in hits:
-            self._matched.setdefault(pattern, name)
+            self.matched.setdefault(pattern, name)
         return bool(hits)
 
     def notes(self) -> list[str]:
         return [
-            f"--exclude {pattern} left out {self._matched[pattern]} and its like"
-            if pattern in self._matched
+            f"--exclude {pattern} left out {self.matched[pattern]} and its like"
+            if pattern in self.matched
             else f"--exclude {pattern} matches nothing"
             for pattern in self._tests
         ]

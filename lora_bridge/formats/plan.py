@@ -6,16 +6,18 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
-from pathlib import Path
 from typing import Any
 
 from ..adapter import Adapter, load_updates
 from ..algebra.lora import Lora
+from ..base import limits
 from ..base.errors import LoraBridgeError
 from ..base.lazy import torch
 from ..storage.documents import to_json
 from ..storage.raw import contiguous
-from ..storage.stream import Block, Progress, Stack, write_safetensors
+from ..storage.staging import Stage
+from ..storage.stream import Block, Stack, write_safetensors
+from ..storage.tasks import Progress
 from . import marker
 from .fit import Ledger, Slot, fit
 
@@ -49,13 +51,13 @@ class Plan:
             blocks.append(Block(stacks, partial(self._compute, slots, ledger)))
         return [*blocks, *self.copies]
 
-    def save(self, folder: Path, ledger: Ledger, progress: Progress | None) -> None:
-        write_safetensors(
-            folder, dict.fromkeys(self.files, marker.as_metadata(self.marker)), self.blocks(ledger), progress
-        )
-        (folder / CONFIG_FILE).write_bytes(to_json(self.config))
+    def save(self, stage: Stage, ledger: Ledger, progress: Progress | None) -> None:
+        blocks, config = self.blocks(ledger), to_json(self.config)
+        _require_readable(blocks, config)
+        write_safetensors(stage, dict.fromkeys(self.files, marker.as_metadata(self.marker)), blocks, progress)
+        stage.create(CONFIG_FILE, config)
         for name, data in self.documents():
-            (folder / name).write_bytes(data)
+            stage.create(name, data)
 
     def state_dict(self, ledger: Ledger, views: bool) -> dict[str, torch.Tensor]:
         """Without `views`, tensors are contiguous and share no memory with the source: a server may scale them."""
@@ -76,7 +78,20 @@ class Plan:
         site = slots[0].site
         updates = load_updates(site, self.adapter.blocks.get(site, ()))
         device = updates[0].lora.a.device if updates else self.adapter.device or torch.device("cpu")
-        for slot in slots:
-            lora = fit(updates, slot, ledger, device).expand(site.batch)
+        for slot, lora in zip(slots, fit(updates, slots, ledger, device), strict=True):
             for output in self.outputs[slot]:
-                yield output.take(lora)
+                yield output.take(lora.expand(site.batch))
+
+
+def _require_readable(blocks: Sequence[Block], config: bytes) -> None:
+    """What is past our own limits on input is not written."""
+    tensors = sum(len(stack.names) for block in blocks for stack in block.stacks)
+    if tensors > limits.TENSORS_IN_ALL:
+        raise LoraBridgeError(
+            f"{tensors:,} tensors are more than the limit of {limits.TENSORS_IN_ALL:,}", "Choose a smaller --etp."
+        )
+    if len(config) > limits.CONFIG_BYTES:
+        raise LoraBridgeError(
+            f"its config would be larger than the limit of {limits.CONFIG_BYTES:,} bytes",
+            "Pass --rank and --alpha, so that it need not list each module's own.",
+        )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -31,6 +31,7 @@ class Verdict:
     outcomes: set[Outcome] = field(default_factory=set)
     notes: list[str] = field(default_factory=list)
     excludes: set[str] = field(default_factory=set)  # what even a conversion must leave out
+    mendable: bool = True  # False if the cause lies outside the adapter, so that no conversion helps
 
     def add(self, outcome: Outcome, subject: str, reason: str) -> None:
         self.outcomes.add(outcome)
@@ -49,14 +50,27 @@ class Verdict:
             self.add("refused", "this folder", "it reads one adapter_model file")
         return several
 
-    def add_config_problems(self, adapter: Adapter) -> None:
+    def add_if_alpha_differs(self, adapter: Adapter) -> None:
+        """For a consumer that takes the config's alpha, when the user has stated another."""
+        if adapter.stated_alpha not in (None, adapter.config.get("lora_alpha")):
+            self.add("misread", "the scale", f"the config's alpha is not the {adapter.stated_alpha:g} that was stated")
+
+    def add_if_not_utf8(self, adapter: Adapter) -> None:
         """We forgive more in a config than consumers do."""
-        if adapter.evidence.get("alpha", ("", ""))[1].endswith("--source-alpha"):
-            self.add("misread", "the scale", "the config's alpha is not the one that --source-alpha states")
         if adapter.path and (adapter.path / CONFIG_FILE).is_file():
             start = read_bounded(adapter.path / CONFIG_FILE, limits.CONFIG_BYTES)[:4]
             if json.detect_encoding(start) != "utf-8":
                 self.add("refused", CONFIG_FILE, "it reads only UTF-8, with no byte order mark")
+
+    def add_if_another_file(self, adapter: Adapter, names: Sequence[str]) -> None:
+        """For a consumer that is given the folder, and reads the first of these `names` in it."""
+        if adapter.weights is None or adapter.path is None:
+            return
+        taken = next((name for name in names if (adapter.path / name).exists()), None)
+        if taken is None:
+            self.add("refused", adapter.weights.name, f"it looks for {' or '.join(names)}")
+        elif taken != adapter.weights.name:
+            self.add("misread", "this folder", f"it reads {taken}, and not {adapter.weights.name}")
 
     @property
     def outcome(self) -> Outcome:

@@ -26,6 +26,8 @@ class Writes:
     unfilled: list[str] = field(default_factory=list)
     covered: set[tuple[str, str, int, int]] = field(default_factory=set)  # Megatron's site, part, run of experts
     ledger: Ledger = field(default_factory=Ledger)
+    # Of a fold. By module, expert and slice, the squared norms of the update, of what it became, and of the gap.
+    squares: dict[tuple[str, int, int], tuple[float, float, float]] = field(default_factory=dict)
 
     def cover(self, site: Site, parts: Sequence[str], experts: range) -> None:
         self.covered.update((f"{site.path} {site.megatron}", part, experts.start, experts.stop) for part in parts)
@@ -46,11 +48,16 @@ def plan_fill(adapter: Adapter, ports: Sequence[Port]) -> Writes:
             if touching := [update for update in updates if update.layout.shares(port.layout)]:
                 _fill(writes, port, touching, experts)
             else:  # its A stays, so that it can still be trained
-                writes.unfilled.append(
-                    f"{' + '.join(site.name(n) for n, rows in site.separate.items() if rows.shares(port.layout))}"
-                )
+                # Where the adapter has other experts of this module, only these are missing.
+                elsewhere = any(piece.absent_experts for piece in adapter.blocks.get(site, ()))
+                experts_of = [f" of expert {expert}" for expert in port.experts] if elsewhere else [""]
+                writes.unfilled += [_modules_of(port) + suffix for suffix in experts_of]
                 writes.steps.append(port.b.values.zero_)
     return writes
+
+
+def _modules_of(port: Port) -> str:
+    return " + ".join(port.site.name(leaf) for leaf, rows in port.site.separate.items() if rows.shares(port.layout))
 
 
 def _fill(writes: Writes, port: Port, updates: Sequence[Update], loaded: range) -> None:
@@ -71,9 +78,13 @@ def _fill(writes: Writes, port: Port, updates: Sequence[Update], loaded: range) 
         updates, own = [Update(update.layout, update.lora.of(own)) for update in updates], range(len(own))
     dtype = dtypes.name_of(port.b.values.dtype)
     slot = Slot(port.site, port.name, port.layout, port.rank, port.scale * (port.odd_ways or 1), dtype)
-    lora = fit(updates, slot, writes.ledger, port.a.values.device)
+    (lora,) = fit(updates, [slot], writes.ledger, port.a.values.device)
     b = torch.nn.functional.pad(lora.b, (0, 0, 0, port.rows - port.layout.rows))
-    used = port.a.cut.of((torch.arange(port.rank) < needed)[:, None].expand(-1, port.site.inputs))
+    used = (lora.a.any(2) | lora.b.any(1)).expand(max(lora.experts, own.stop), -1)  # by expert and rank column
+    absent = [expert for expert, index in zip(port.experts, own, strict=True) if not used[index].any()]
+    writes.unfilled += [f"{_modules_of(port)} of expert {expert}" for expert in absent]
+    used = used.any(0, keepdim=True) if port.a.shared or port.b.shared else used[own.start : own.stop]
+    used = port.a.cut.of(used[:, :, None].expand(-1, -1, port.site.inputs))
     writes.steps.append(partial(_write, port.a.values, _slice(port, port.a, lora.a, own), used))
     writes.steps.append(partial(port.b.values.copy_, _slice(port, port.b, b, own)))
     writes.filled.append(port.name)
@@ -90,5 +101,5 @@ def _slice(port: Port, factor: Factor, whole: torch.Tensor, own: range) -> torch
 
 
 def _write(a: torch.Tensor, values: torch.Tensor, used: torch.Tensor) -> None:
-    """Spare rank keeps the model's own A. With zeros in both factors it could never learn."""
+    """Spare rank and absent experts keep the model's own A. With zeros in both factors it could never learn."""
     a.copy_(torch.where(used.to(a.device), values.to(a.device), a))

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from functools import partial
 
 from ..adapter import Adapter
+from ..algebra.layout import Layout
+from ..algebra.lora import all_finite
 from ..base.errors import LoraBridgeError
 from ..base.lazy import torch
 from ..delta import SiteUpdates, add_once, bands
@@ -30,6 +32,8 @@ def plan_fold(adapter: Adapter, model: LocalModel) -> Writes:
                 if site.role in EMBEDDINGS:  # the vocabulary may be padded
                     whole = (max(whole[0], len(weight) * position[1]), whole[1])
                 cut = find_cut(place.name, weight, whole, position)
+                squares = _try_out(place.name, weight, updates, site, expert, cut)
+                writes.squares |= {(site.name(leaf), expert, cut.index): own for leaf, own in squares.items()}
                 writes.steps.append(partial(_add, weight, updates, site, expert, cut))
             writes.cover(site, site.fused.parts, place.experts)
             writes.filled.append(place.name)
@@ -46,13 +50,48 @@ def _weights(place: Place) -> Iterator[tuple[int, torch.Tensor]]:
         yield expert, weight.data
 
 
+def _try_out(
+    name: str, weight: torch.Tensor, updates: SiteUpdates, site: Site, expert: int, cut: Cut
+) -> dict[str, tuple[float, float, float]]:
+    """Compute the sum without writing it, so that an overflow is refused while every weight is as it was."""
+    by_row = weight.new_zeros((len(weight), 3), dtype=torch.float64)
+    for rows, update in _tiles(weight, updates, site, expert, cut):
+        after = add_once(weight[rows], update)
+        if not all_finite(after):
+            raise LoraBridgeError(f"{name} is not finite after the fold", "The model has NaN, or the sum overflows.")
+        wide = torch.promote_types(weight.dtype, torch.float32)
+        became = after.to(wide) - weight[rows].to(wide)
+        by_row[rows] = torch.stack([x.norm(dim=1) for x in (update.to(wide), became, became - update)], 1).double() ** 2
+    if len(site.separate) == 1:
+        return {leaf: tuple(by_row.sum(0).tolist()) for leaf in site.separate}
+    layout, whole = _rows(site, cut), by_row.new_zeros((1, site.fused.rows, 3))
+    whole.chunk(cut.count, 1)[cut.index].copy_(by_row)
+    by_part = {part: layout.view(whole, part).sum((0, 1, 2)) for part in layout.parts}
+    return {
+        leaf: tuple(torch.stack([by_part[part] for part in rows.parts]).sum(0).tolist())
+        for leaf, rows in site.separate.items()
+    }
+
+
 def _add(weight: torch.Tensor, updates: SiteUpdates, site: Site, expert: int, cut: Cut) -> None:
-    delta = updates.delta(expert, site.megatron_rows(cut.count if cut.axis == -2 else 1))
+    for rows, update in _tiles(weight, updates, site, expert, cut):
+        weight[rows] = add_once(weight[rows], update)
+
+
+def _rows(site: Site, cut: Cut) -> Layout:
+    return site.megatron_rows(cut.count if cut.axis == -2 else 1)
+
+
+def _tiles(
+    weight: torch.Tensor, updates: SiteUpdates, site: Site, expert: int, cut: Cut
+) -> Iterator[tuple[slice, torch.Tensor]]:
+    """Bands of this rank's rows, each with its update."""
+    delta = updates.delta(expert, _rows(site, cut))
+    if delta is None:
+        return
     top, left = (cut.index * len(weight), 0) if cut.axis == -2 else (0, cut.index * weight.shape[1])
     transposed = site.role == "embedding"
     real = min(len(weight), (site.inputs if transposed else site.fused.rows) - top)
     for rows in bands(real, weight.shape[1], device_type=weight.device.type):
-        if delta:
-            columns = slice(left, left + weight.shape[1])
-            update = delta.tile(slice(top + rows.start, top + rows.stop), columns, transposed, weight.device)
-            weight[rows.start : rows.stop] = add_once(weight[rows.start : rows.stop], update)
+        whole_rows, columns = slice(top + rows.start, top + rows.stop), slice(left, left + weight.shape[1])
+        yield slice(rows.start, rows.stop), delta.tile(whole_rows, columns, transposed, weight.device)

@@ -8,20 +8,20 @@ from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from ..adapter import Adapter, Piece, in_model_order
+from ..adapter import Adapter, LeftOut, Piece, in_model_order
 from ..algebra.layout import Layout
 from ..algebra.lora import Lora
 from ..base import dtypes
-from ..base.errors import LoraBridgeError, listing
+from ..base.errors import LoraBridgeError, listing, warn
 from ..base.lazy import torch
 from ..base.ranks import distributed, together
 from ..formats.base_model import Base, find_base
-from ..formats.bridge.modules import as_trained
+from ..formats.bridge.modules import EXPERT_BIAS_NOTE, as_trained
 from ..formats.options import Exclusions, validate
 from ..formats.reading import finite
 from ..spec import ModelSpec, Site
 from ..storage.raw import bytes_of, empty
-from .model import Cut, LocalModel, chunks_of
+from .model import Cut, LocalModel, Stage, chunks_of
 from .ports import find_ports
 
 _NOTHING_SENT = "Nothing was gathered."
@@ -52,6 +52,16 @@ class _Slice:
     dtype: str
 
 
+@dataclass(frozen=True)
+class _Share:
+    """What one rank holds."""
+
+    slices: dict[_Slice, tuple[str, int]]  # with each one's name and checksum
+    stage: Stage
+    has_expert_bias: bool
+    excluded: dict[str, str]  # for each pattern that matched, one name
+
+
 def from_megatron(
     model: Any,
     *,
@@ -71,18 +81,20 @@ def from_megatron(
     own: dict[_Slice, torch.Tensor] = {}
     bases: list[Base] = []
 
-    def describe() -> dict[_Slice, tuple[str, int]]:
+    def describe() -> _Share:
         validate({"expert_fc2": expert_fc2}, ["expert_fc2"])
         if dst not in ranks:
             raise LoraBridgeError(f"dst is {dst}, which is no rank of the group")
         bases.append(_find_base(model, base))
-        described = {}
-        for piece, name, values in _slices(LocalModel(model, bases[0].spec), expert_fc2, Exclusions(exclude)):
-            own[piece], described[piece] = values, (name, zlib.crc32(bytes_of(finite(values, [name]))))
-        return described
+        local, excluded, slices = LocalModel(model, bases[0].spec), Exclusions(exclude), {}
+        for piece, name, values in _slices(local, expert_fc2, excluded):
+            own[piece], slices[piece] = values, (name, zlib.crc32(bytes_of(finite(values, [name]))))
+        return _Share(slices, local.stage(), local.has_expert_bias(), excluded.matched)
 
     with torch.no_grad():
-        owners = _owners(dict(zip(ranks, together(describe, _NOTHING_SENT, group), strict=True)), dst)
+        shares = together(describe, _NOTHING_SENT, group)
+        _require_whole_pipeline(bases[0].spec, [share.stage for share in shares])
+        owners = _owners({rank: share.slices for rank, share in zip(ranks, shares, strict=True)}, dst)
         spec, _, naming = bases[0]
         wholes: dict[_Module, list[torch.Tensor]] = {}
         together(lambda: wholes.update(_allocate(spec, list(owners))) if me == dst else None, _NOTHING_SENT, group)
@@ -102,7 +114,30 @@ def from_megatron(
     blocks: dict[Site, list[Piece]] = {}
     for module, (a, b) in wholes.items():
         blocks.setdefault(spec.sites[module.site], []).append(_piece(spec.sites[module.site], module, a, b))
-    return Adapter("live", spec, in_model_order(spec, blocks), naming)
+    excluded = Exclusions(exclude)
+    excluded.matched = {pattern: name for share in shares for pattern, name in share.excluded.items()}
+    notes = excluded.notes()
+    if any(share.has_expert_bias for share in shares):
+        notes.append(f"the model {EXPERT_BIAS_NOTE}")
+    warn(notes)
+    left_out = LeftOut(unmeasured=bool(excluded.matched))  # those modules stayed on their ranks
+    return Adapter("live", spec, in_model_order(spec, blocks), naming, notes=notes, left_out=left_out)
+
+
+def _require_whole_pipeline(spec: ModelSpec, stages: Sequence[Stage]) -> None:
+    held = frozenset[int]().union(*(stage.layers for stage in stages))
+    if not held:  # bare LoRA modules, with no decoder around them
+        return
+    missing = [f"layer {layer}" for layer in range(spec.layers) if layer not in held]
+    if not any(stage.first for stage in stages):
+        missing.append("the embedding")
+    if not any(stage.last for stage in stages):
+        missing.append("the head")
+    if missing:
+        raise LoraBridgeError(
+            f"this is only part of the model: no rank has {listing(missing)}",
+            "Pass the list of all pipeline chunks, on every rank, with a group that spans all stages.",
+        )
 
 
 def _find_base(model: Any, base: Any) -> Base:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,6 +15,8 @@ from ..compact import compact_site
 from ..formats.detect import Source, open_adapter
 from ..formats.fit import Ledger
 from ..formats.options import validate
+from ..left_out import Omission, measure_omission
+from ..weights.merger import Loss, rounding_notes
 from .fill import Writes, plan_fill
 from .fold import plan_fold
 from .gather import remember_base
@@ -27,9 +30,11 @@ _UNTOUCHED = "The model is untouched on every rank."
 class Loading:
     """What `load_into_megatron` did, over all ranks."""
 
-    kept: str  # "bit-exact", "same update", "lossy" (the model's dtype is narrower) or "folded"
-    error: float  # the largest relative error of any one matrix's update
-    unfilled: tuple[str, ...]  # LoRA modules that the adapter has nothing for. Their B is now zero
+    kept: str  # "bit-exact", "same update", "lossy" (a narrower dtype, or exclusions) or "folded"
+    error: float  # the largest relative error of any one module's update
+    unfilled: tuple[str, ...]  # LoRA modules and experts that the adapter has nothing for. Their B is now zero
+    lost: float = 0.0  # by a fold: the norm of the rounding error over the norm of the update
+    notes: tuple[str, ...] = ()
 
 
 def load_into_megatron(
@@ -47,6 +52,7 @@ def load_into_megatron(
     update is added to the base weights of a model that has no LoRA modules.
     """
     planned: list[tuple[Adapter, Writes]] = []
+    is_first = not distributed() or torch.distributed.get_rank(group) == 0
 
     def plan() -> Writes:
         validate({"expert_fc2": expert_fc2}, ["expert_fc2"])
@@ -68,6 +74,7 @@ def load_into_megatron(
     with torch.no_grad():
         everyone = together(plan, _UNTOUCHED, group)
         together(lambda: _check_coverage(planned[0][0], everyone, fold), _UNTOUCHED, group)
+        omission = together(lambda: measure_omission(planned[0][0]) if is_first else Omission(), _UNTOUCHED, group)[0]
         together(write, "The model is partly written: load it again.", group)
     remember_base(model, planned[0][0])
     ledgers = [writes.ledger for writes in everyone]
@@ -76,10 +83,26 @@ def load_into_megatron(
         [e for one in ledgers for e in one.errors],
         any(one.lossy for one in ledgers),
     )
+    total.add_source(planned[0][0], omission)
+    errors, lost = _rounding(everyone)
     unfilled = tuple(dict.fromkeys(name for writes in everyone for name in writes.unfilled))
-    if unfilled and (not distributed() or torch.distributed.get_rank(group) == 0):
-        warn([f"the adapter has nothing for {len(unfilled)} LoRA modules: {listing(unfilled, 4)}"])
-    return Loading("folded" if fold else total.kept, max(total.errors, default=0.0), unfilled)
+    notes = [*omission.notes, *rounding_notes(lost)]
+    if unfilled:
+        notes.append(f"the adapter has nothing for {len(unfilled)} LoRA modules: {listing(unfilled, 4)}")
+    warn(notes if is_first else ())
+    error = max([*total.errors, *errors], default=0.0)
+    return Loading("folded" if fold else total.kept, error, unfilled, lost, (*planned[0][0].notes, *notes))
+
+
+def _rounding(everyone: Sequence[Writes]) -> tuple[list[float], float]:
+    """The relative error that a fold caused in each module and expert, and in the whole update."""
+    slices = {key: squares for writes in everyone for key, squares in writes.squares.items()}  # replicas count once
+    by_matrix: dict[tuple[str, int], list[tuple[float, float, float]]] = {}
+    for (module, expert, _), squares in slices.items():
+        by_matrix.setdefault((module, expert), []).append(squares)
+    sums = [[math.fsum(column) for column in zip(*own, strict=True)] for own in by_matrix.values()]
+    errors = [math.sqrt(gap / max(update, became)) for update, became, gap in sums if gap]
+    return errors, Loss([(update, gap) for update, _, gap in sums]).lost
 
 
 def _check_coverage(adapter: Adapter, everyone: Sequence[Writes], fold: bool) -> None:

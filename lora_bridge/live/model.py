@@ -14,6 +14,7 @@ from ..formats.bridge.modules import refuse_interleaved, sites_by_module
 from ..spec import ModelSpec, Site
 
 _NAME = re.compile(r"(?:module\.)*(?:language_model\.)?(?:(decoder\.layers\.\d+)\.)?(.+)")
+_LAYER = re.compile(r"(?:module\.)*(?:language_model\.)?decoder\.layers\.\d+")
 _LOCAL_EXPERT = re.compile(r"local_experts\.(\d+)\.")
 
 
@@ -27,6 +28,19 @@ class Place:
     experts: range  # global numbers
 
 
+@dataclass(frozen=True)
+class Stage:
+    """The part of a pipeline that some chunks hold."""
+
+    layers: frozenset[int]  # global numbers
+    first: bool  # it has the embedding
+    last: bool  # it has the head
+
+
+def _is_language_model(module: Any) -> bool:
+    return all(hasattr(module, name) for name in ("decoder", "config", "pre_process", "post_process", "vocab_size"))
+
+
 def chunks_of(model: Any) -> list[Any]:
     chunks = list(model) if isinstance(model, Sequence | torch.nn.ModuleList) else [model]
     if not chunks or not all(isinstance(chunk, torch.nn.Module) for chunk in chunks):
@@ -38,10 +52,7 @@ class LocalModel:
     def __init__(self, model: Any, spec: ModelSpec) -> None:
         self.chunks, self.spec = chunks_of(model), spec
         self.modules = [(chunk, name, module) for chunk in self.chunks for name, module in chunk.named_modules()]
-        decoders = (module for _, _, module in self.modules if hasattr(module, "decoder") and hasattr(module, "config"))
-        self.root: Any = next(
-            (module for module in decoders if hasattr(module, "post_process") and hasattr(module, "vocab_size")), None
-        )
+        self.root: Any = next((module for _, _, module in self.modules if _is_language_model(module)), None)
         self.config: Any = getattr(self.root, "config", None)
         refuse_interleaved(lambda name: getattr(self.config, name, None))
         for field, expected in (
@@ -68,6 +79,17 @@ class LocalModel:
                 experts = range(local[0], local[-1] + 1)
                 experts = experts[int(one[1]) :][:1] if one else experts
             yield Place(name, module, site, experts)
+
+    def stage(self) -> Stage:
+        """Which part of the pipeline this rank was given."""
+        named = (module for _, name, module in self.modules if _LAYER.fullmatch(name))
+        layers = frozenset(module.layer_number - 1 for module in named if hasattr(module, "layer_number"))
+        roots = [module for _, _, module in self.modules if _is_language_model(module)]
+        return Stage(layers, any(root.pre_process for root in roots), any(root.post_process for root in roots))
+
+    def has_expert_bias(self) -> bool:
+        """Whether a router balances its load by a bias, which training moves outside the optimizer."""
+        return any(getattr(module, "expert_bias", None) is not None for _, _, module in self.modules)
 
     def position(self, site: Site) -> tuple[int, int]:
         """This rank's number in the group that cuts the site's matrix, and that group's size."""

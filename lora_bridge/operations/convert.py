@@ -18,8 +18,9 @@ from ..formats.fit import Ledger
 from ..formats.options import Hints, Options, Wishes, flag, subset, validate
 from ..formats.plan import Plan
 from ..formats.targets import COMMON_WISHES, TARGETS
-from ..storage.staging import staged
-from ..storage.stream import Progress
+from ..left_out import measure_omission
+from ..storage.staging import Stage, staged
+from ..storage.tasks import Progress
 
 
 @dataclass(frozen=True)
@@ -30,13 +31,14 @@ class Conversion:
     path: Path | None
     kept: str  # "bit-exact", "same update" or "lossy"
     changes: tuple[str, ...]  # such as "padded", "fused" and "rescaled"
-    error: float  # the largest relative error of any one matrix's update
+    error: float  # the largest relative error of any one module's update, as `diff` would find it
     tensor_count: int
     nbytes: int
     notes: tuple[str, ...]
     next_step: str | None  # the serve command, or the trainer's settings
     config: dict[str, Any]
     tensors: dict[str, torch.Tensor] = field(default_factory=dict, repr=False)  # only with no destination
+    left_out: float = 0.0  # the share of the update's norm that `exclude` left out, from 0 to 1
 
 
 @explain_os_errors
@@ -55,13 +57,15 @@ def convert(
     adapter = open_adapter(source, **subset(options, Hints.__annotations__))
     if destination is None:
         return _in_memory(adapter, to, wishes, views=False)
-    path = Path(destination).expanduser()
+    path = Path(os.path.expanduser(destination))
     with staged(path, force, filter(None, [adapter.path]), filter(None, [adapter.model_path])) as stage:
         try:
             plan, ledger = _save(compact(adapter, trust_sample=True), to, wishes, stage, progress)
         except SampleMisled:
             plan, ledger = _save(compact(adapter), to, wishes, stage, progress)
-    return _report(adapter, plan, ledger, to, path, plan.config, {})
+        done = _report(adapter, plan, ledger, to, path, plan.config, {})  # it may read the source, and so fail
+    warn(done.notes[len(adapter.notes) :])
+    return done
 
 
 def peft_to_megatron(
@@ -97,9 +101,8 @@ def _wishes(to: str, options: Mapping[str, Any]) -> Wishes:
     return wishes
 
 
-def _save(adapter: Adapter, to: str, wishes: Wishes, stage: Path, progress: Progress | None) -> tuple[Plan, Ledger]:
-    for leftover in sorted(stage.rglob("*"), reverse=True):  # of an attempt that a sample misled
-        (leftover.rmdir if leftover.is_dir() else leftover.unlink)()
+def _save(adapter: Adapter, to: str, wishes: Wishes, stage: Stage, progress: Progress | None) -> tuple[Plan, Ledger]:
+    stage.clear()  # of an attempt that a sample misled
     plan, ledger = TARGETS[to].plan(adapter, wishes), Ledger()
     plan.save(stage, ledger, progress)
     return plan, ledger
@@ -110,7 +113,9 @@ def _in_memory(adapter: Adapter, to: str, wishes: Wishes, views: bool) -> Conver
     tensors = plan.state_dict(ledger, views)
     # There is no header to carry the marker. PEFT's config takes no unknown field, and its stamp says the same.
     config = plan.config if to == "peft" else plan.config | {marker.KEY: plan.marker}
-    return _report(adapter, plan, ledger, to, None, config, tensors)
+    done = _report(adapter, plan, ledger, to, None, config, tensors)
+    warn(done.notes[len(adapter.notes) :])
+    return done
 
 
 def _report(
@@ -124,8 +129,10 @@ def _report(
 ) -> Conversion:
     notes = [*plan.adapter.notes, *plan.notes]
     if ledger.lossy:
-        notes.append(f"this is lossy, as asked: the largest relative error of a matrix is {max(ledger.errors):.2g}")
-    warn(notes[len(source.notes) :])
+        notes.append(f"this is lossy: the largest relative error of a module that was kept is {max(ledger.errors):.2g}")
+    omission = measure_omission(source)
+    ledger.add_source(plan.adapter, omission)
+    notes += omission.notes
     stacks = [stack for block in plan.blocks(ledger) for stack in block.stacks]
     return Conversion(
         format=to,
@@ -139,4 +146,5 @@ def _report(
         next_step=plan.next_step(os.path.abspath(path)) if plan.next_step and path else None,
         config=config,
         tensors=tensors,
+        left_out=omission.share,
     )

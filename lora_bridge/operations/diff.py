@@ -7,16 +7,14 @@ from dataclasses import dataclass
 from typing import Unpack
 
 from ..adapter import load_updates, refuse_extras
-from ..algebra.lora import relative_error
-from ..algebra.regroup import Update, regroup
+from ..algebra.distance import relative_error
+from ..algebra.regroup import Update
 from ..base import dtypes
 from ..base.errors import LoraBridgeError, explain_os_errors
 from ..formats.detect import Source, open_several
 from ..formats.options import Hints
 from ..spec import Site
-from ..storage.stream import Progress
-
-_FLOOR = 1e-6  # of what norms through float64 Gram matrices can tell apart, with a margin
+from ..storage.tasks import Progress
 
 
 @dataclass(frozen=True)
@@ -58,7 +56,7 @@ def diff(
         refuse_extras(adapter, "a comparison of low-rank updates")
     if tolerance is None:
         used = {piece.dtype for side in (one, other) for pieces in side.blocks.values() for piece in pieces}
-        tolerance = max(_FLOOR, *(dtypes.EPSILON[dtype] for dtype in used))
+        tolerance = dtypes.tolerance(used)
     found: list[ModuleDifference] = []
     for index, (site, twin) in enumerate(zip(one.spec.sites, other.spec.sites, strict=True)):
         found += compare(
@@ -72,17 +70,11 @@ def diff(
 
 def compare(site: Site, first: Sequence[Update], second: Sequence[Update]) -> Iterator[ModuleDifference]:
     for leaf, layout in site.separate.items():
-        sides = [
-            regroup(updates, layout) if any(update.layout.shares(layout) for update in updates) else None
-            for updates in (first, second)
-        ]
-        one, other = sides
-        if one and other:
-            errors, only_in = relative_error(one, other.to(one.a.device)), None
-        elif lone := one or other:
-            errors, only_in = (lone.norms() > 0).double(), "first" if one else "second"
-        else:
+        in_first, in_second = (any(update.layout.shares(layout) for update in side) for side in (first, second))
+        if not (in_first or in_second):
             continue
+        errors = relative_error(first, second, layout)
+        only_in = None if in_first and in_second else "first" if in_first else "second"
         yield ModuleDifference(
             site.name(leaf), float(errors.max()), int(errors.argmax()) if site.experts else None, only_in
         )

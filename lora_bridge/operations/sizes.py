@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from ..adapter import Adapter, load_updates, module_names
 from ..base.errors import LoraBridgeError, explain_os_errors
-from ..storage.stream import Progress
+from ..storage.tasks import Progress
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, Protocol
 
 from ..base import dtypes
@@ -12,6 +13,7 @@ from ..base.lazy import torch
 from ..formats.base_model import find_base
 from ..spec import Site
 from ..storage.tensors import Info
+from ..weights.fp8 import SCALE_SUFFIXES, Scales, find_scales, scheme_of
 from ..weights.matrices import Matrix, find_matrices, identify
 from .packing import Packing
 from .stream import TensorInfo
@@ -31,7 +33,8 @@ class Receiver(Protocol):
 class LiveWeights:
     """A Receiver for named parameters, some of which may be held in a `packing`.
 
-    With the `model`'s config, per-expert tensors also find their rows in stacked expert parameters.
+    With the `model`'s config, per-expert tensors also find their rows in stacked expert parameters, and
+    stacked ones are turned where the published checkpoints hold them the other way round.
     """
 
     def __init__(
@@ -54,11 +57,14 @@ class LiveWeights:
             for name, value in self._parameters.items()
         }
         self._spec = None if model is None else find_base(model).spec
+        self._by_key = find_matrices(self._infos, self._spec) if self._spec else {}
         self._matrices: dict[Site, list[Matrix]] = {}
-        for matrix in find_matrices(self._infos, self._spec).values() if self._spec else ():
+        for matrix in self._by_key.values():
             self._matrices.setdefault(matrix.site, []).append(matrix)
+        self._arrives_transposed = bool(self._spec and self._spec.storage.hub_transposed)
 
     def check(self, metadata: Sequence[TensorInfo]) -> None:
+        self._learn_orientation(metadata)
         findings = Findings()
         for name, shape, dtype in metadata:
             if (route := self._route(name)) is None:
@@ -89,20 +95,68 @@ class LiveWeights:
                     for (_, part_of), tensor in arrivals:
                         part_of(plain).copy_(tensor)
 
+    def _learn_orientation(self, metadata: Sequence[TensorInfo]) -> None:
+        """A square matrix arrives the same way round as the last one whose shape proved it."""
+        for name, shape, _ in metadata:
+            matrix = self._by_key.get(name)
+            if matrix and matrix.stacked and len(set(matrix.shape)) == 2 and set(shape[1:]) == set(matrix.shape):
+                self._arrives_transposed = shape[1] == matrix.site.inputs
+
     def _route(self, name: str) -> _Route | None:
+        weight, suffix = name, ""
+        for ending in SCALE_SUFFIXES:
+            if name.endswith(ending):
+                weight, suffix = name.removesuffix(ending), ending
         if name in self._parameters:
-            return name, lambda plain: plain
-        if not self._spec or not (found := identify(name, self._spec)):
+            matrix = self._by_key.get(weight)
+            turns = matrix is not None and matrix.stacked and matrix.transposed != self._arrives_transposed
+            if turns and matrix and suffix:  # only block scales turn with their weight
+                turns = self._scales(matrix).kind == "block"
+            return name, (lambda plain: plain.mT) if turns else _whole
+        if not self._spec or not (found := identify(weight, self._spec)):
             return None
         site, rows, expert = found
         for matrix in self._matrices.get(site, ()):
+            if matrix.key + suffix not in self._parameters:
+                continue
             if expert is None and not site.experts and matrix.layout == rows:  # under the checkpoint's other name
-                return matrix.key, lambda plain: plain
-            if matrix.stacked and expert in matrix.experts and len(rows.parts) == 1 and matrix.layout.shares(rows):
-                return matrix.key, lambda plain: _rows_of_expert(plain, matrix, expert or 0, rows.parts[0])  # noqa: B023
+                return matrix.key + suffix, _whole
+            in_stack = matrix.stacked and len(rows.parts) == 1 and matrix.layout.shares(rows)
+            if in_stack and expert is not None and expert in matrix.experts:
+                if suffix:
+                    return matrix.key + suffix, _scales_of_expert(matrix, self._scales(matrix), expert, rows.parts[0])
+                return matrix.key, partial(_rows_of_expert, matrix, expert, rows.parts[0])
         return None
 
+    def _scales(self, matrix: Matrix) -> Scales:
+        scales = find_scales(matrix, self._infos, scheme_of(self._spec.config if self._spec else {}))
+        if scales is None:
+            raise LoraBridgeError(f"{matrix.key} has no scales here")
+        return scales
 
-def _rows_of_expert(plain: torch.Tensor, matrix: Matrix, expert: int, part: str) -> torch.Tensor:
+
+def _whole(plain: torch.Tensor) -> torch.Tensor:
+    return plain
+
+
+def _rows_of_expert(matrix: Matrix, expert: int, part: str, plain: torch.Tensor) -> torch.Tensor:
     own = plain[expert : expert + 1]
     return matrix.layout.view(own.mT if matrix.transposed else own, part).view(-1, matrix.site.inputs)
+
+
+def _scales_of_expert(matrix: Matrix, scales: Scales, expert: int, part: str) -> Callable[[torch.Tensor], torch.Tensor]:
+    """One projection's share of a stacked parameter's scales."""
+    parts, cell_rows = matrix.layout.parts, scales.cell[matrix.transposed]
+    if len(parts) > 1 and (matrix.layout.repeats > 1 or matrix.layout.rows // len(parts) % cell_rows):
+        raise LoraBridgeError(
+            f"gate and up share a scale of {scales.key} here, but each arrives with its own",
+            "Send from a base whose experts are stacked, with keep_stacked=True.",
+        )
+
+    def share(plain: torch.Tensor) -> torch.Tensor:
+        if scales.kind == "tensor":
+            return plain[expert].view(())
+        grid = plain[expert].view(scales.grid)
+        return (grid.mT if matrix.transposed else grid).chunk(len(parts))[parts.index(part)]
+
+    return share

@@ -10,14 +10,15 @@ from typing import Any, NamedTuple
 
 from ..adapter import Adapter
 from ..base import dtypes
-from ..base.errors import LoraBridgeError, explain_os_errors
+from ..base.errors import LoraBridgeError, explain_os_errors, warn
 from ..base.lazy import torch
 from ..formats.base_model import find_base
 from ..formats.detect import Source, open_several
+from ..left_out import measure_omission
 from ..storage.hub import locate
 from ..storage.tensors import MemoryTensors, Tensors
 from ..weights.checkpoint import HUB_FILES, Checkpoint
-from ..weights.merger import Merger
+from ..weights.merger import Loss, Merger, rounding_notes
 from .units import Units
 
 
@@ -37,6 +38,8 @@ class WeightStream:
     `base` is a folder, a hub id, or a state dict with its config as `model`. Stacked experts leave as one matrix per
     expert and projection, unless `keep_stacked`. Set `lora_enabled` for a server that runs with `--enable-lora`,
     which wants other names. A bucket holds at most `bucket_bytes`, or else one tensor.
+
+    Each pass reads the adapters afresh. After one, `lost` is the norm of the rounding error over that of the update.
     """
 
     @explain_os_errors
@@ -65,7 +68,10 @@ class WeightStream:
             tensors, model = Checkpoint(folder), model or folder
         spec = find_base(model).spec
         adapters = open_several(sources, {"model": spec.config})
-        self._units = Units(Merger(tensors, spec, adapters), spec, keep_stacked, only_changed, lora_enabled).plan()
+        self._adapters, self._merger = adapters, Merger(tensors, spec, adapters)
+        self._units = Units(self._merger, spec, keep_stacked, only_changed, lora_enabled).plan()
+        self.lost: float | None = None
+        self.notes: tuple[str, ...] = ()
         self.metadata = [
             TensorInfo(name, info.shape, dtypes.to_torch(info.dtype))
             for unit in self._units
@@ -81,8 +87,13 @@ class WeightStream:
 
     def __iter__(self) -> Iterator[tuple[str, torch.Tensor]]:
         """A tensor that needs no change may be the base's own, or a view of it."""
+        self._merger.forget_updates()
+        self.lost, self.notes, loss = None, (), Loss()
         for unit in self._units:
-            for (name, info), tensor in zip(unit.infos.items(), explain_os_errors(unit.compute)(), strict=True):
+            tensors = explain_os_errors(unit.compute)(loss)
+            if unit is self._units[-1]:  # a caller who counts the tensors never asks past the last
+                self._report(loss)
+            for (name, info), tensor in zip(unit.infos.items(), tensors, strict=True):
                 if (dtypes.name_of(tensor.dtype), tuple(tensor.shape)) != info:
                     raise AssertionError(f"{name} was planned as {info}, but is {tensor.dtype} {tensor.shape}")
                 yield name, tensor.contiguous()
@@ -91,3 +102,8 @@ class WeightStream:
         pairs = iter(self)
         for length in self.bucket_lengths:
             yield list(islice(pairs, length))
+
+    def _report(self, loss: Loss) -> None:
+        omitted = [note for adapter in self._adapters for note in measure_omission(adapter).notes]
+        self.lost, self.notes = loss.lost, (*omitted, *rounding_notes(loss.lost))
+        warn(self.notes)

@@ -48,6 +48,7 @@ def send(stream: WeightStream | Callable[[], WeightStream], *, group: Any = None
                 view.copy_(tensor)
 
         channel.move(infos, before=fill, after=lambda _: None)
+    channel.confirm()
 
 
 def receive(receiver: Receiver, *, src: int = 0, group: Any = None, timeout: float = 300) -> None:
@@ -63,6 +64,7 @@ def receive(receiver: Receiver, *, src: int = 0, group: Any = None, timeout: flo
             _refuse_false(receiver.load, [(info.name, view) for info, view in zip(infos, views, strict=True)])
 
         channel.move(infos, before=lambda _: None, after=load)
+    channel.confirm()
 
 
 def _refuse_false(method: Callable[[Any], object], argument: Any) -> None:
@@ -80,8 +82,11 @@ def _buckets(metadata: Sequence[TensorInfo], lengths: Sequence[int]) -> Iterator
 class _Channel:
     def __init__(self, src: int, group: Any, timeout: float) -> None:
         dist = torch.distributed
-        self.src, self.group, self.timeout, self.state = src, group, timedelta(seconds=timeout), "stale"
-        self.ranks = dist.get_process_group_ranks(group or dist.group.WORLD)
+        self.src, self.timeout, self.state = src, timedelta(seconds=timeout), "stale"
+        self.group: Any = group or dist.group.WORLD
+        self.ranks = dist.get_process_group_ranks(self.group)
+        if src not in self.ranks:
+            raise LoraBridgeError(f"src is {src}, which is no rank of the group")
         self.device = torch.device("cuda" if dist.get_backend(group) == "nccl" else "cpu")
 
     def agree(self, step: Callable[[], object]) -> None:
@@ -93,11 +98,16 @@ class _Channel:
             message, failure = "; ".join(map(str, findings_of(error))).encode(errors="replace"), error
         own = self._tensor(message[:_MESSAGE_BYTES].ljust(_MESSAGE_BYTES, b"\0"))
         everyone = [torch.empty_like(own) for _ in self.ranks]
-        self._wait(lambda: torch.distributed.all_gather(everyone, own, self.group, async_op=True))
+        options = self._limited(torch._C._distributed_c10d.AllgatherOptions())
+        self._wait(lambda: self.group.allgather([everyone], [own], options))
         for rank, answer in zip(self.ranks, everyone, strict=True):
             if answer.any():
                 said = answer.cpu().numpy().tobytes().rstrip(b"\0").decode(errors="replace")
                 raise RefitError(f"rank {rank} failed: {' '.join(said.split())}", self.state) from failure
+
+    def confirm(self) -> None:
+        """A late rank may still complete a round that the others have given up. It cannot complete the next."""
+        self.agree(lambda: None)
 
     def share_text(self, text: str = " ") -> str:
         length = torch.tensor([len(text)], device=self.device)
@@ -133,7 +143,18 @@ class _Channel:
         return torch.frombuffer(bytearray(data), dtype=torch.uint8).to(self.device)
 
     def _broadcast(self, tensor: torch.Tensor) -> None:
-        self._wait(lambda: torch.distributed.broadcast(tensor, self.src, self.group, async_op=True))
+        options = self._limited(torch.distributed.BroadcastOptions())
+        options.rootRank = self.ranks.index(self.src)
+        self._wait(lambda: self.group.broadcast([tensor], options))
+
+    def _limited(self, options: Any) -> Any:
+        """gloo goes on with an operation that we stop waiting for, and the group could then never be destroyed.
+
+        NCCL aborts it. Given a limit of its own, its watchdog would end the process.
+        """
+        if self.device.type == "cpu":
+            options.timeout = self.timeout
+        return options
 
     def _wait(self, start: Callable[[], Any]) -> None:
         try:

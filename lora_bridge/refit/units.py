@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,7 +14,17 @@ from ..spec import EMBEDDINGS, ModelSpec
 from ..storage.tensors import Info
 from ..weights.fp8 import Scales, find_scales
 from ..weights.matrices import Matrix, identify
-from ..weights.merger import Merger
+from ..weights.merger import Loss, Merger
+
+_EXPERTS = re.compile(r".*?\.experts\.")
+_FUSED_WITH = {
+    "k_proj": "q_proj",
+    "v_proj": "q_proj",
+    "up_proj": "gate_proj",
+    "in_proj_z": "in_proj_qkv",
+    "in_proj_a": "in_proj_b",
+    "kv_a_proj_with_mqa": "q_a_proj",
+}
 
 
 @dataclass(frozen=True)
@@ -21,7 +32,7 @@ class Unit:
     """Tensors that are computed together."""
 
     infos: Mapping[str, Info]
-    compute: Callable[[], list[torch.Tensor]]
+    compute: Callable[[Loss], list[torch.Tensor]]
 
 
 @dataclass
@@ -36,13 +47,12 @@ class Units:
         merger, infos, units = self.merger, self.merger.base.infos, list[Unit]()
         scales = {key: find_scales(matrix, infos, merger.scheme) for key, matrix in merger.matrices.items()}
         taken = {*scales, *(own.key for own in scales.values() if own)}
-        for key in () if self.only_changed else (key for key in infos if key not in taken):
+        wanted = self._with_their_modules(merger.changed) if self.only_changed else infos
+        for key in (key for key in infos if key in wanted and key not in taken):
             units.append(Unit({self._name(key): infos[key]}, partial(self._as_it_is, key)))
         order = {site: index for index, site in enumerate(self.spec.sites)}
         # Site by site, so that each block of the adapter is loaded once.
-        for matrix in sorted(
-            (merger.changed if self.only_changed else merger.matrices).values(), key=lambda m: order[m.site]
-        ):
+        for matrix in sorted((m for key, m in merger.matrices.items() if key in wanted), key=lambda m: order[m.site]):
             if matrix.stacked and not self.keep_stacked and matrix.site.path not in self._stacked_only:
                 units += self._per_expert(matrix, scales[matrix.key])
             else:
@@ -65,7 +75,19 @@ class Units:
                 f"vLLM does not take stacked experts for {self.spec.family} here", "Drop keep_stacked."
             )
 
-    def _as_it_is(self, key: str) -> list[torch.Tensor]:
+    def _with_their_modules(self, changed: Iterable[str]) -> set[str]:
+        """These keys, and all others that vLLM holds in one module with them. It zeroes what a reload leaves unsent."""
+        modules = set(map(self._served_module, changed))
+        return {key for key in self.merger.base.infos if self._served_module(key) in modules}
+
+    def _served_module(self, key: str) -> str:
+        """A name that all the weights, biases and scales of one of vLLM's modules share."""
+        if experts := _EXPERTS.match(key):
+            return experts[0]
+        parent, _, leaf = key.rpartition(".")[0].rpartition(".")
+        return f"{parent}.{_FUSED_WITH.get(leaf, leaf)}"
+
+    def _as_it_is(self, key: str, loss: Loss) -> list[torch.Tensor]:
         return [self.merger.base.read(key)]
 
     def _name(self, key: str) -> str:
@@ -81,11 +103,11 @@ class Units:
             module += ".base_layer.routed_experts"
         return f"{module}.{leaf}" if module else leaf
 
-    def _values(self, matrix: Matrix, scales: Scales | None, expert: int) -> list[torch.Tensor]:
+    def _values(self, matrix: Matrix, scales: Scales | None, expert: int, loss: Loss) -> list[torch.Tensor]:
         """One expert's weight and grid of scales, as the base holds them."""
         if matrix.key not in self.merger.changed:
             return [self.merger.held(matrix, expert), *([self.merger.grid(matrix, scales, expert)] if scales else [])]
-        bands = list(self.merger.merged(matrix, expert))
+        bands = list(self.merger.merged(matrix, expert, loss))
         grids = [band.scales for band in bands if band.scales is not None]
         return [torch.cat([band.weight for band in bands]), *([torch.cat(grids)] if grids else [])]
 
@@ -99,11 +121,11 @@ class Units:
             dtype, shape = self.merger.base.infos[key]
             infos[self._name(key)] = Info(dtype, (*shape[:-2], shape[-1], shape[-2]) if turns else shape)
 
-        def compute() -> list[torch.Tensor]:
+        def compute(loss: Loss) -> list[torch.Tensor]:
             if matrix.key in self.merger.changed:
                 wholes: list[torch.Tensor] = []
                 for index, expert in enumerate(matrix.experts):
-                    values = self._values(matrix, scales, expert)
+                    values = self._values(matrix, scales, expert, loss)
                     wholes = wholes or [value.new_empty((len(matrix.experts), *value.shape)) for value in values]
                     for whole, value in zip(wholes, values, strict=True):
                         whole[index] = value
@@ -127,8 +149,8 @@ class Units:
                 base[scales.key].dtype, _grid(matrix, scales, parts)
             )
 
-        def compute(expert: int) -> list[torch.Tensor]:
-            values = [value.mT if matrix.transposed else value for value in self._values(matrix, scales, expert)]
+        def compute(expert: int, loss: Loss) -> list[torch.Tensor]:
+            values = [value.mT if matrix.transposed else value for value in self._values(matrix, scales, expert, loss)]
             if scales and scales.kind == "tensor":
                 values[1] = values[1].expand(len(parts), 1)
             return [

@@ -37,9 +37,12 @@ def parse_json(data: bytes, origin: object, **options: Any) -> dict[str, Any]:
     return document
 
 
-def split_entries(data: bytes | bytearray, origin: object) -> dict[str, msgspec.Raw]:
-    """A header or a manifest, with each tensor's entry left as text: parsing them one by one is most of the cost."""
-    if data.count(b":") > 4 * limits.TENSORS:  # a header has four for each
+def split_entries(data: bytes | bytearray, origin: object, fields: int) -> dict[str, msgspec.Raw]:
+    """A header or a manifest, with each tensor's entry left as text: parsing them one by one is most of the cost.
+
+    `fields` is the most that an entry has.
+    """
+    if data.count(b":") > (1 + fields) * limits.TENSORS:
         raise LoraBridgeError(f"{origin} has more entries than the limit of {limits.TENSORS:,} tensors", _RESAVE)
     try:
         return msgspec.json.decode(data, type=dict[str, msgspec.Raw])

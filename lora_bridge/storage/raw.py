@@ -30,11 +30,11 @@ class SourceFile:
         try:
             descriptor = os.open(self.path, os.O_RDONLY)
         except FileNotFoundError:
-            raise self._changed() from None
+            raise _changed(self.path) from None
         try:
             yield descriptor
             if _identity(os.fstat(descriptor)) != self._identity:
-                raise self._changed()
+                raise _changed(self.path)
         finally:
             os.close(descriptor)
 
@@ -43,7 +43,7 @@ class SourceFile:
         while done < len(buffer):  # one call moves at most 2 GB
             more = os.preadv(descriptor, [buffer[done:]], offset + done)
             if not more:
-                raise self._changed()
+                raise _changed(self.path)
             done += more
 
     def bytes_at(self, offset: int, length: int) -> bytearray:
@@ -52,8 +52,36 @@ class SourceFile:
             self.read_into(descriptor, memoryview(data), offset)
         return data
 
-    def _changed(self) -> LoraBridgeError:
-        return LoraBridgeError(f"{self.path} changed while it was read", "Wait for its writer to end, and try again.")
+
+@contextmanager
+def unchanged(*paths: Path) -> Iterator[None]:
+    """Raise if a file is replaced, edited, made or removed during the body.
+
+    A config that is the same before and after its weights are opened is theirs, though a writer may be at work.
+    """
+
+    def identity(path: Path) -> tuple[int, ...] | None:
+        try:
+            return _identity(path.stat())
+        except OSError:
+            return None
+
+    def compare() -> None:
+        for path, first in before.items():
+            if identity(path) != first:
+                raise _changed(path)
+
+    before = {path: identity(path) for path in paths}
+    try:
+        yield
+    except (OSError, LoraBridgeError):
+        compare()  # what seemed wrong may be a mix of two saves
+        raise
+    compare()
+
+
+def _changed(path: Path) -> LoraBridgeError:
+    return LoraBridgeError(f"{path} changed while it was read", "Wait for its writer to end, and try again.")
 
 
 def _identity(status: os.stat_result) -> tuple[int, ...]:

@@ -48,7 +48,7 @@ class SafetensorsFile:
             raise self._damaged(f"its header claims {length:,} bytes, above the limit of {limits.HEADER_BYTES:,}")
         if 8 + length > self.file.size:
             raise self._damaged("it is truncated within its header")
-        return split_entries(self.file.bytes_at(8, length), f"the header of {self.path}"), 8 + length
+        return split_entries(self.file.bytes_at(8, length), f"the header of {self.path}", fields=3), 8 + length
 
     def _index(self, header: dict[str, msgspec.Raw]) -> None:
         kinds: dict[tuple[str, tuple[int, ...]], tuple[Info, int]] = {}  # thousands of experts have a handful of shapes

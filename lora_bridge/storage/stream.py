@@ -6,24 +6,18 @@ import json
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from json.encoder import encode_basestring_ascii
 from pathlib import Path
-from typing import TypeVar
 
 from ..base import dtypes, limits
 from ..base.errors import LoraBridgeError
 from ..base.lazy import torch
 from .raw import bytes_of, write_at
+from .staging import Stage
+from .tasks import Progress, Task, run_all
 from .tensors import Info
-
-T = TypeVar("T")
-R = TypeVar("R")
-Progress = Callable[[int, int], None]  # bytes done, and bytes in all
-
-WORKERS = 2  # one reads and transposes while the other writes; each holds one block
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,26 +52,10 @@ class Block:
             yield stack, tensor
 
 
-def run_all(
-    work: Callable[[T], R], items: Sequence[T], size: Callable[[T], int] = lambda _: 1, progress: Progress | None = None
-) -> list[R]:
-    """Do the work on a few threads. The first failure, or Ctrl-C, cancels what has not begun."""
-    total, done, results = sum(map(size, items)), 0, []
-    pool = ThreadPoolExecutor(WORKERS)
-    try:
-        for item, result in zip(items, pool.map(work, items), strict=True):
-            results.append(result)
-            done += size(item)
-            if progress:
-                progress(done, total)
-    finally:
-        pool.shutdown(cancel_futures=True)
-    return results
-
-
 @contextmanager
 def writing(path: Path) -> Iterator[int]:
-    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
+    """A descriptor of a file that the stage has made. Making it again here would hide that it was removed."""
+    descriptor = os.open(path, os.O_WRONLY)
     try:
         yield descriptor
     finally:
@@ -85,7 +63,7 @@ def writing(path: Path) -> Iterator[int]:
 
 
 def write_safetensors(
-    folder: Path, files: Mapping[str, Mapping[str, str]], blocks: Sequence[Block], progress: Progress | None
+    stage: Stage, files: Mapping[str, Mapping[str, str]], blocks: Sequence[Block], progress: Progress | None
 ) -> None:
     """`files` gives each file's metadata."""
     by_file = defaultdict(list)
@@ -95,15 +73,16 @@ def write_safetensors(
     offsets: dict[Stack, int] = {}
     for name, metadata in files.items():
         header, placed = _lay_out(by_file[name], metadata)
-        (folder / name).write_bytes(header)
+        stage.create(name, header)
         offsets |= {stack: len(header) + offset for stack, offset in placed.items()}
 
-    def write(block: Block) -> None:
+    def write(block: Block) -> Task:
         for stack, tensor in block.values():
-            with writing(folder / stack.file) as descriptor:
+            with writing(stage.folder / stack.file) as descriptor:
                 write_at(descriptor, bytes_of(tensor), offsets[stack])
+            yield stack.nbytes
 
-    run_all(write, blocks, lambda block: block.nbytes, progress)
+    run_all(map(write, blocks), sum(block.nbytes for block in blocks), progress)
 
 
 def _lay_out(stacks: Sequence[Stack], metadata: Mapping[str, str]) -> tuple[bytes, dict[Stack, int]]:
@@ -116,7 +95,7 @@ def _lay_out(stacks: Sequence[Stack], metadata: Mapping[str, str]) -> tuple[byte
             entries.append(f'{encode_basestring_ascii(name)}:{{{kind},"data_offsets":[{position},{position + size}]}}')
             position += size
     text = f"{{{','.join(entries)}}}".encode()
-    if len(text) > limits.HEADER_BYTES - 8:
+    if len(text) > limits.HEADER_BYTES - 8 or len(entries) >= limits.TENSORS:
         raise LoraBridgeError(
             f"{len(entries):,} tensors need a larger header than safetensors allows", "Write shards, with --ep or --pp."
         )

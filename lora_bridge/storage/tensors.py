@@ -40,8 +40,10 @@ class MemoryTensors:
         for key, value in tensors.items():
             if not isinstance(key, str) or not isinstance(value, torch.Tensor):
                 raise LoraBridgeError(f"{key!r} holds a {type(value).__name__}", "Pass a flat dict of named tensors.")
-            if value.is_meta or hasattr(value, "placements") or dtypes.name_of(value.dtype) not in dtypes.BYTES:
-                raise LoraBridgeError(f"{key} is not a plain tensor with values", "Gather or load it first.")
+            dense = value.layout == torch.strided and not (value.is_nested or hasattr(value, "placements"))
+            if value.is_meta or not dense or dtypes.name_of(value.dtype) not in dtypes.BYTES:
+                advice = "Gather it, load it or make it dense first."
+                raise LoraBridgeError(f"{key} is not a plain tensor with values", advice)
         self._tensors = dict(tensors)
         self.infos = {key: Info(dtypes.name_of(value.dtype), tuple(value.shape)) for key, value in tensors.items()}
 
@@ -55,6 +57,8 @@ class MemoryTensors:
 
 def read_pickled(path: Path) -> MemoryTensors:
     """A `torch.save` file, of which only tensors are unpickled."""
+    if not path.is_file():  # a pipe would block
+        raise LoraBridgeError(f"{path} is not a regular file")
     try:
         loaded = torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:

@@ -66,6 +66,11 @@ class TorchDist:
         except (AttributeError, LookupError, TypeError, ValueError):
             raise self._damaged("it is not the metadata of a torch_dist checkpoint") from None
 
+    @property
+    def files(self) -> list[SourceFile]:
+        """The data files that `grid` has seen."""
+        return list(self._files.values())
+
     def grid(self, key: str) -> tuple[int, ...]:
         """How many ways each axis is cut. It also proves that the chunks cover the tensor, and are on disk."""
         shape = self.infos[key].shape
@@ -100,8 +105,8 @@ class TorchDist:
     def _open(self, name: str) -> SourceFile:
         path = self.folder / name
         # A download from the Hub is links into its cache, and its .metadata is one too.
-        homes = (self.folder.resolve(), (self.folder / ".metadata").resolve().parent)
-        if os.path.basename(name) != name or path.resolve().parent not in homes:
+        homes = (os.path.realpath(self.folder), os.path.dirname(os.path.realpath(self.folder / ".metadata")))
+        if os.path.basename(name) != name or os.path.dirname(os.path.realpath(path)) not in homes:
             raise self._damaged(f"it points to {name!r}, outside the checkpoint's folder")
         if not path.exists():
             raise LoraBridgeError(f"{self.folder} lacks {name}", _RESAVE)

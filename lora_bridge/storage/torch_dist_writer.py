@@ -5,18 +5,19 @@ from __future__ import annotations
 import io
 import pickle
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 from ..base.lazy import torch
 from .documents import to_json
 from .raw import contiguous
-from .stream import Block, Progress
+from .staging import Stage
+from .stream import Block
+from .tasks import Progress
 
 DATA_FILE = "__0_0.distcp"
 
 
-def write_torch_dist(folder: Path, blocks: Sequence[Block], progress: Progress | None) -> None:
+def write_torch_dist(stage: Stage, folder: str, blocks: Sequence[Block], progress: Progress | None) -> None:
     """Each stack is one tensor, or one layer's entry on the leading axis of one."""
     from torch.distributed.checkpoint import filesystem
     from torch.distributed.checkpoint import metadata as dcp
@@ -24,7 +25,7 @@ def write_torch_dist(folder: Path, blocks: Sequence[Block], progress: Progress |
     entries: dict[str, Any] = {}
     places = {}
     done, total = 0, sum(block.nbytes for block in blocks)
-    with (folder / DATA_FILE).open("wb") as file:
+    with stage.create(f"{folder}/{DATA_FILE}").open("r+b") as file:
         for block in blocks:
             for stack, tensor in block.values():
                 (name,), shape = stack.names, stack.info.shape
@@ -41,9 +42,9 @@ def write_torch_dist(folder: Path, blocks: Sequence[Block], progress: Progress |
             done += block.nbytes
             if progress:
                 progress(done, total)
-    (folder / ".metadata").write_bytes(pickle.dumps(dcp.Metadata(entries, storage_data=places), protocol=4))
-    (folder / "metadata.json").write_bytes(to_json({"sharded_backend": "torch_dist", "sharded_backend_version": 1}))
-    with (folder / "common.pt").open("wb") as file:
+    stage.create(f"{folder}/.metadata", pickle.dumps(dcp.Metadata(entries, storage_data=places), protocol=4))
+    stage.create(f"{folder}/metadata.json", to_json({"sharded_backend": "torch_dist", "sharded_backend_version": 1}))
+    with stage.create(f"{folder}/common.pt").open("r+b") as file:
         _save({}, file)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from ..base.errors import LoraBridgeError
 from ..base.lazy import torch
 from ..storage.documents import read_table
+from ..storage.raw import unchanged
 from ..storage.safetensors import SafetensorsFile
 from ..storage.tensors import Info
 
@@ -18,12 +19,13 @@ HUB_FILES = ("model*.safetensors", "*.json", "*.txt", "*.model", "*.jinja", "*.p
 class Checkpoint:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        listed = _index(folder)
-        names = sorted(set(listed.values())) or ["model.safetensors"]
-        for name in names:
-            if not (folder / name).exists():
-                raise LoraBridgeError(f"{folder} lacks {name}", "Give the whole base model, saved as safetensors.")
-        self.files = [SafetensorsFile(folder / name) for name in names]
+        with unchanged(folder / "config.json", folder / INDEX):  # or the files may be of two models
+            listed = _index(folder)
+            names = sorted(set(listed.values())) or ["model.safetensors"]
+            for name in names:
+                if not (folder / name).exists():
+                    raise LoraBridgeError(f"{folder} lacks {name}", "Give the whole base model, saved as safetensors.")
+            self.files = [SafetensorsFile(folder / name) for name in names]
         self.infos: dict[str, Info] = {}
         self.file_of: dict[str, SafetensorsFile] = {}
         for file in self.files:

@@ -9,9 +9,11 @@ from typing import Any, Literal
 from ..base import dtypes
 from ..base.errors import LoraBridgeError
 from ..base.lazy import torch
+from ..formats.quantisation import quantisation_method, quantisation_settings
 from ..storage.tensors import Info
 from .matrices import Matrix
 
+SCALE_SUFFIXES = ("_scale_inv", "_scale")
 _WAY_OUT = "Merge into the unquantised model, and quantise the result."
 
 
@@ -22,15 +24,10 @@ class Scheme:
 
 
 def scheme_of(config: Mapping[str, Any]) -> Scheme:
-    text = config.get("text_config")
-    settings = config.get("quantization_config") or (
-        text.get("quantization_config") if isinstance(text, dict) else None
-    )
-    if not settings:
+    method, settings = quantisation_method(config), quantisation_settings(config)
+    if method is None:
         return Scheme()
-    settings = settings if isinstance(settings, dict) else {"quant_method": settings}
-    method = settings.get("quant_method", "bitsandbytes" if "load_in_4bit" in settings else "an unnamed method")
-    method, blocks = getattr(method, "value", method), [settings.get("weight_block_size")]
+    blocks = [settings.get("weight_block_size")]
     if (
         method == "compressed-tensors"
         and settings.get("format") == "float-quantized"
@@ -72,9 +69,10 @@ class Scales:
         cell = [min(size, n) for size, n in zip(self.cell, values.shape, strict=True)]
         peaks = torch.nn.functional.max_pool2d(values.abs()[None], cell, ceil_mode=True)[0]
         needed = peaks / top
-        if self.powers_of_two:
-            mantissa, _ = torch.frexp(needed)
-            needed = torch.where(mantissa > 0.5, needed / mantissa, needed)
+        mantissa, _ = torch.frexp(needed)
+        # Kernels may rely on powers of two, and not every config says that it has them.
+        was_power_of_two = (torch.frexp(grid.float()).mantissa == 0.5) | self.powers_of_two
+        needed = torch.where(was_power_of_two & (mantissa > 0.5), needed / mantissa, needed)
         grid = torch.where(peaks > grid.float() * top, needed, grid.float()).to(grid.dtype)
         scales = self.spread(grid, values.shape)
         return torch.where(scales == 0, 0, values / scales).clamp_(-top, top).to(dtype), grid
@@ -83,7 +81,7 @@ class Scales:
 def find_scales(matrix: Matrix, infos: Mapping[str, Info], scheme: Scheme) -> Scales | None:
     """None for a plain floating-point matrix."""
     dtype = infos[matrix.key].dtype
-    keys = [key for key in (f"{matrix.key}_scale_inv", f"{matrix.key}_scale") if key in infos]
+    keys = [matrix.key + suffix for suffix in SCALE_SUFFIXES if matrix.key + suffix in infos]
     if dtype in dtypes.EPSILON and not keys:
         return None
     if dtype not in ("float8_e4m3fn", "float8_e5m2") or len(keys) != 1 or "float" not in infos[keys[0]].dtype:

@@ -19,6 +19,8 @@ from .checkpoint import Checkpoint
 from .fp8 import Scales, find_scales, scheme_of
 from .matrices import Matrix, find_matrices
 
+_WORTH_A_NOTE = 0.1
+
 
 class Band(NamedTuple):
     rows: range
@@ -36,6 +38,13 @@ class Loss:
     def lost(self) -> float:
         update, error = (math.fsum(pair[side] for pair in self.squares) for side in (0, 1))
         return math.sqrt(error / update) if update else 0.0
+
+
+def rounding_notes(lost: float) -> list[str]:
+    """A note, if rounding has cost much of the update."""
+    if lost <= _WORTH_A_NOTE:
+        return []
+    return [f"rounding to the base's dtype is off by {lost:.0%} of the update: serving the adapter is more exact"]
 
 
 def refuse_unmergeable(adapter: Adapter, tied: bool) -> None:
@@ -72,6 +81,10 @@ class Merger:
         }
         self._check_coverage()
         self.scales = {key: find_scales(matrix, base.infos, self.scheme) for key, matrix in self.changed.items()}
+        self._loaded = threading.local()
+
+    def forget_updates(self) -> None:
+        """Before another pass: an adapter in memory may have been trained since the last."""
         self._loaded = threading.local()
 
     def _check_coverage(self) -> None:

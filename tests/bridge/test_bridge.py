@@ -1,7 +1,9 @@
 """Megatron-Bridge's real LoRA modules, trainer checkpointing and forward pass, on gloo ranks."""
 
+import re
 from types import SimpleNamespace
 
+import peft
 import pytest
 import torch
 
@@ -210,3 +212,72 @@ def test_weights_merged_from_live_shards_are_those_merged_offline(dtype, tmp_pat
     if dtype == torch.float32:
         update = {name: offline[name] - weights[name] for name in QWEN.update}
         assert_same_update(update, peft_loader.updates(QWEN.base, tmp_path / "export", strict=False))
+
+
+@pytest.mark.parametrize("given", ["one chunk", "one stage"])
+def test_part_of_a_pipeline_is_not_gathered(given, tmp_path):
+    folder = deepened(QWEN, tmp_path)
+
+    def work(chunks):
+        alone = [torch.distributed.new_group([rank]) for rank in range(2)][torch.distributed.get_rank()]
+        part = {"model": chunks[0]}
+        if given == "one stage":
+            part = {"model": chunks, "group": alone, "dst": torch.distributed.get_rank()}
+        with pytest.raises(LoraBridgeError, match="only part of the model: no rank has layer"):
+            lora_bridge.from_megatron(**part, base=folder / "base")
+        return True
+
+    assert all(on_ranks(work, tiny_models.build(folder / "base"), {"pp": 2, "vpp": 2}, **PER_EXPERT))
+
+
+@pytest.mark.parametrize("layout", [{}, {"grouped": True}, {"ep": 2, "grouped": True}, {"ep": 4}], ids=str)
+def test_experts_that_the_adapter_lacks_are_reported_and_can_still_learn(layout):
+    found = case("qwen3_moe-some_experts-peft0.18.1-tf4.57.6")
+    present = {re.search(r"layers\.(\d)\.mlp\.experts\.(\d)", key).groups() for key in found.tensors if "down" in key}
+    absent = {(str(layer), str(expert)) for layer in range(2) for expert in range(4)} - present
+
+    def work(chunks):
+        unfilled = lora_bridge.load_into_megatron(chunks, found, base=found.base).unfilled
+        assert set(re.findall(r"layers\.(\d)\.mlp\.experts\.down_proj of expert (\d)", " ".join(unfilled))) == absent
+        assert all(value.all() for name, value in chunks[0].named_parameters() if "linear_in" in name)
+        return megatron_model.logits(chunks, IDS).detach()
+
+    expected = peft_loader.logits_with(found.base, found.update)
+    results = on_ranks(work, tiny_models.build(found.base), layout, **PER_EXPERT)
+    assert absent and all((logits - expected).abs().max() < 1e-4 for logits in results)
+
+
+@pytest.mark.parametrize(("name", "noted"), [("deepseek_v3-all", True), ("qwen3_moe-all", False)])
+def test_a_routers_bias_on_any_rank_gets_a_note(name, noted):
+    def work(chunks):
+        gathered = lora_bridge.from_megatron(chunks, base=case(name).base)
+        return gathered and lora_bridge.convert(gathered, to="peft").notes
+
+    notes = on_ranks(work, tiny_models.build(case(name).base), {"pp": 2}, **PER_EXPERT)[0]
+    assert any("expert_bias" in note for note in notes) == noted
+
+
+@pytest.mark.parametrize("kind", ["CanonicalLoRA", "LoRA"])
+def test_fewer_key_value_heads_than_ranks(kind, tmp_path):
+    config = tiny_models.CONFIGS["qwen3"] | {"num_key_value_heads": 1}
+    base = tiny_models.build(config)
+
+    def work(chunks):
+        with torch.no_grad():
+            make_bridge.fill(chunks)
+        bridge_lora.save(chunks, tmp_path / "saved")
+        if kind == "CanonicalLoRA":
+            with pytest.raises(LoraBridgeError, match="fewer key-value heads"):
+                lora_bridge.from_megatron(chunks, base=config)
+            with pytest.raises(LoraBridgeError, match="fewer key-value heads"):
+                lora_bridge.load_into_megatron(chunks, tmp_path / "source", base=config)
+        return megatron_model.logits(chunks, IDS).detach()
+
+    peft.get_peft_model(tiny_models.build(config), peft.LoraConfig(r=4)).save_pretrained(tmp_path / "source")
+    results = on_ranks(work, base, {"tp": 2}, kind, dim=4)
+    if kind == "CanonicalLoRA":
+        with pytest.raises(LoraBridgeError, match="fewer key-value heads"):
+            lora_bridge.open_adapter(tmp_path / "saved", model=config)
+    else:
+        lora_bridge.convert(tmp_path / "saved", tmp_path / "out", to="peft", model=config)
+        assert_pefts_logits(results, base, tmp_path / "out")

@@ -10,6 +10,11 @@ from ...algebra.lora import Lora
 from ...base.errors import LoraBridgeError
 from ...spec import ModelSpec, Site
 
+EXPERT_BIAS_NOTE = (
+    "holds router.expert_bias, which no adapter can carry. If training moved it "
+    "(moe_router_bias_update_rate above 0), the served model will route differently"
+)
+
 
 def sites_by_module(spec: ModelSpec) -> dict[tuple[int | None, str], Site]:
     """By global layer number and Megatron's module name."""
@@ -34,6 +39,12 @@ def rows_of(site: Site, part: str | None, ways: int) -> Layout:
         raise LoraBridgeError(
             f"CanonicalLoRA's adapter_{part} does not fit {site.megatron} of this model",
             "It cannot adapt gated attention. Use LoRA, or check --model.",
+        )
+    if site.role == "qkv" and ways > site.fused.repeats:
+        raise LoraBridgeError(
+            f"CanonicalLoRA at TP {ways} has fewer key-value heads ({site.fused.repeats}) than ranks, and then adds "
+            f"its output to the wrong rows of {site.megatron}: no LoRA of q, k and v computes what it does",
+            f"Train with LoRA, or at a TP of at most {site.fused.repeats}.",
         )
     return site.fused.only([part])
 

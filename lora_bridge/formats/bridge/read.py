@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from ...spec import Site
 from ...storage.torch_dist import TorchDist
 from ..options import flag, is_scale
 from ..reading import WRONG_MODEL, Reading, finite
-from .modules import as_trained, computes_oddly, refuse_interleaved, rows_of, sites_by_module
+from .modules import EXPERT_BIAS_NOTE, as_trained, computes_oddly, refuse_interleaved, rows_of, sites_by_module
 from .run import RUN_CONFIG, Run
 
 _FACTOR = re.compile(
@@ -48,12 +48,12 @@ def read_bridge(reading: Reading, iteration: Path, run: Run) -> Adapter:
     if not alpha or not is_scale(alpha):
         found = "has no peft.alpha" if alpha is None else f"gives alpha as {alpha!r}"
         raise LoraBridgeError(f"{iteration / RUN_CONFIG} {found}", "Pass --source-alpha: it is never guessed.")
-    reader = _Reader(reading, TorchDist(iteration), run, alpha)
-    for module in reader.modules():
-        try:
-            reader.read(module)
-        except LoraBridgeError as error:
-            reading.findings.absorb(re.sub(r"\d+|\S*[._]\S+", "", error.findings[0].problem), error)
+    checkpoint = TorchDist(iteration)
+    keys = [key for key in checkpoint.infos if not _TRAINER_STATE.match(key)]
+    reading.read_keys(keys, lambda own, some: _Reader(own, checkpoint, run, alpha).read_all(some))
+    may_share = reading.spec.experts and run.peft.get("share_expert_adapters") is not False
+    exception = "unless the experts share one adapter, " if may_share else ""
+    reading.note_copies(dict.fromkeys(checkpoint.files, 0), exception)
     return reading.finish("megatron-bridge", run.naming)
 
 
@@ -62,17 +62,23 @@ class _Reader:
         self.reading, self.checkpoint, self.run, self.alpha = reading, checkpoint, run, alpha
         self.grids: dict[str, tuple[int, ...]] = {}
 
-    def modules(self) -> list[_Module]:
+    def read_all(self, keys: Collection[str]) -> None:
+        for module in self._modules(dict.fromkeys(keys)):
+            try:
+                self._read(module)
+            except LoraBridgeError as error:
+                self.reading.findings.absorb(re.sub(r"\d+|\S*[._]\S+", "", error.findings[0].problem), error)
+
+    def _modules(self, keys: Collection[str]) -> list[_Module]:
         reading, sites, modules = self.reading, sites_by_module(self.reading.spec), []
-        for key, info in self.checkpoint.infos.items():
-            if _TRAINER_STATE.match(key) or reading.excluded(key):
-                continue
+        for key in keys:
+            info = self.checkpoint.infos[key]
             match = _FACTOR.fullmatch(key)
             if not match:
                 self._report_other(key)
                 continue
             a, b = (f"{key[: match.start('end')]}{end}.weight" for end in ("in", "out"))
-            if a not in self.checkpoint.infos or b not in self.checkpoint.infos:
+            if a not in keys or b not in keys:
                 reading.findings.add("unpaired", f"{key} has no partner", "The checkpoint is incomplete.")
             elif key == a:
                 stacked = bool(match["stack"]) and match["layer"] is None
@@ -91,16 +97,13 @@ class _Reader:
         return modules
 
     def _report_other(self, key: str) -> None:
-        if key.endswith(".expert_bias"):
-            self.reading.notes.append(
-                "the checkpoint holds router.expert_bias, which no adapter can carry. If training moved it "
-                "(moe_router_bias_update_rate above 0), the served model will route differently"
-            )
+        if key.endswith(".expert_bias") and not self.reading.is_aside:
+            self.reading.notes.append(f"the checkpoint {EXPERT_BIAS_NOTE}")
         else:
             advice = f"Is this an adapter-only checkpoint? To do without it, pass --exclude {key.rpartition('.')[2]}."
             self.reading.findings.add("state", f"{key} is trained state that an adapter cannot carry", advice)
 
-    def read(self, module: _Module) -> None:
+    def _read(self, module: _Module) -> None:
         site, infos = module.site, self.checkpoint.infos
         rank = self._rank(module)
         dtype = self.reading.dtype_of({key: infos[key].dtype for key in (module.a, module.b)})
@@ -111,8 +114,8 @@ class _Reader:
         # Saving undoes the deal of linear_fc1, but not that of in_proj. It also "undoes" it where there was none.
         dealt, permuted = site.role == "delta" and site.split == "parts", module.part in ("gate", "up")
         second_linear = site.split == "columns" and site.role in ("experts", "shared") and not self.run.marker
-        ways = self._ways(module, 2 if permuted else 1) if dealt or permuted or second_linear else 1
-        layout = rows_of(site, module.part, ways if dealt else 1)
+        ways = self._ways(module, 2 if permuted else 1) if dealt or module.part or second_linear else 1
+        layout = rows_of(site, module.part, ways if dealt or module.part else 1)
         overlapped = self.run.model.get("moe_shared_expert_overlap")
         if site.role == "shared" and second_linear and ways > 1 and overlapped is None:
             overlapped = self.reading.hints.get("expert_fc2") is not None
@@ -169,7 +172,11 @@ class _Reader:
             raise LoraBridgeError(problem, f"Pass {flag(keyword)} {chunks}.")
         ways, why = (max(chunks, 1), "shown by the chunks") if chunks > 1 or stated is None else (stated, by)
         site = module.site
-        sizes = [site.inputs, site.fused.rows] if site.split == "columns" else [size for _, size in site.fused.runs]
+        sizes = (
+            [site.inputs, site.fused.rows]
+            if site.split == "columns"
+            else [n for _, n in site.fused.concatenated().runs]
+        )
         if type(ways) is not int or ways < 1 or any(size % (ways * chunks_per_rank) for size in sizes if ways != 1):
             raise LoraBridgeError(f"{question} {ways!r} does not divide {module.b}", f"Pass {flag(keyword)}.")
         self.reading.evidence[question] = (str(ways), why)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from pathlib import Path
 from typing import Any
 
 from ...adapter import Adapter
 from ...base.errors import LoraBridgeError
 from ...spec import ModelSpec, Site
-from ...storage.stream import Progress, Stack
+from ...storage.staging import Stage
+from ...storage.stream import Stack
+from ...storage.tasks import Progress
 from ...storage.tensors import Info
 from ...storage.torch_dist_writer import DATA_FILE, write_torch_dist
 from .. import marker
@@ -25,14 +26,13 @@ from .run import RUN_CONFIG, TRACKER
 class _Checkpoint(Plan):
     """`config` is the run_config.yaml."""
 
-    def save(self, folder: Path, ledger: Ledger, progress: Progress | None) -> None:
+    def save(self, stage: Stage, ledger: Ledger, progress: Progress | None) -> None:
         import yaml
 
-        iteration = folder / "iter_0000001"  # the trainer refuses a tracker that says 0
-        iteration.mkdir()
-        write_torch_dist(iteration, self.blocks(ledger), progress)
-        (iteration / RUN_CONFIG).write_text(yaml.safe_dump(self.config | {marker.KEY: self.marker}))
-        (folder / TRACKER).write_text("1")
+        iteration = "iter_0000001"  # the trainer refuses a tracker that says 0
+        write_torch_dist(stage, iteration, self.blocks(ledger), progress)
+        stage.create(f"{iteration}/{RUN_CONFIG}", yaml.safe_dump(self.config | {marker.KEY: self.marker}).encode())
+        stage.create(TRACKER, b"1")
 
 
 def _lacks(adapter: Adapter, site: Site, leaf: str) -> tuple[Outcome, str] | None:

@@ -6,10 +6,12 @@ import re
 from functools import partial
 
 from ...adapter import Extra
+from ...algebra.lora import Lora
 from ...base import dtypes
 from ...base.lazy import torch
 from ...storage.tensors import Tensors
 from ..reading import Reading, finite
+from .extra_shapes import check_shape
 from .keys import PREFIX, Pair, in_model, in_other_tower
 from .settings import Settings
 
@@ -40,11 +42,26 @@ def read_extra(reading: Reading, tensors: Tensors, settings: Settings, key: str)
             "To drop the tensor on purpose, name it in --exclude.",
         )
         return
-    reading.extras.append(Extra(key, kind, pattern, fields, tensors.infos[key], partial(_load, tensors, key)))
+    resized = check_shape(reading, key, tensors.infos[key])
+    load = partial(_load, tensors, key)
+    reading.extras.append(Extra(key, kind, pattern, fields, tensors.infos[key], load, resized=resized))
 
 
 def read_other_tower(reading: Reading, tensors: Tensors, settings: Settings, pair: Pair) -> None:
+    """The spec has no other tower, so of its factors only the rank can be checked."""
     module = in_model(pair.module)
+    rank, scale = settings.rank_and_scale(module)
+    for expert, a in pair.a.items():
+        b = pair.b[expert]
+        a_shape, b_shape = tensors.infos[a].shape, tensors.infos[b].shape
+        if a_shape[:1] != (rank,) or b_shape[1:2] != (rank,):
+            problem = f"{a} has shape {list(a_shape)} and its B {list(b_shape)}, but the config's rank is {rank}"
+            reading.findings.add("rank", problem, "Check r and rank_pattern in adapter_config.json.")
+        elif reading.is_aside:
+            reading.left_out.updates.append(partial(_load_pair, tensors, a, b, scale))
+        reading.unchecked.append(a)
+    if reading.is_aside:
+        return
     for key in (*pair.a.values(), *pair.b.values()):
         reading.extras.append(
             Extra(
@@ -53,7 +70,7 @@ def read_other_tower(reading: Reading, tensors: Tensors, settings: Settings, pai
                 in_other_tower(pair.module),
                 info=tensors.infos[key],
                 load=partial(_load, tensors, key),
-                pair=(module, *settings.rank_and_scale(module)),
+                pair=(module, rank, scale),
             )
         )
 
@@ -66,6 +83,11 @@ def is_as_peft_saves_it(extra: Extra) -> bool:
 
 def _load(tensors: Tensors, key: str) -> torch.Tensor:
     return finite(tensors.read(key), [key]) if tensors.infos[key].dtype in dtypes.EPSILON else tensors.read(key)
+
+
+def _load_pair(tensors: Tensors, a: str, b: str, scale: float) -> Lora:
+    """A convolution's factors have further axes, which are inputs."""
+    return Lora(_load(tensors, a).flatten(1)[None], _load(tensors, b).flatten(1)[None], scale)
 
 
 def _kept(settings: Settings, field: str) -> dict[str, object]:

@@ -12,7 +12,9 @@ from .keys import PREFIX, in_model
 def wrapped_spec(adapter: Adapter) -> ModelSpec:
     """The spec with that class's prefix: the config's own class, or AutoModel for feature extraction."""
     spec = adapter.spec
-    headless = adapter.config.get("task_type") == "FEATURE_EXTRACTION" and spec.sites[-1] not in adapter.blocks
+    headless = adapter.config.get("task_type") == "FEATURE_EXTRACTION" and all(
+        site.role != "head" for site in adapter.blocks
+    )
     if headless and not (adapter.format == "peft" and has_prefix_of(spec, adapter)):
         return replace(spec, body_prefix=spec.body_prefix.removeprefix("model."))
     return spec

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from difflib import get_close_matches
 from typing import Any
 
@@ -26,17 +26,25 @@ from .settings import Settings
 RowOrder = Callable[[Site, Layout, Pair], Layout]
 
 
-class PairReader:
+def read_pairs(
+    reading: Reading, tensors: Tensors, settings: Settings, row_order: RowOrder, marker: Mapping[str, Any]
+) -> None:
+    """Add every tensor to the reading, as a piece, an extra or a finding."""
+    reading.extras += settings.variants()
+    reading.read_keys(
+        tensors.infos, lambda own, keys: _PairReader(own, tensors, settings, row_order).read(keys, marker)
+    )
+
+
+class _PairReader:
     def __init__(self, reading: Reading, tensors: Tensors, settings: Settings, row_order: RowOrder) -> None:
         self.reading, self.tensors, self.settings, self.row_order = reading, tensors, settings, row_order
         self.spec, self.findings, self.infos = reading.spec, reading.findings, tensors.infos
         self.leaves = {leaf for site in self.spec.sites for leaf in site.modules}
         self.expert_sites = {path: sites for path, sites in self.spec.by_path.items() if sites[0].experts}
 
-    def read(self, marker: Mapping[str, Any]) -> None:
-        excluded = self.reading.excluded
-        pairs, others, repeats = keys.group([k for k in self.infos if not excluded(k)] if excluded else self.infos)
-        self.reading.extras += self.settings.variants()
+    def read(self, names: Collection[str], marker: Mapping[str, Any]) -> None:
+        pairs, others, repeats = keys.group(names)
         for key in others:
             read_extra(self.reading, self.tensors, self.settings, key)
         for first, second in repeats:
@@ -45,10 +53,10 @@ class PairReader:
         fused = []
         for pair in pairs:
             name = keys.canonical(pair.module, self.spec)
+            if self._is_placeholder(pair, name) or not self._complete(pair):
+                continue
             if keys.in_other_tower(pair.module):
                 read_other_tower(self.reading, self.tensors, self.settings, pair)
-            elif not self._complete(pair):
-                continue
             elif sites := self.expert_sites.get(name.removesuffix(".base_layer")):
                 fused.append((pair, sites))
             elif name in self.spec.by_name:
@@ -57,9 +65,15 @@ class PairReader:
                 self._report_unknown(pair, name)
         read_fused(self.reading, self.tensors, self.settings, marker, fused)
 
+    def _is_placeholder(self, pair: Pair, name: str) -> bool:
+        """Tinker saves empty factors for a projection of the experts that it did not train."""
+        stacked = not pair.per_expert and name in self.spec.by_name and self.spec.by_name[name][0].experts
+        return bool(stacked) and not any(self.infos[key].nbytes for key in (*pair.a.values(), *pair.b.values()))
+
     def _complete(self, pair: Pair) -> bool:
         if pair.a.keys() == pair.b.keys():
-            return True
+            examples = {self.infos[key]: key for factor in (pair.b, pair.a) for key in factor.values()}
+            return not sum(self.reading.is_empty(key, info) for info, key in examples.items())
         for own, other, missing in ((pair.a, pair.b, "B"), (pair.b, pair.a, "A")):
             for key in (key for expert, key in own.items() if expert not in other):
                 self.findings.add("unpaired", f"{key} has no lora_{missing}", "The file is incomplete. Save it again.")
@@ -87,8 +101,6 @@ class PairReader:
 
     def _read_pair(self, pair: Pair, site: Site, layout: Layout) -> None:
         form: Form = "per-expert" if pair.per_expert else "stacked" if site.experts else "plain"
-        if form == "stacked" and not any(self.infos[key].nbytes for key in (pair.a[None], pair.b[None])):
-            return  # Tinker's placeholder for a projection that it did not train
         if form == "per-expert" and not self._experts_fit(pair, site):
             return
         scaling = self._scaling(pair, site)
@@ -127,7 +139,7 @@ class PairReader:
             problem = f"{pair.a[last]} is for expert {last}, but the model has {site.experts} experts"
             self.findings.add("expert", problem, WRONG_MODEL)
             return False
-        if len(pair.a) == site.experts:
+        if len(pair.a) == site.experts or self.reading.is_aside:
             return True
 
         def targeted(expert: int) -> bool:
@@ -194,7 +206,12 @@ class PairReader:
     ) -> tuple[Callable[[range], Lora], str]:
         """For experts that are absent, or differ in rank or scale: they are batched at the highest rank."""
         rank, scale = max(scaling.values())
+        if len(scaling) < site.experts:
+            self.reading.changes.add("filled with zeros")
+        if len({own for own, _ in scaling.values()}) > 1:
+            self.reading.changes.add("padded")
         if len({own for _, own in scaling.values()}) > 1:
+            self.reading.changes.add("rescaled")
             dtype = dtypes.widest([dtype, "float32"])
             self.reading.notes.append(f"experts differ in scale: the ratios are folded into B, in {dtype}")
 

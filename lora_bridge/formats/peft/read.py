@@ -16,7 +16,7 @@ from ..reading import Reading
 from ..rotary import is_reordered, pair_rotary_rows
 from .coverage import gaps, strays
 from .keys import Pair
-from .pairs import PairReader
+from .pairs import read_pairs
 from .settings import Settings
 
 _EXPORTS = ("peft", "vllm", "sglang", "megatron", "art")
@@ -44,7 +44,7 @@ def read_peft(reading: Reading, tensors: Tensors, config: Mapping[str, Any], mar
             )
         return megatron if stated and stated[0] == "megatron" else layout
 
-    PairReader(reading, tensors, settings, row_order).read(marker)
+    read_pairs(reading, tensors, settings, row_order, marker)
     if not marker and (lost := list(gaps(reading, settings))):
         reading.notes.append(f"the config targets {listing(lost, 2)}, but the file has nothing there: is it whole?")
     if not marker and (unlisted := list(strays(reading, settings))):

@@ -38,7 +38,12 @@ def parse_version(stamp: object) -> tuple[int, int, int] | None:
 
 
 class Settings:
-    def __init__(self, document: Mapping[str, Any], alpha: float | None = None) -> None:
+    def __init__(self, document: Mapping[str, Any], alpha: float | None = None, *, zero_alpha: bool = False) -> None:
+        """`alpha` takes the place of the config's. `zero_alpha` allows one that cancels the adapter, as PEFT does."""
+
+        def is_alpha(value: Any) -> bool:
+            return is_scale(value) or (zero_alpha and value == 0)
+
         self.fields = {key: value for key, value in document.items() if value is not None}
         if alpha is not None:
             self.fields["lora_alpha"] = alpha
@@ -49,10 +54,10 @@ class Settings:
             advice = "Merge it with PEFT, which saves the deeper model."
             raise LoraBridgeError("the adapter uses layer_replication, and so has other layers than its base", advice)
         self.rank = int(self._checked("r", _is_rank, f"a whole number from 1 to {limits.RANK}"))
-        self.alpha: float = self._checked("lora_alpha", is_scale, "a number other than 0 (or pass --source-alpha)")
+        self.alpha: float = self._checked("lora_alpha", is_alpha, "a number other than 0 (or pass --source-alpha)")
         self.rslora: bool = self._checked("use_rslora", lambda value: value in (True, False), "true or false", False)
         self.ranks = self._table("rank_pattern", _is_rank, "ranks")
-        self.alphas = self._table("alpha_pattern", is_scale, "numbers other than 0")
+        self.alphas = self._table("alpha_pattern", is_alpha, "numbers other than 0")
         self._rank_patterns = Patterns("rank_pattern", self.ranks)
         self._alpha_patterns = Patterns("alpha_pattern", self.alphas)
         self.parameters = self._names("target_parameters")
@@ -77,11 +82,19 @@ class Settings:
         """Whether PEFT would put an adapter on this module."""
         if self._listed("exclude_modules", name):
             return False
-        layers = self.fields.get("layers_to_transform")
-        layer = re.search(r"layers\.(\d+)\.", name)
-        if layer and layers not in (None, []) and int(layer[1]) not in (layers if type(layers) is list else [layers]):
-            return name in self.modules
-        return self.fields.get("target_modules") == "all-linear" or self._listed("target_modules", name)
+        if any(f".{saved}." in f".{name}." for saved in self.saved_modules):
+            return False
+        if self.fields.get("target_modules") == "all-linear" or name in self.modules:
+            return True
+        return self._listed("target_modules", name) and self._in_chosen_layer(name)
+
+    def _in_chosen_layer(self, name: str) -> bool:
+        layers, containers = self.fields.get("layers_to_transform", []), self.fields.get("layers_pattern") or "layers"
+        if layers == []:
+            return True
+        layer = re.search(r"(?<![^.])layers\.(\d+)\.", name)
+        named = "layers" in (containers if type(containers) is list else [containers])
+        return layer is not None and named and int(layer[1]) in (layers if type(layers) is list else [layers])
 
     def variants(self) -> list[Extra]:
         """Settings under which the pairs alone are not the adapter."""

@@ -17,6 +17,7 @@ from .. import marker
 from ..fit import Slot, alpha_of, one_rank, slots_of
 from ..options import Wishes
 from ..plan import WEIGHTS_FILE, Plan
+from ..quantisation import quantisation_method
 from .extras import is_as_peft_saves_it
 from .model_class import class_name, has_prefix_of, wrapped_spec
 from .outputs import as_fused, as_pairs, expert_modules, plain_config
@@ -53,7 +54,16 @@ def plan_peft(adapter: Adapter, wishes: Wishes) -> Plan:
     config |= _carried_settings(adapter, moved, bool(expert_slots or wishes.get("rank") or wishes.get("alpha")))
     layout = marker.make("peft", orientation=orientation, packing="rank-major", row_order="hf")
     notes = [f"the source's keys were another class's: load the result onto {class_name(spec)}"] * moved
+    notes += quantisation_notes(adapter)
     return Plan(adapter, outputs, config, layout, copies=list(_copies(adapter.extras)), notes=notes)
+
+
+def quantisation_notes(adapter: Adapter) -> list[str]:
+    """PEFT adds the experts' update to their parameter, whatever that holds."""
+    method = quantisation_method(adapter.spec.config)
+    if method in (None, "bitsandbytes") or not any(site.experts for site in adapter.blocks):
+        return []
+    return [f"PEFT cannot adapt experts that are quantised with {method}: load the base dequantised"]
 
 
 def _carried_settings(adapter: Adapter, moved: bool, regrouped: bool) -> dict[str, Any]:

@@ -1,8 +1,8 @@
 """What vLLM and SGLang load with default flags."""
 
-import shlex
-
 from ...adapter import Adapter
+from ...base import shell
+from ...base.errors import is_printable
 
 
 def base_argument(adapter: Adapter) -> str:
@@ -13,5 +13,5 @@ def base_argument(adapter: Adapter) -> str:
 
 def _word(text: object) -> str | None:
     """It comes from a file, so it must not pass for a flag."""
-    usable = isinstance(text, str) and text and text.isprintable() and not text.startswith("-")
-    return shlex.quote(str(text)) if usable else None
+    usable = isinstance(text, str) and text and is_printable(text) and not text.startswith("-")
+    return shell.quote(str(text)) if usable else None

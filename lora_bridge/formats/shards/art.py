@@ -10,7 +10,7 @@ from ...base.errors import LoraBridgeError
 from ...spec import ModelSpec, Site
 from ..options import Wishes
 from ..peft.keys import PREFIX
-from ..plan import Plan
+from ..plan import WEIGHTS_FILE, Plan
 from ..verdict import Outcome, Verdict, has_adapter_name, in_megatron_order, pieces_of, refuse_unusable, settled
 from .write import megatron_modules, plan_shards
 
@@ -60,6 +60,9 @@ def judge_art(adapter: Adapter) -> Verdict:
     if adapter.format == "megatron-bridge":
         verdict.add("refused", "this checkpoint", "it reads safetensors only")
         return verdict
+    if "shards" not in adapter.evidence:  # with shards it opens no config
+        verdict.add_if_not_utf8(adapter)
+        verdict.add_if_another_file(adapter, [WEIGHTS_FILE])
     for extra in adapter.extras:
         verdict.add("dropped", extra.name, f"it does not read {extra.kind}")
     found, ranks = set(), set()

@@ -47,8 +47,8 @@ def open_shards(folder: Path, notes: list[str]) -> tuple[list[Shard], dict[str, 
             problem = f"{manifests[index].name} does not match {path.name}: only one of them has {key}"
             raise LoraBridgeError(problem, _STALE)
         tensors += len(infos)
-        if tensors > 4 * limits.TENSORS:
-            raise LoraBridgeError(f"the shards hold more than the limit of {4 * limits.TENSORS:,} tensors")
+        if tensors > limits.TENSORS_IN_ALL:
+            raise LoraBridgeError(f"the shards hold more than the limit of {limits.TENSORS_IN_ALL:,} tensors")
     markers = [marker.read(shard.file.metadata, shard.file.path) for shard in shards]
     for path, other in zip(weights, markers, strict=True):
         if other != markers[0]:
@@ -62,7 +62,7 @@ def open_shards(folder: Path, notes: list[str]) -> tuple[list[Shard], dict[str, 
 
 
 def _read_manifest(path: Path) -> dict[str, msgspec.Raw]:
-    return split_entries(read_bounded(path, limits.DOCUMENT_BYTES), path)
+    return split_entries(read_bounded(path, limits.MANIFEST_BYTES), path, fields=8)
 
 
 def _list(folder: Path) -> tuple[list[Path], list[Path]]:

@@ -59,6 +59,10 @@ class JoinedShards:
                 self._join(key, self._inferred(key, copies) if shards[0].manifest is None else copies)
         reading.findings.raise_any()
 
+    def files(self) -> list[SafetensorsFile]:
+        """Those that values are taken from, and that hold more than replicas."""
+        return list(dict.fromkeys(copy.file for copies in self._slices.values() for copy in copies))
+
     def cut_of(self, key: str) -> Cut:
         return self._slices[key][0].cut
 

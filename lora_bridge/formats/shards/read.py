@@ -11,7 +11,7 @@ from ...algebra.layout import Layout
 from ...spec import Site
 from ..peft.coverage import gaps
 from ..peft.keys import Pair
-from ..peft.pairs import PairReader
+from ..peft.pairs import read_pairs
 from ..peft.settings import Settings
 from ..reading import WRONG_MODEL, Reading
 from .files import open_shards
@@ -43,7 +43,8 @@ def read_shards(reading: Reading, folder: Path, config: Mapping[str, Any]) -> Ad
             return rows.dealt(cut.ways)
         return rows
 
-    PairReader(reading, tensors, settings, row_order).read({})
+    read_pairs(reading, tensors, settings, row_order, {})
+    reading.note_copies({file.file: file.data_start for file in tensors.files()})
     if not marker and len(shards) > 1 and not reading.findings.all():
         for name in gaps(reading, settings):
             reading.findings.add(

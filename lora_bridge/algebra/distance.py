@@ -1,0 +1,67 @@
+"""How far apart two updates are, from their factors alone, and exactly zero if they are the same terms."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from ..base.lazy import torch
+from .layout import Layout
+from .lora import EXPERTS_AT_ONCE, Lora
+from .regroup import Update, regroup
+
+_SCALE_BITS = 45  # scales are quotients, and two that agree in this many bits are one number
+_TINY = 1e-300
+
+
+def relative_error(first: Sequence[Update], second: Sequence[Update], rows: Layout) -> torch.Tensor:
+    """For each expert, the norm of the difference on these rows over the larger of the two norms.
+
+    One side at least must touch them.
+    """
+    squares = torch.zeros(3, 1, dtype=torch.float64)
+    for part in rows.parts:
+        sides = [_on_part(updates, rows.only([part])) for updates in (first, second)]
+        if any(sides):
+            squares = squares + _squares(*sides)
+    gap, one, other = squares.unbind()
+    return (gap / torch.maximum(one, other).clamp_min(_TINY)).sqrt()
+
+
+def _on_part(updates: Sequence[Update], part: Layout) -> Lora | None:
+    return regroup(updates, part) if any(update.layout.shares(part) for update in updates) else None
+
+
+def _squares(one: Lora | None, other: Lora | None) -> torch.Tensor:
+    """The squared norms of the difference, of one and of the other: `[3, experts]`, on the CPU."""
+    if one is None or other is None:
+        (lone,) = (lora.norms().cpu().square() for lora in (one, other) if lora)
+        return torch.stack([lone, lone * (one is not None), lone * (other is not None)])
+    other = other.to(one.a.device)
+    experts = max(one.experts, other.experts)
+    mantissa, exponent = math.frexp(other.scale / one.scale)
+    ratio = math.ldexp(round(mantissa * 2**_SCALE_BITS), exponent - _SCALE_BITS)
+    if ratio == 1 and torch.equal(one.a, other.a) and torch.equal(one.b, other.b):
+        own = one.norms().cpu().square()
+        return torch.stack([torch.zeros_like(own), own, own])
+    rank, squares = max(one.rank, other.rank), []
+    for start in range(0, experts, EXPERTS_AT_ONCE):
+        some = range(start, min(start + EXPERTS_AT_ONCE, experts))
+        x, y = (_in_order(lora.of(some).expand(len(some)), rank) for lora in (one, other))
+        y = Lora(y.a, y.b * ratio, x.scale)
+        # B A - B'A' = (B - B')A + B'(A - A'). What is equal cancels here, before anything is rounded.
+        gap = Lora(torch.cat([x.a, x.a - y.a], 1), torch.cat([x.b - y.b, y.b], 2), x.scale)
+        differs = (gap.a.any(2) & gap.b.any(1)).any(1)
+        squares.append(torch.stack([gap.norms().square() + differs.double() * _TINY, x.norms() ** 2, y.norms() ** 2]))
+    return torch.cat(squares, 1).cpu()
+
+
+def _in_order(lora: Lora, rank: int) -> Lora:
+    """In float64 and padded to `rank`, with its terms in an order and sign that depend on nothing but their As."""
+    pad = torch.nn.functional.pad
+    a, b = pad(lora.a.double(), (0, 0, 0, rank - lora.rank)), pad(lora.b.double(), (0, rank - lora.rank))
+    keys = (a * torch.linspace(1, 2, a.shape[2], dtype=a.dtype, device=a.device)).sum(2)
+    signs = torch.where(keys < 0, -1, 1) * (a.any(2) & b.any(1))  # zero for a term that has no effect
+    order = (signs * (keys + signs)).argsort(dim=1, descending=True, stable=True)
+    a, b = a * signs[:, :, None], b * signs[:, None, :]
+    return Lora(a.take_along_dim(order[:, :, None], 1), b.take_along_dim(order[:, None, :], 2), lora.scale)

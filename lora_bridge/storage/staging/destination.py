@@ -1,0 +1,85 @@
+"""What a destination holds, and whether it may be replaced."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from ...base.errors import LoraBridgeError
+
+HIDDEN = ".lora-bridge"  # in the name of everything that we keep beside or inside a destination
+# No reader takes a folder without one of these, so they arrive last and leave first.
+KEY_FILES = ("adapter_config.json", "config.json", "latest_checkpointed_iteration.txt")
+
+# A folder may be replaced if it matches every pattern of one row.
+_REPLACEABLE = (
+    ("adapter_config.json", "adapter_model*"),
+    ("config.json", "model*.safetensors"),
+    ("latest_checkpointed_iteration.txt", "iter_*/run_config.yaml"),
+)
+_MODEL_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin", "consolidated*")
+
+
+def contents(folder: Path) -> list[Path]:
+    """Its entries, key files first, without our hidden ones and the one that a new volume comes with."""
+    entries = (path for path in folder.iterdir() if not path.name.startswith(HIDDEN) and path.name != "lost+found")
+    return sorted(entries, key=lambda path: (path.name not in KEY_FILES, path.name))
+
+
+def is_occupied(destination: Path) -> bool:
+    """Whether writing here would replace something."""
+    return destination.exists() and (not destination.is_dir() or bool(contents(destination)))
+
+
+def is_writable(folder: Path) -> bool:
+    """Whether this process may add and remove entries."""
+    return os.access(folder, os.W_OK | os.X_OK, effective_ids=True)
+
+
+def refuse_overlap(destination: Path, sources: Iterable[Path], keep: Iterable[Path]) -> None:
+    """Raise if writing the destination could change a source, a file that a source links to, or one of `keep`."""
+    sources = [Path(os.path.realpath(source)) for source in sources]
+    linked = [
+        path for source in sources for name in ("*", "iter_*/*") for path in source.glob(name) if path.is_symlink()
+    ]
+    for path in (*sources, *(Path(os.path.realpath(path)) for path in (*keep, *linked))):
+        if path.is_relative_to(destination) or (path in sources and destination.is_relative_to(path)):
+            raise LoraBridgeError(f"{destination} overlaps the input {path}", "Choose a destination outside it.")
+
+
+def require_replaceable(destination: Path, force: bool) -> None:
+    """Raise unless the destination is absent or empty, or `force` allows replacing what it holds."""
+    if destination.is_dir() and not is_writable(destination):
+        raise _read_only(destination)
+    if not is_occupied(destination):
+        return
+    if obstacle := _obstacle(destination):
+        advice = "Choose another destination: --force will not remove it." if force else "Choose another destination."
+        raise LoraBridgeError(f"{destination} already exists, and {obstacle}", advice)
+    if not force and _holds_model(destination):
+        raise LoraBridgeError(f"{destination} already exists, and holds a whole model", "Choose another destination.")
+    if not force:
+        raise LoraBridgeError(f"{destination} already exists", "Choose another destination, or pass --force.")
+    for folder in (path for path in contents(destination) if path.is_dir() and not path.is_symlink()):
+        if not is_writable(folder):
+            raise _read_only(folder)
+
+
+def _holds_model(folder: Path) -> bool:
+    return (folder / "config.json").exists() and any(any(folder.glob(name)) for name in _MODEL_WEIGHTS)
+
+
+def _obstacle(destination: Path) -> str | None:
+    """Why not even `force` removes it."""
+    if not (destination.is_dir() and any(all(any(destination.glob(name)) for name in row) for row in _REPLACEABLE)):
+        return "holds a whole model" if _holds_model(destination) else "is neither an adapter nor a model"
+    folders = [path.name for path in contents(destination) if path.is_dir() and path.name != ".cache"]
+    if folders and not (len(folders) == 1 and folders[0].startswith("iter_")):
+        held = "a whole model" if _holds_model(destination) else "an adapter"
+        return f"holds the folder {folders[0]} beside {held}"
+    return None
+
+
+def _read_only(folder: Path) -> LoraBridgeError:
+    return LoraBridgeError(f"{folder} is read-only", "Make it writable, or choose another destination.")
