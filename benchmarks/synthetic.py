@@ -5,6 +5,7 @@ import json
 import torch
 
 from lora_bridge.families import spec_of
+from lora_bridge.storage.staging import Stage
 from lora_bridge.storage.stream import Block, Stack, write_safetensors
 from lora_bridge.storage.tensors import Info
 from tests.fixtures.real_configs import REAL_SIZES
@@ -31,7 +32,7 @@ def _write(folder, files):
 
     entries = [(file, name, shape) for file, shapes in files.items() for name, shape in shapes.items()]
     blocks = [block(*entry, shift) for shift, entry in enumerate(entries)]
-    write_safetensors(folder, {file: {"format": "pt"} for file in files}, blocks, None)
+    write_safetensors(Stage(folder), {file: {"format": "pt"} for file in files}, blocks, None)
 
 
 def fused_adapter(folder, spec, base, roles=("experts",)):

@@ -17,6 +17,7 @@ from .stream import TensorInfo, WeightStream
 
 _MESSAGE_BYTES = 2048
 _ALIGNMENT = 16
+_GRACE = timedelta(seconds=1)  # gloo must give up first: a process that exits while it does so is aborted
 
 
 class RefitError(LoraBridgeError):
@@ -158,7 +159,7 @@ class _Channel:
 
     def _wait(self, start: Callable[[], Any]) -> None:
         try:
-            if start().wait(self.timeout) is False:
+            if start().wait(self.timeout + _GRACE) is False:
                 raise RuntimeError("the operation was aborted")
         except RuntimeError as error:
             problem = f"a rank died or did not answer within {self.timeout.total_seconds():g} s, so make a new group"
