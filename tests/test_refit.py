@@ -92,8 +92,9 @@ def test_only_changed_sends_whole_modules_and_no_others(tmp_path):
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("first_pass", [list, lambda stream: next(stream.buckets())], ids=["whole", "aborted"])
 def test_each_pass_sends_the_adapter_as_it_is_now(first_pass, device):
-    tensors = {key: value.to(device) for key, value in QWEN.tensors.items() if "layers.0.mlp" in key}
-    adapter = lora_bridge.open_adapter(tensors, QWEN.config, model=QWEN.base)
+    found = case("qwen3_moe-per_expert-peft0.18.1-tf4.57.6")  # loading copies these, so they could go stale
+    tensors = {key: value.to(device) for key, value in found.tensors.items() if "layers.0.mlp" in key}
+    adapter = lora_bridge.open_adapter(tensors, found.config, model=QWEN.base)
     weights = {key: value.to(device) for key, value in WEIGHTS.items()}
     stream = refit.WeightStream(weights, adapter, only_changed=True, bucket_bytes=1000)
     first_pass(stream)
