@@ -28,6 +28,7 @@ from ..verdict import (
     settled,
 )
 from . import base_argument
+from .vllm_models import vllm_model
 
 MAX_LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 # What it does with a file that our reader refuses, by the kind of finding.
@@ -43,7 +44,7 @@ ON_INVALID: Mapping[str, Outcome] = {
 
 
 def _lacks(adapter: Adapter, site: Site, leaf: str) -> tuple[Outcome, str] | None:
-    vllm = adapter.spec.consumers.vllm
+    vllm = vllm_model(adapter.spec)
     if site.role in vllm.refuses:
         return "refused", "this model class has no LoRA for that module"
     if site.role in vllm.ignores:
@@ -61,7 +62,7 @@ def _flags(adapter: Adapter, rank: int) -> str:
 
 def plan_vllm(adapter: Adapter, wishes: Wishes) -> Plan:
     refuse_unusable(adapter, "vLLM", _lacks)
-    spec, fused = adapter.spec, adapter.spec.consumers.vllm.fused_experts
+    spec, fused = adapter.spec, vllm_model(adapter.spec).fused_experts
 
     def modules(site: Site) -> Mapping[str, Layout]:
         return site.modules if fused else site.separate
@@ -128,7 +129,7 @@ def _key_problem(adapter: Adapter, site: Site, piece: Piece, verdict: Verdict) -
     if has_adapter_name(piece):
         return "refused", "its keys hold the adapter's name"
     if site.experts and piece.form != "fused":
-        if piece.form == "stacked" or spec.consumers.vllm.fused_experts:
+        if piece.form == "stacked" or vllm_model(spec).fused_experts:
             return "refused", f"this model class wants experts {_expert_form(spec)}"
         if leaf not in (*site.separate, *map(spec.legacy_names.get, site.separate)):
             return "refused", "it wants gate_proj, up_proj and down_proj for each expert"
@@ -137,7 +138,7 @@ def _key_problem(adapter: Adapter, site: Site, piece: Piece, verdict: Verdict) -
     expected = spec.full_name(site, leaf, legacy=True).rpartition(".")[0]
     parent = piece.name.removeprefix(PREFIX).replace(".attn.", ".self_attn.").removesuffix(".base_layer")
     parent = parent if piece.form == "fused" else parent.rpartition(".")[0]
-    prefixes = (spec.body_prefix, *spec.consumers.vllm.other_prefixes)
+    prefixes = (spec.body_prefix, *vllm_model(spec).other_prefixes)
     prefixes += ("model.", "language_model.model.") if spec.multimodal else ()
     accepted = [(prefix + f"{expected}.".removeprefix(spec.body_prefix)).rstrip(".") for prefix in prefixes]
     if parent not in ([expected] if site.role == "head" else accepted):
@@ -148,14 +149,14 @@ def _key_problem(adapter: Adapter, site: Site, piece: Piece, verdict: Verdict) -
 
 
 def _expert_form(spec: ModelSpec) -> str:
-    return "fused, in the standard orientation" if spec.consumers.vllm.fused_experts else "as a pair for each expert"
+    return "fused, in the standard orientation" if vllm_model(spec).fused_experts else "as a pair for each expert"
 
 
 def _layout_problem(adapter: Adapter, site: Site, piece: Piece) -> tuple[Outcome, str] | None:
     spec = adapter.spec
     if piece.form == "fused":
         nested_right = settled(adapter, "nesting") != "base_layer is down_proj"
-        if not (spec.consumers.vllm.fused_experts and nested_right and settled(adapter, "orientation") == "standard"):
+        if not (vllm_model(spec).fused_experts and nested_right and settled(adapter, "orientation") == "standard"):
             return "refused", f"this model class wants experts {_expert_form(spec)}"
     if site.experts and (piece.absent_experts or len(parts_in(adapter, site.path)) < 3):
         return "refused", "every expert of a layer needs gate, up and down"

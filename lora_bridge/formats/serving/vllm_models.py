@@ -1,0 +1,72 @@
+"""What vLLM 0.35's class for each model type does with an adapter, and with base weights."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from ...base.errors import LoraBridgeError
+from ...spec import EMBEDDINGS, ModelSpec, Role
+
+
+@dataclass(frozen=True)
+class VllmModel:
+    """One of vLLM's model classes.
+
+    Attributes:
+        fused_experts: It wants PEFT's fused experts, and not a pair for each expert.
+        refuses: It raises an error on an adapter for these.
+        ignores: It loads an adapter for these, but its forward pass does not use it.
+        other_prefixes: What may stand before `layers.N` in a key, besides transformers' own prefix.
+        reorders_rotary_rows: It reorders the base rows of q and k within each head, but not those of an adapter.
+        stacked_weights: `load_weights` takes the experts of a layer as one tensor.
+        wraps_weights: With LoRA enabled, `load_weights` wants `.base_layer` in the name of every linear.
+    """
+
+    fused_experts: bool = False
+    refuses: tuple[Role, ...] = ()
+    ignores: tuple[Role, ...] = ()
+    other_prefixes: tuple[str, ...] = ()
+    reorders_rotary_rows: bool = False
+    stacked_weights: bool = True
+    wraps_weights: bool = False
+
+
+_GEMMA4 = VllmModel(fused_experts=True, refuses=EMBEDDINGS, other_prefixes=("model.language_model.",))
+_LLAMA = VllmModel(other_prefixes=("",))
+_LLAMA4 = VllmModel(reorders_rotary_rows=True, wraps_weights=True)
+_QWEN3_5 = VllmModel(ignores=("router",), other_prefixes=("model.language_model.",))
+
+# By the config's model_type.
+MODELS: Mapping[str, VllmModel] = {
+    "deepseek_v3": VllmModel(refuses=EMBEDDINGS, ignores=("router",), stacked_weights=False, wraps_weights=True),
+    "gemma4": _GEMMA4,
+    "gemma4_text": _GEMMA4,
+    "glm4_moe": VllmModel(refuses=EMBEDDINGS),
+    "gpt_oss": VllmModel(fused_experts=True, refuses=EMBEDDINGS, wraps_weights=True),
+    "llama": _LLAMA,
+    "llama4": _LLAMA4,
+    "llama4_text": _LLAMA4,
+    "mistral": VllmModel(refuses=EMBEDDINGS),
+    "mixtral": VllmModel(stacked_weights=False),
+    "olmoe": VllmModel(ignores=("router",), other_prefixes=("",)),
+    "qwen2": _LLAMA,
+    "qwen2_moe": VllmModel(refuses=("shared_gate",), ignores=("router",), other_prefixes=("",)),
+    "qwen3": VllmModel(),
+    "qwen3_5": _QWEN3_5,
+    "qwen3_5_moe": replace(_QWEN3_5, fused_experts=True),
+    "qwen3_5_moe_text": _QWEN3_5,
+    "qwen3_5_text": _QWEN3_5,
+    "qwen3_moe": VllmModel(ignores=("router",)),
+    "qwen3_next": VllmModel(refuses=EMBEDDINGS, ignores=("router",)),
+    "qwen3_vl_moe": VllmModel(fused_experts=True, ignores=("router",)),
+}
+
+
+def vllm_model(spec: ModelSpec) -> VllmModel:
+    """The class that vLLM serves this model with. Nothing is assumed of a model type that it has not been run on."""
+    if spec.family not in MODELS:
+        raise LoraBridgeError(
+            f"what vLLM does with a {spec.family} model is not known", "Serve merged weights (lora-bridge merge)."
+        )
+    return MODELS[spec.family]
