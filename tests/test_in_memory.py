@@ -51,7 +51,8 @@ def test_a_live_peft_model_goes_there_and_back():
 def test_serving_tensors_are_the_servers_to_change(name, to, device):
     found = case(name)
     tensors = {key: value.to(device) for key, value in found.tensors.items()}
-    adapter = lora_bridge.open_adapter(tensors, found.config, model=found.base)
+    unservable = ["experts"] if name == "llama4-all" else []
+    adapter = lora_bridge.open_adapter(tensors, found.config, model=found.base, exclude=unservable)
     done = lora_bridge.convert(adapter, to=to)
     assert not storages(done.tensors) & storages(tensors)
     assert len({value.data_ptr() for value in done.tensors.values()}) == len(done.tensors)

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import json
+import math
 import shlex
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
-from ...adapter import Adapter, Piece
+from ...adapter import Adapter, Extra, Piece
 from ...algebra.layout import Layout
 from ...base.errors import LoraBridgeError
 from ...spec import EMBEDDINGS, ModelSpec, Site
@@ -13,8 +16,8 @@ from .. import marker
 from ..fit import one_rank, slots_of
 from ..options import Wishes
 from ..peft.keys import PREFIX
-from ..peft.outputs import as_fused, as_pairs, plain_config
-from ..plan import Output, Plan
+from ..peft.outputs import as_fused, as_pairs, expert_modules, plain_config
+from ..plan import CONFIG_FILE, WEIGHTS_FILE, Output, Plan
 from ..rotary import halve_rotary_rows, is_reordered
 from ..verdict import (
     Outcome,
@@ -28,9 +31,12 @@ from ..verdict import (
     settled,
 )
 from . import base_argument
+from .vllm_config import KNOWN_VARIANTS, VllmConfig
 from .vllm_models import vllm_model
 
 MAX_LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
+# It reads the first of these that the folder has, and no other file but the config.
+_WEIGHTS_FILES = (WEIGHTS_FILE, "adapter_model.bin", "adapter_model.pt")
 # What it does with a file that our reader refuses, by the kind of finding.
 ON_INVALID: Mapping[str, Outcome] = {
     "rank": "misread",
@@ -49,6 +55,8 @@ def _lacks(adapter: Adapter, site: Site, leaf: str) -> tuple[Outcome, str] | Non
         return "refused", "this model class has no LoRA for that module"
     if site.role in vllm.ignores:
         return "dropped", "it loads the tensors, but this model class calls the module without them"
+    if site.experts and vllm.weights_expert_inputs:
+        return "misread", "this model weights an expert's input by the router's score, and vLLM's LoRA its output"
     if leaf == "kv_b_proj":
         return "dropped", "it applies them when decoding, but not to the prompt"
     return None
@@ -60,7 +68,34 @@ def _flags(adapter: Adapter, rank: int) -> str:
     return f"--enable-lora --max-lora-rank {slots}" + " --enable-lora-embedding-modules" * embeddings
 
 
+def _lora_module(path: str) -> str:
+    """The value of `--lora-modules`. vLLM parses one with a comma as JSON, which can also spell any character."""
+    if "," in path or not path.isprintable():
+        return json.dumps({"name": "adapter", "path": path})
+    return f"adapter={path}"
+
+
+def _caveats(adapter: Adapter) -> Iterator[str]:
+    """Where a server may differ from the one that we have run, however the adapter is written."""
+    for site, pieces in adapter.blocks.items():
+        adapted = {part for piece in pieces for part in piece.layout.parts}
+        if "in_proj_z" in site.modules and ("q" in adapted) != ("z" in adapted):
+            yield (
+                "vLLM 0.21 to 0.24 are reported to crash unless in_proj_qkv and in_proj_z are both adapted: "
+                "serve this with 0.35, which applies either alone"
+            )
+            break
+    quantisation = adapter.spec.config.get("quantization_config")
+    if isinstance(quantisation, Mapping) and any(site.experts for site in adapter.blocks):
+        yield (
+            f"the base is quantised ({quantisation.get('quant_method')}), and we have run vLLM only on plain experts. "
+            "It adapts quantised ones with its Triton, Marlin and TRT-LLM kernels, and will not start if none fits "
+            "the GPU: then serve a base that is not quantised"
+        )
+
+
 def plan_vllm(adapter: Adapter, wishes: Wishes) -> Plan:
+    """A folder that vLLM applies whole, and the line that serves it."""
     refuse_unusable(adapter, "vLLM", _lacks)
     spec, fused = adapter.spec, vllm_model(adapter.spec).fused_experts
 
@@ -88,39 +123,100 @@ def plan_vllm(adapter: Adapter, wishes: Wishes) -> Plan:
         outputs,
         plain_config(adapter, rank, alpha, targets),
         marker.make("vllm", orientation="standard", packing="rank-major", row_order="hf"),
+        notes=list(_caveats(adapter)),
     )
     serve = f"vllm serve {base_argument(adapter)} {_flags(adapter, rank)} --lora-modules"
-    plan.next_step = lambda path: f"{serve} {shlex.quote(f'adapter={path}')}"
+    plan.next_step = lambda path: f"{serve} {shlex.quote(_lora_module(path))}"
     return plan
 
 
+class _VllmVerdict(Verdict):
+    """A verdict whose judge has held each module's scale against vLLM's own."""
+
+    def add_config_problems(self, adapter: Adapter) -> None:
+        """An alpha that a flag overrides is then no fault in itself: `alpha_pattern` may leave it unused."""
+        evidence = {question: answer for question, answer in adapter.evidence.items() if question != "alpha"}
+        super().add_config_problems(replace(adapter, evidence=evidence))
+
+
 def judge_vllm(adapter: Adapter) -> Verdict:
-    verdict = Verdict("vLLM")
+    """What vLLM 0.35 does with the adapter as it stands, given the flags in the verdict's notes."""
+    verdict = _VllmVerdict("vLLM")
     if verdict.add_if_not_one_file(adapter):
         return verdict
+    config = VllmConfig(adapter.config)
+    _judge_folder(adapter, verdict)
+    for reason in config.refusals():
+        verdict.add("refused", "the config", reason)
     for extra in adapter.extras:
-        if extra.pair:
-            verdict.add("dropped", extra.name, "it adapts the language model alone")
-        elif not extra.name.endswith(".base_layer.weight"):
-            verdict.add("refused", extra.name, f"it does not take {extra.kind}")
-        else:
-            verdict.notes.append(f"vLLM ignores {extra.name}, which is right unless it was trained")
-    if adapter.config.get("bias") not in (None, "none"):
-        verdict.add("refused", "the config", 'it wants bias to be "none"')
+        _judge_extra(extra, verdict)
     for site, piece in pieces_of(adapter):
-        if (problem := _key_problem(adapter, site, piece, verdict)) or (
-            not verdict.add_lacking(adapter, site, piece, _lacks) and (problem := _layout_problem(adapter, site, piece))
-        ):
-            verdict.add(problem[0], piece.key, problem[1])
-    rank = max(piece.rank for _, piece in pieces_of(adapter))
+        _judge_piece(adapter, site, piece, config, verdict)
+    rank = max(config.highest_rank, *(piece.rank for _, piece in pieces_of(adapter)))
     if rank > MAX_LORA_RANKS[-1]:
         verdict.add("refused", f"rank {rank}", f"it stops at {MAX_LORA_RANKS[-1]}")
     elif verdict.outcome == "applied":
         verdict.notes.append(f"serve it with {_flags(adapter, rank)}")
-    if any(adapter.config.get(field) for field in ("rank_pattern", "alpha_pattern", "use_rslora")):
+    if config.patterned or adapter.config.get("use_rslora"):
         verdict.notes.append("vLLM 0.19 and 0.20 ignore rank_pattern, alpha_pattern and rsLoRA on experts")
-    verdict.notes = list(dict.fromkeys(verdict.notes))
+    verdict.notes = list(dict.fromkeys([*verdict.notes, *_caveats(adapter)]))
     return verdict
+
+
+def _judge_folder(adapter: Adapter, verdict: Verdict) -> None:
+    """We can be given any file, and a config from elsewhere. vLLM is given the folder."""
+    if adapter.path is None:
+        return
+    if not (adapter.path / CONFIG_FILE).is_file():
+        verdict.add("refused", "this folder", f"it needs {CONFIG_FILE}")
+    if adapter.weights is None or adapter.weights.name == CONFIG_FILE:
+        return
+    chosen = next((file for name in _WEIGHTS_FILES if (file := adapter.path / name).is_file()), None)
+    if chosen is None:
+        verdict.add("refused", adapter.weights.name, f"it looks for {WEIGHTS_FILE}")
+    elif not chosen.samefile(adapter.weights):
+        verdict.add("misread", "this folder", f"it reads {chosen.name}, and not {adapter.weights.name}")
+
+
+def _judge_extra(extra: Extra, verdict: Verdict) -> None:
+    if extra.pair:
+        verdict.add("dropped", extra.name, "it adapts the language model alone")
+    elif extra.name.endswith((".embed_tokens.base_layer.weight", ".lm_head.base_layer.weight")):
+        verdict.notes.append(f"vLLM ignores {extra.name}, which is right unless it was trained")
+    elif extra.info:
+        verdict.add("refused", extra.name, f"it does not take {extra.kind}")
+    elif KNOWN_VARIANTS.isdisjoint(extra.settings):
+        verdict.add("misread", extra.name, f"it does not know {extra.kind}, and runs a plain LoRA")
+    elif "init_lora_weights" in extra.settings and verdict.outcome != "refused":
+        verdict.notes.append(f"with {extra.name}, training may have changed the base: serve the base as it left it")
+
+
+def _judge_piece(adapter: Adapter, site: Site, piece: Piece, config: VllmConfig, verdict: Verdict) -> None:
+    misnamed = _key_problem(adapter, site, piece, verdict)
+    if misnamed:
+        verdict.add(misnamed[0], piece.key, misnamed[1])
+    # Even under a wrong name, since the command that mends the adapter must leave these out.
+    verdict.add_lacking(adapter, site, piece, _lacks)
+    if not misnamed and (problem := _layout_problem(adapter, site, piece) or _scale_problem(site, piece, config)):
+        verdict.add(problem[0], piece.key, problem[1])
+
+
+def _scale_problem(site: Site, piece: Piece, config: VllmConfig) -> tuple[Outcome, str] | None:
+    """It knows nothing of `--source-alpha`, and holds patterns against a key's name, which is not always PEFT's."""
+    if not config.has_alpha:
+        return None
+    names = [piece.name.removeprefix(PREFIX)]
+    if piece.form == "fused":
+        names = [f"{names[0].removesuffix('.base_layer')}.{next(iter(site.modules))}"]
+    elif site.experts and config.patterned:
+        names = expert_modules(names[0], range(site.experts))
+    scalings = {config.rank_and_scale(name) for name in names}
+    if len({rank for rank, _ in scalings}) > 1:
+        return "refused", "it wants one rank for all the experts of a projection"
+    _, scale = max(scalings)  # as in a piece whose experts differ
+    if math.isclose(scale, piece.scale, rel_tol=1e-9):
+        return None
+    return "misread" if scale else "dropped", "the config, as it reads it, gives another scale"
 
 
 def _key_problem(adapter: Adapter, site: Site, piece: Piece, verdict: Verdict) -> tuple[Outcome, str] | None:

@@ -17,6 +17,9 @@ class VllmModel:
         fused_experts: It wants PEFT's fused experts, and not a pair for each expert.
         refuses: It raises an error on an adapter for these.
         ignores: It loads an adapter for these, but its forward pass does not use it.
+        weights_expert_inputs: The router's score multiplies an expert's input. The experts' LoRA takes it to multiply
+            the output, so gate and up miss the score, and down has it twice. The score differs from token to token,
+            and so no file can make up for that.
         other_prefixes: What may stand before `layers.N` in a key, besides transformers' own prefix.
         reorders_rotary_rows: It reorders the base rows of q and k within each head, but not those of an adapter.
         stacked_weights: `load_weights` takes the experts of a layer as one tensor.
@@ -26,6 +29,7 @@ class VllmModel:
     fused_experts: bool = False
     refuses: tuple[Role, ...] = ()
     ignores: tuple[Role, ...] = ()
+    weights_expert_inputs: bool = False
     other_prefixes: tuple[str, ...] = ()
     reorders_rotary_rows: bool = False
     stacked_weights: bool = True
@@ -34,7 +38,7 @@ class VllmModel:
 
 _GEMMA4 = VllmModel(fused_experts=True, refuses=EMBEDDINGS, other_prefixes=("model.language_model.",))
 _LLAMA = VllmModel(other_prefixes=("",))
-_LLAMA4 = VllmModel(reorders_rotary_rows=True, wraps_weights=True)
+_LLAMA4 = VllmModel(weights_expert_inputs=True, reorders_rotary_rows=True, wraps_weights=True)
 _QWEN3_5 = VllmModel(ignores=("router",), other_prefixes=("model.language_model.",))
 
 # By the config's model_type.
