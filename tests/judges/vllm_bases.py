@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from tests.checkpoints import published_tensors
 from tests.judges import tiny_models
 from tests.judges.vllm_engine import Engine, Refused, lora_flags
-from tests.support import case, edit_json, read_json
+from tests.support import case, edit_json, files, read_json
 
 PROMPT = tiny_models.TOKENS[0]
 
@@ -26,6 +26,7 @@ class Base:
         fixture = case(f"{name}-all")
         self.model = tiny_models.build(read_json(fixture.base / "config.json") | fields)
         self.checkpoint = Path(tempfile.mkdtemp(prefix=f"{name}-", dir=_SCRATCH.name))
+        self._scores = {}
         self.model.save_pretrained(self.checkpoint)
         # Where transformers saves something else than what is published, vLLM goes by the latter.
         if name == "qwen3_vl_moe":
@@ -80,16 +81,17 @@ class Base:
 
         It has dropped something if it computes the bare model, or one of the `partial` ones.
         """
-        with self.engine(line) as engine:
-            try:
-                adapter = engine.load(folder)
-            except Refused as refusal:
-                print(refusal)
-                return "refused"
-            scores = engine.score(prompt, adapter)
-        return self.outcome_of(scores, expected, partial)
-
-    def outcome_of(self, scores, expected, partial=()):
+        # Many sources export to the same bytes, and a forward pass is slow.
+        run = (frozenset(files(folder).items()), *lora_flags(line).values(), *prompt)
+        if run not in self._scores:
+            with self.engine(line) as engine:
+                try:
+                    adapter = engine.load(folder)
+                except Refused as refusal:
+                    print(refusal)
+                    return "refused"
+                self._scores[run] = engine.score(prompt, adapter)
+        scores = self._scores[run]
         if self.agrees(scores, expected):
             return "applied"
         dropped = any(scores.distance(model) <= self.tolerance for model in (self.model, *partial))

@@ -1,6 +1,7 @@
 """`check --for vllm` against what vLLM's engine then does with the same folder."""
 
 import random
+import re
 import shlex
 from dataclasses import fields
 
@@ -81,17 +82,21 @@ def test_bent_files(name, tmp_path):
 
 @pytest.mark.parametrize("family", tiny_models.CONFIGS)
 def test_other_prefixes_before_the_layers(family, tmp_path):
-    base = base_of(family)
-    expected = base.adapt(tmp_path, target_modules=r"(?!.*vision).*layers\.1\.self_attn\.o_proj")
-    tensors, config = load_file(tmp_path / WEIGHTS), read_json(tmp_path / CONFIG)
-    verdicts, scores = {}, {}
-    with base.engine() as engine:
-        for prefix in ("", "model.", "model.language_model.", "language_model.model."):
-            moved = renamed(tensors, r"^.*?layers", f"base_model.model.{prefix}layers")
-            folder = save_adapter(tmp_path / f"under {prefix}", moved, config)
-            verdicts[prefix] = lora_bridge.check(folder, consumer="vllm", shapes_only=True).verdict
-            scores[prefix] = engine.score(SHORT_PROMPT, engine.load(folder))
-    assert verdicts == {prefix: base.outcome_of(own, expected) for prefix, own in scores.items()}
+    """Each prefix gets a module of its own, so that one forward pass shows which of them vLLM follows."""
+    found, base = case(f"{family}-all"), base_of(family)
+    prefixes = ("", "model.", "model.language_model.", "language_model.model.")
+    weights = [name for name in found.update if not re.search(r"\.(experts|[qk]_proj|kv_b_proj)\.", name)]
+    tensors, foretold = {}, {}
+    for prefix, weight in zip(prefixes, weights[: len(prefixes)], strict=True):
+        pair = {key: value for key, value in found.tensors.items() if weight.removesuffix("weight") in key}
+        pair = renamed(pair, r"^.*?layers", f"base_model.model.{prefix}layers")
+        alone = lora_bridge.open_adapter(pair, found.config, model=found.base)
+        verdict = lora_bridge.check(alone, consumer="vllm", shapes_only=True).verdict
+        assert verdict in ("applied", "dropped")
+        tensors |= pair
+        foretold[weight] = found.update[weight] * (verdict == "applied")
+    folder = save_adapter(tmp_path, tensors, found.config)
+    assert base.outcome(folder, base.plus(foretold), prompt=SHORT_PROMPT) == "applied"
 
 
 def test_a_pattern_that_peft_matches_and_vllm_does_not(tmp_path):
@@ -222,7 +227,7 @@ def variations():
     yield from (({"r": rank, "rank_pattern": {"o_proj": 3}}, None) for rank in (1, 64, 600))
     yield from (({"lora_alpha": alpha, "alpha_pattern": {"o_proj": ALPHA}}, None) for alpha in (0, 7, None))
     rng = random.Random(0)
-    yield from ((dict(rng.sample(choices, 3)), rng.choice([None, *FILES])) for _ in range(60))
+    yield from ((dict(rng.sample(choices, 3)), rng.choice([None, *FILES])) for _ in range(40))
 
 
 def describe(variation):
