@@ -109,7 +109,7 @@ def test_a_pattern_that_peft_matches_and_vllm_does_not(tmp_path):
     ("name", "left_out"),
     [
         ("mixtral-all", None),
-        ("qwen3_moe-all_linear", None),
+        ("qwen3_moe-all_linear", r"mlp\.gate\."),
         ("llama4-all", r"\.experts\."),
         ("deepseek_v3-all", "kv_b_proj"),
         ("deepseek_v3-router", r"mlp\.gate\."),
