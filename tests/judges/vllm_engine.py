@@ -59,7 +59,7 @@ class Engine:
             skip_tokenizer_init=True,
             language_model_only=True,
             enable_prefix_caching=False,
-            kernel_config={"enable_jit_warmup": False},
+            kernel_config={"enable_jit_warmup": False, "moe_backend": "triton"},  # as a GPU has with LoRA
             kv_cache_memory_bytes=2**22,
             max_logprobs=-1,
             max_model_len=32,

@@ -15,7 +15,7 @@ def export(found, to, folder):
         if not excluded:
             raise
     hints = found.hints | {"exclude": [*excluded, *found.hints.get("exclude", ())]}
-    rest = without(found.update, "|".join(rf"(^|\.){re.escape(name)}\." for name in excluded))
+    rest = without(found.update, "|".join(rf"(^|\.){re.escape(name)}(\.|$)" for name in excluded))
     return lora_bridge.convert(found, folder, to=to, **hints), rest
 
 

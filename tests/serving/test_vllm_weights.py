@@ -16,7 +16,8 @@ TOWERS = "visual|vision|multi_modal"  # the engine holds the language model alon
 
 @pytest.mark.parametrize("lora", [False, True], ids=["plain", "LoRA enabled"])
 @pytest.mark.parametrize("found", cases(f"*-all-{LATEST}"), ids=str)
-def test_load_weights_takes_the_stream_and_ends_with_pefts_merge(found, lora, tmp_path):
+def test_load_weights_takes_the_stream_and_ends_with_pefts_merge(found, lora, monkeypatch, tmp_path):
+    monkeypatch.setenv("VLLM_RELOAD_MODE", "layerwise" if lora else "direct")  # as its weight transfer chooses
     base = base_of(found.about["model"])
     in_memory = without(base.model.state_dict(), TOWERS)
     on_disk = save_checkpoint(tmp_path / "base", without(published_tensors(found), TOWERS), found.base)

@@ -6,7 +6,6 @@ import json
 import math
 import shlex
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 
 from ...adapter import Adapter, Extra, Piece
 from ...algebra.layout import Layout
@@ -133,10 +132,8 @@ def plan_vllm(adapter: Adapter, wishes: Wishes) -> Plan:
 class _VllmVerdict(Verdict):
     """A verdict whose judge has held each module's scale against vLLM's own."""
 
-    def add_config_problems(self, adapter: Adapter) -> None:
+    def add_if_alpha_differs(self, adapter: Adapter) -> None:
         """An alpha that a flag overrides is then no fault in itself: `alpha_pattern` may leave it unused."""
-        evidence = {question: answer for question, answer in adapter.evidence.items() if question != "alpha"}
-        super().add_config_problems(replace(adapter, evidence=evidence))
 
 
 def judge_vllm(adapter: Adapter) -> Verdict:
@@ -145,7 +142,9 @@ def judge_vllm(adapter: Adapter) -> Verdict:
     if verdict.add_if_not_one_file(adapter):
         return verdict
     config = VllmConfig(adapter.config)
-    _judge_folder(adapter, verdict)
+    verdict.add_if_another_file(adapter, _WEIGHTS_FILES)
+    if adapter.path and not (adapter.path / CONFIG_FILE).is_file():  # we may have been given one from elsewhere
+        verdict.add("refused", "this folder", f"it needs {CONFIG_FILE}")
     for reason in config.refusals():
         verdict.add("refused", "the config", reason)
     for extra in adapter.extras:
@@ -161,21 +160,6 @@ def judge_vllm(adapter: Adapter) -> Verdict:
         verdict.notes.append("vLLM 0.19 and 0.20 ignore rank_pattern, alpha_pattern and rsLoRA on experts")
     verdict.notes = list(dict.fromkeys([*verdict.notes, *_caveats(adapter)]))
     return verdict
-
-
-def _judge_folder(adapter: Adapter, verdict: Verdict) -> None:
-    """We can be given any file, and a config from elsewhere. vLLM is given the folder."""
-    if adapter.path is None:
-        return
-    if not (adapter.path / CONFIG_FILE).is_file():
-        verdict.add("refused", "this folder", f"it needs {CONFIG_FILE}")
-    if adapter.weights is None or adapter.weights.name == CONFIG_FILE:
-        return
-    chosen = next((file for name in _WEIGHTS_FILES if (file := adapter.path / name).is_file()), None)
-    if chosen is None:
-        verdict.add("refused", adapter.weights.name, f"it looks for {WEIGHTS_FILE}")
-    elif not chosen.samefile(adapter.weights):
-        verdict.add("misread", "this folder", f"it reads {chosen.name}, and not {adapter.weights.name}")
 
 
 def _judge_extra(extra: Extra, verdict: Verdict) -> None:
