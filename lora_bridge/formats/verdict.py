@@ -50,11 +50,6 @@ class Verdict:
             self.add("refused", "this folder", "it reads one adapter_model file")
         return several
 
-    def add_if_alpha_differs(self, adapter: Adapter) -> None:
-        """For a consumer that takes the config's alpha, when the user has stated another."""
-        if adapter.stated_alpha not in (None, adapter.config.get("lora_alpha")):
-            self.add("misread", "the scale", f"the config's alpha is not the {adapter.stated_alpha:g} that was stated")
-
     def add_if_not_utf8(self, adapter: Adapter) -> None:
         """We forgive more in a config than consumers do."""
         if adapter.path and (adapter.path / CONFIG_FILE).is_file():

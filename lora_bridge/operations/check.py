@@ -66,7 +66,6 @@ def check(
         return Report(False, error.findings, verdict=outcome)
     findings, notes = (verdict.findings, verdict.notes) if verdict else (Findings(), [])
     if verdict and consumer in ("vllm", "sglang"):
-        verdict.add_if_alpha_differs(whole)
         verdict.add_if_not_utf8(whole)
     if not verdict:
         report_extras(opened, "any format but peft", findings)

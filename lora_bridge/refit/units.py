@@ -10,6 +10,7 @@ from functools import partial
 from ..algebra.layout import Layout
 from ..base.errors import LoraBridgeError
 from ..base.lazy import torch
+from ..formats.serving.vllm_models import vllm_model
 from ..spec import EMBEDDINGS, ModelSpec
 from ..storage.tensors import Info
 from ..weights.fp8 import Scales, find_scales
@@ -57,6 +58,8 @@ class Units:
                 units += self._per_expert(matrix, scales[matrix.key])
             else:
                 units.append(self._whole(matrix, scales[matrix.key]))
+        if self.lora_enabled and self._stacked_only:  # its layerwise reload loses these unless each expert comes alone
+            return [own for unit in units for own in (_by_expert(unit) if _is_of_experts(unit) else [unit])]
         return units
 
     def __post_init__(self) -> None:
@@ -64,13 +67,9 @@ class Units:
         self._stacked_only = {
             site.path for site in self.spec.sites if site.experts and next(iter(site.modules.values())).repeats > 1
         }
-        vllm = self.spec.consumers.vllm
+        vllm = vllm_model(self.spec)
         takes_stacked = vllm.stacked_weights and not (self.lora_enabled and vllm.wraps_weights)
-        if (
-            self.keep_stacked
-            and not (takes_stacked or self._stacked_only)
-            and any(m.stacked for m in self.merger.matrices.values())
-        ):
+        if self.keep_stacked and not takes_stacked and any(m.stacked for m in self.merger.matrices.values()):
             raise LoraBridgeError(
                 f"vLLM does not take stacked experts for {self.spec.family} here", "Drop keep_stacked."
             )
@@ -93,14 +92,12 @@ class Units:
     def _name(self, key: str) -> str:
         """The checkpoint's spelling, with `.base_layer` where vLLM's LoRA wrappers need it."""
         module, _, leaf = key.rpartition(".")
-        found, stacked = identify(module, self.spec), identify(f"{module}.down_proj", self.spec)
+        found = identify(module, self.spec)
         if found and found[0].role in ("experts", "router"):
             module = ".".join(self.spec.legacy_names.get(segment, segment) for segment in module.split("."))
-        wraps = self.lora_enabled and self.spec.consumers.vllm.wraps_weights
+        wraps = self.lora_enabled and vllm_model(self.spec).wraps_weights
         if found and ((wraps and found[0].role not in EMBEDDINGS) or (self.lora_enabled and found[0].experts)):
             module += ".base_layer"
-        elif wraps and stacked and stacked[0].experts:
-            module += ".base_layer.routed_experts"
         return f"{module}.{leaf}" if module else leaf
 
     def _values(self, matrix: Matrix, scales: Scales | None, expert: int, loss: Loss) -> list[torch.Tensor]:
@@ -164,6 +161,19 @@ class Units:
                 self._name(f"{parent}.{expert}.{leaf}.{end}"): info for leaf in parts for end, info in infos.items()
             }
             yield Unit(names, partial(compute, expert))
+
+
+def _is_of_experts(unit: Unit) -> bool:
+    return all(map(_EXPERTS.match, unit.infos))
+
+
+def _by_expert(unit: Unit) -> Iterator[Unit]:
+    infos = {
+        name.replace(".experts.", f".experts.{expert}."): Info(dtype, shape[1:])
+        for name, (dtype, shape) in unit.infos.items()
+        for expert in range(shape[0])
+    }
+    yield Unit(infos, lambda loss: [own for whole in unit.compute(loss) for own in whole])
 
 
 def _grid(matrix: Matrix, scales: Scales, parts: Mapping[str, Layout]) -> tuple[int, ...]:

@@ -190,7 +190,7 @@ def test_an_alpha_of_zero_with_the_true_one_stated(tmp_path):
     folder = found.copy(tmp_path, lora_alpha=0)
     assert distance(base.serve(base.line(folder)), base.with_update({})) < base.tolerance
     report = lora_bridge.check(folder, consumer="sglang", source_alpha=found.config["lora_alpha"])
-    assert report.verdict in ("dropped", "misread")  # a scale of 0 is both
+    assert report.verdict == "dropped"
     assert not [finding for finding in report.findings if "pass --source-alpha" in str(finding).lower()]
 
 

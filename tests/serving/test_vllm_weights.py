@@ -27,7 +27,7 @@ def test_load_weights_takes_the_stream_and_ends_with_pefts_merge(found, lora, mo
         try:
             stream = refit.WeightStream(weights, found, keep_stacked=keep_stacked, **options)
         except lora_bridge.LoraBridgeError as error:
-            assert re.search("mixtral|deepseek|llama4", str(error))
+            assert re.search("mixtral|deepseek|llama4|gpt_oss", str(error))
             stream = refit.WeightStream(weights, found, **options)
         # It starts with random weights, so a tensor that does not arrive shows.
         with base.engine("--enable-lora" if lora else "", load_format="dummy") as engine:

@@ -129,16 +129,9 @@ def plan_vllm(adapter: Adapter, wishes: Wishes) -> Plan:
     return plan
 
 
-class _VllmVerdict(Verdict):
-    """A verdict whose judge has held each module's scale against vLLM's own."""
-
-    def add_if_alpha_differs(self, adapter: Adapter) -> None:
-        """An alpha that a flag overrides is then no fault in itself: `alpha_pattern` may leave it unused."""
-
-
 def judge_vllm(adapter: Adapter) -> Verdict:
     """What vLLM 0.35 does with the adapter as it stands, given the flags in the verdict's notes."""
-    verdict = _VllmVerdict("vLLM")
+    verdict = Verdict("vLLM")
     if verdict.add_if_not_one_file(adapter):
         return verdict
     config = VllmConfig(adapter.config)
