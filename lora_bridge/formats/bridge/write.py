@@ -121,7 +121,7 @@ def _settings(adapter: Adapter, lora: dict[str, Any], topology: Topology, path: 
     lines = [f"cfg.peft = LoRA({', '.join(f'{name}={value!r}' for name, value in lora.items())})"]
     lines.append(f"cfg.checkpoint.load = {path!r}")
     if any(site.role == "delta" and site.split == "parts" for site in sites):
-        lines.append(f"cfg.model.tensor_model_parallel_size = {topology.tp}  # in_proj's rows are dealt for this TP")
+        lines.append(f"cfg.model.tensor_model_parallel_size = {topology.tp}  # DeltaNet's rows are ordered for this TP")
     if any(odd_forward(site, 2, overlapped=False) for site in sites):
         lines.append("cfg.model.expert_tensor_parallel_size = 1")
     if any(site.role == "shared" and site.split == "columns" for site in sites):
