@@ -11,7 +11,7 @@ base = folder / "base"
 if which == "yardstick":
     spec = synthetic.model(base)
     synthetic.fused_adapter(folder / "fused", spec, base)
-    synthetic.fused_adapter(folder / "with attention", spec, base, ("experts", "qkv", "attention_out"))
+    synthetic.fused_adapter(folder / "with attention", spec, base, synthetic.EXPERTS + synthetic.ATTENTION)
     lora_bridge.convert(folder / "fused", folder / "per expert", to="megatron")
     lora_bridge.convert(folder / "fused", folder / "art", to="art")
     lora_bridge.convert(folder / "with attention", folder / "shards", to="art", tp=2, ep=8)

@@ -4,13 +4,16 @@ import json
 
 import torch
 
-from lora_bridge.families import spec_of
+from lora_bridge.models.families import spec_of
+from lora_bridge.models.site import Role
+from lora_bridge.storage.blocks import Block, Stack
+from lora_bridge.storage.safetensors_writer import write_safetensors
 from lora_bridge.storage.staging import Stage
-from lora_bridge.storage.stream import Block, Stack, write_safetensors
 from lora_bridge.storage.tensors import Info
 from tests.fixtures.real_configs import REAL_SIZES
 
 RANK, ALPHA = 16, 32
+EXPERTS, ATTENTION = (Role.EXPERTS_IN, Role.EXPERTS_OUT), (Role.QKV, Role.ATTENTION_OUT)
 
 
 def model(folder, **sizes):
@@ -28,18 +31,18 @@ def _write(folder, files):
     def block(file, name, shape, shift):
         count = torch.Size(shape).numel()
         noise = lambda: [pool.roll(shift).repeat(-(-count // len(pool)))[:count]]  # noqa: E731
-        return Block([Stack(file, [name], Info("bfloat16", shape))], noise)
+        return Block.of_tensors([Stack([name], Info("bfloat16", shape), file)], noise)
 
     entries = [(file, name, shape) for file, shapes in files.items() for name, shape in shapes.items()]
     blocks = [block(*entry, shift) for shift, entry in enumerate(entries)]
     write_safetensors(Stage(folder), {file: {"format": "pt"} for file in files}, blocks, None)
 
 
-def fused_adapter(folder, spec, base, roles=("experts",)):
+def fused_adapter(folder, spec, base, roles=EXPERTS):
     shapes = {}
     for site in (site for site in spec.sites if site.role in roles):
         for leaf, layout in site.modules.items():
-            module = spec.full_name(site, leaf).replace(".gate_up_proj", ".base_layer").replace("s.down_proj", "s")
+            module = spec.names.name(site, leaf).replace(".gate_up_proj", ".base_layer").replace("s.down_proj", "s")
             shapes[f"base_model.model.{module}.lora_A.weight"] = (site.batch * RANK, site.inputs)
             shapes[f"base_model.model.{module}.lora_B.weight"] = (layout.rows, site.batch * RANK)
     folder.mkdir()
@@ -53,8 +56,8 @@ def base_weights(folder, spec):
     files = {}
     for site in spec.sites:
         for leaf, layout in site.modules.items():
-            shape = (site.inputs, layout.rows) if site.role == "embedding" else (layout.rows, site.inputs)
-            name = spec.full_name(site, leaf) + ("" if site.experts else ".weight")
+            shape = (site.inputs, layout.rows) if site.transposed and not site.experts else (layout.rows, site.inputs)
+            name = spec.names.name(site, leaf) + ("" if site.experts else ".weight")
             files.setdefault(f"model-{site.layer}.safetensors", {})[name] = (
                 (site.experts, *shape) if site.experts else shape
             )

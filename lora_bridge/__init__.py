@@ -2,18 +2,29 @@
 
 from . import refit
 from .adapter import Adapter
-from .base.errors import LoraBridgeError
-from .formats.detect import open_adapter
+from .errors import Finding, LoraBridgeError
 from .live.gather import from_megatron
-from .live.load import load_into_megatron
-from .operations.check import check
-from .operations.convert import convert, megatron_to_peft, peft_to_megatron
-from .operations.diff import diff
-from .operations.merge import merge
+from .live.load import Loading, load_into_megatron
+from .operations.check import Report, check
+from .operations.convert import Conversion, convert
+from .operations.diff import Difference, ModuleDifference, diff
+from .operations.merge import Merge, merge
+from .operations.open_adapter import open_adapter
+from .operations.state_dicts import megatron_to_peft, peft_to_megatron
+
+__version__ = "0.1.0"
 
 __all__ = [
     "Adapter",
+    "Conversion",
+    "Difference",
+    "Finding",
+    "Loading",
     "LoraBridgeError",
+    "Merge",
+    "ModuleDifference",
+    "Report",
+    "__version__",
     "check",
     "convert",
     "diff",

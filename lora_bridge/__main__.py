@@ -1,3 +1,5 @@
+"""`python -m lora_bridge`."""
+
 from .cli import main
 
 main()

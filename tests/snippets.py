@@ -1,8 +1,16 @@
 """The code in the docs, and a folder to run it in."""
 
+import doctest
+import importlib
+import pkgutil
 import re
 
+import peft
+import torch
+
+import lora_bridge
 from tests.checkpoints import published_tensors, save_checkpoint
+from tests.judges import peft_loader, tiny_models
 from tests.support import ROOT, case, edit_json
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -18,3 +26,20 @@ def furnish(folder):
     save_checkpoint(folder / "base", published_tensors(found), found.base)
     edit_json(found.copy(folder / "adapter") / "adapter_config.json", base_model_name_or_path=str(folder / "base"))
     return found
+
+
+def examples():
+    """The package's docstrings that have `>>>` lines, by name."""
+    names = [module.name for module in pkgutil.walk_packages(lora_bridge.__path__, "lora_bridge.")]
+    modules = [importlib.import_module(name) for name in names if not name.endswith("__main__")]
+    return {test.name: test for module in modules for test in doctest.DocTestFinder().find(module) if test.examples}
+
+
+def run_example(test, **names):
+    """In a furnished folder, with the objects that a user would have at hand."""
+    base = case("qwen3_moe-all").base
+    test.globs.update(lora_bridge=lora_bridge, peft=peft, torch=torch, **names)
+    test.globs.update(peft_model=peft_loader.load(base, "adapter"), parameters=tiny_models.build(base).state_dict())
+    report = []
+    result = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(test, out=report.append)
+    assert result.attempted and not result.failed, "".join(report)

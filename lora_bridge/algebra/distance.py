@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from ..base.lazy import torch
+from ..common.lazy import torch
 from .layout import Layout
 from .lora import EXPERTS_AT_ONCE, Lora
 from .regroup import Update, regroup

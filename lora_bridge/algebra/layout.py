@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Container
 from dataclasses import dataclass
 
-from ..base.lazy import torch
+from ..common.lazy import torch
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,7 @@ class Layout:
 
     @staticmethod
     def of(repeats: int = 1, /, **runs: int) -> Layout:
+        """These runs, repeated. One of length 0 is left out."""
         present = tuple((part, length) for part, length in runs.items() if length)
         if len(present) == 1:  # one spelling for one order, so that equal layouts compare equal
             return Layout(((present[0][0], present[0][1] * repeats),))
@@ -27,27 +28,40 @@ class Layout:
 
     @property
     def parts(self) -> tuple[str, ...]:
+        """Their names, in order."""
         return tuple(part for part, _ in self.runs)
 
     @property
     def rows(self) -> int:
+        """How many there are in all."""
         return self.repeats * sum(length for _, length in self.runs)
 
     def shares(self, other: Layout) -> bool:
+        """Whether the two have a part in common."""
         return not set(self.parts).isdisjoint(other.parts)
 
     def only(self, parts: Container[str]) -> Layout:
+        """Without the other parts."""
         return Layout.of(self.repeats, **{part: length for part, length in self.runs if part in parts})
 
     def concatenated(self) -> Layout:
         """Each part in one run."""
         return Layout.of(**{part: length * self.repeats for part, length in self.runs})
 
-    def dealt(self, ranks: int) -> Layout:
-        """The order in which equal blocks of rows each hold a slice of every part."""
-        if any(length * self.repeats % ranks for _, length in self.runs):
-            raise ValueError(f"{ranks} does not divide every part of {self}")
-        return Layout.of(ranks, **{part: length * self.repeats // ranks for part, length in self.runs})
+    def interleaved(self, blocks: int) -> Layout:
+        """The order in which equal blocks of rows each hold a slice of every part.
+
+        >>> Layout.of(gate=4, up=4).interleaved(2)
+        Layout(runs=(('gate', 2), ('up', 2)), repeats=2)
+        """
+        if any(length * self.repeats % blocks for _, length in self.runs):
+            raise ValueError(f"{blocks} does not divide every part of {self}")
+        return Layout.of(blocks, **{part: length * self.repeats // blocks for part, length in self.runs})
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """How many rows each part has."""
+        return tuple(length * self.repeats for _, length in self.runs)
 
     def view(self, b: torch.Tensor, part: str) -> torch.Tensor:
         """The rows of one part of `b[experts, rows, r]`, as a view `[experts, repeats, run, r]`."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from ..base.lazy import torch
+from ..common.lazy import torch
 
 EXPERTS_AT_ONCE = 16  # bounds the float64 copies
 
@@ -20,20 +20,25 @@ class Lora:
 
     @property
     def rank(self) -> int:
+        """The inner size of the product."""
         return self.a.shape[1]
 
     @property
     def experts(self) -> int:
+        """How many updates there are."""
         return max(len(self.a), len(self.b))
 
     def expand(self, experts: int) -> Lora:
+        """With an entry of both factors for every expert, as views."""
         return Lora(self.a.expand(experts, -1, -1), self.b.expand(experts, -1, -1), self.scale)
 
     def of(self, experts: range) -> Lora:
+        """The updates of a run of experts."""
         a, b = (factor if len(factor) == 1 else factor[experts.start : experts.stop] for factor in (self.a, self.b))
         return Lora(a, b, self.scale)
 
     def to(self, kind: torch.dtype | torch.device) -> Lora:
+        """In another dtype, or on another device."""
         return Lora(self.a.to(kind), self.b.to(kind), self.scale)
 
     def norms(self) -> torch.Tensor:
@@ -58,5 +63,6 @@ def truncate(lora: Lora, rank: int) -> Lora:
 
 
 def all_finite(tensor: torch.Tensor) -> bool:
+    """Whether it has neither NaN nor infinity."""
     # A sum is one fast pass, and is finite unless an element isn't or it overflows.
     return math.isfinite(tensor.sum()) or bool(tensor.isfinite().all())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..base.lazy import torch
+from ..common.lazy import torch
 from .lora import Lora
 
 _FLOAT64_BITS = 53
@@ -12,7 +12,7 @@ _GRID_BITS = 22
 _EXACT_TERMS = 2 ** (_FLOAT64_BITS - 2 * _GRID_BITS)
 
 
-def fold(terms: Sequence[torch.Tensor]) -> torch.Tensor:
+def tree_sum(terms: Sequence[torch.Tensor]) -> torch.Tensor:
     """The sum as a balanced tree of adjacent pairs: ((0 + 1) + (2 + 3)) + 4."""
     while len(terms) > 1:
         terms = [terms[i] + terms[i + 1] if i + 1 < len(terms) else terms[i] for i in range(0, len(terms), 2)]
@@ -30,7 +30,7 @@ def on_grid(lora: Lora) -> Lora:
 def exact_product(left: torch.Tensor, right: torch.Tensor, scale: float) -> torch.Tensor:
     """`scale · left @ right` in float32, for slices of factors that are `on_grid`."""
     pairs = zip(left.split(_EXACT_TERMS, -1), right.split(_EXACT_TERMS, -2), strict=True)
-    return fold([x @ y for x, y in pairs]).float().mul_(scale)
+    return tree_sum([x @ y for x, y in pairs]).float().mul_(scale)
 
 
 def _snap(factor: torch.Tensor, axis: int) -> torch.Tensor:

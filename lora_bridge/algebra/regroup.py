@@ -6,7 +6,7 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..base.lazy import torch
+from ..common.lazy import torch
 from .layout import Layout
 from .lora import Lora
 
@@ -25,6 +25,11 @@ def regroup(updates: Sequence[Update], layout: Layout, rank: int = 0, scale: flo
     It splits, permutes, fuses (ranks add and B is block-diagonal) and fills gaps. Values are moved, never changed,
     unless a scale differs from `scale`: then the ratio is folded into B, which comes back in float32 or wider for the
     caller to round. The result is a view wherever one will do. At least one update must touch the layout.
+
+    >>> gate = Update(Layout.of(gate=2), Lora(torch.ones(1, 1, 3), torch.tensor([[[1.0], [2.0]]]), 1.0))
+    >>> up = Update(Layout.of(up=2), Lora(torch.ones(1, 1, 3), torch.tensor([[[3.0], [4.0]]]), 1.0))
+    >>> regroup([gate, up], Layout.of(2, gate=1, up=1)).b[0].tolist()
+    [[1.0, 0.0], [0.0, 3.0], [2.0, 0.0], [0.0, 4.0]]
     """
     touching = [update for update in updates if update.layout.shares(layout)]
     scale = touching[0].lora.scale if scale is None else scale

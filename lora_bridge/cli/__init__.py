@@ -4,13 +4,15 @@ import logging
 import os
 import sys
 
-from ..base.errors import LoraBridgeError
-from .commands import app
+from ..common.spelling import as_flags
+from ..errors import LoraBridgeError
+from .app import build_app
 from .process import end_process, prepare_process, report_lost_output
 from .terminal import NoteHandler, show_findings
 
 
 def main() -> None:
+    """Run the command that the process was started with, and end the process."""
     prepare_process()
     try:
         status = run(sys.argv[1:])
@@ -24,7 +26,8 @@ def run(arguments: list[str]) -> int:
     """Returns the exit status."""
     logging.getLogger("lora_bridge").handlers = [NoteHandler()]
     try:
-        app(arguments, prog_name="lora-bridge")
+        with as_flags():
+            build_app()(arguments, prog_name="lora-bridge")
     except LoraBridgeError as error:
         show_findings(error.findings, sys.stderr)
         return 1

@@ -1,69 +1,89 @@
-"""Flags that several commands share. Each is the library's keyword of the same name."""
+"""Flags that are passed on to the library. Each is its keyword of the same name."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from enum import Enum
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import typer
 
-from ..formats.options import CHOICES, flag
-
-F = TypeVar("F", bound=Callable[..., None])
-Flags = Mapping[str, tuple[Any, str]]
-
-READING: Flags = {
-    "model": (str, "The base model: a folder, a config.json or a hub id. By default, the one that the adapter names."),
-    "exclude": (list[str], "Leave out what has these dotted segments in its name. Repeatable; * is a wildcard."),
-    "orientation": (str, "Of fused experts, where the shapes do not prove it."),
-    "packing": (str, "Of the B of fused experts: PEFT's is rank-major, and Unsloth's was by-expert."),
-    "row_order": (str, "Of gated q_proj and gpt-oss's gate_up_proj, in a file that is not PEFT's own."),
-    "source_alpha": (float, "The alpha that training used, where the adapter does not record it."),
-    "source_tp": (int, "The TP that saved a Bridge checkpoint."),
-    "source_etp": (int, "The expert TP that saved a Bridge checkpoint."),
-    "expert_fc2": (str, "Whether Bridge's experts' linear_fc2 means what 0.8 computed with it, or B·A."),
-}
-WRITING: Flags = {
-    "tp": (int, "Tensor parallel size."),
-    "ep": (int, "Expert parallel size."),
-    "pp": (int, "Pipeline parallel size."),
-    "etp": (int, "Expert tensor parallel size."),
-    "rank": (int, "Pad to this rank or, with --lossy, lower it."),
-    "alpha": (float, "Write this alpha, and fold the change of scale into B."),
-    "dtype": (str, "Cast to float32, bfloat16 or float16."),
-    "lossy": (bool, "Allow a --rank that is too low to be exact, and report the error."),
-    "peft_version": (str, "Write the orientation that this PEFT release reads, such as 0.18.1."),
-    "transformers_version": (int, "4 writes a module per expert, for models that had them."),
-    "layer_keys": (str, "Whether a Bridge checkpoint has one key for all layers. By default, if they are alike."),
-}
+from ..common.spelling import flag
+from ..conversion.options import CHOICES
 
 
-def choice(name: str, values: Iterable[object]) -> Any:
-    """A type that makes typer check and complete these values."""
-    return Enum(name, {str(value): str(value) for value in values}, type=str)
+@dataclass(frozen=True)
+class Flag:
+    """A flag of type `kind`, which the help shows under `panel`. With `choices`, typer checks and completes it."""
+
+    keyword: str
+    kind: Any
+    help: str
+    panel: str | None = None
+    choices: Sequence[object] = ()
+    required: bool = False
+
+    def as_parameter(self) -> inspect.Parameter:
+        """As typer wants to find it in a signature."""
+        members = {str(choice): str(choice) for choice in self.choices}
+        kind: Any = Enum(self.keyword, members, type=str) if members else self.kind
+        option = typer.Option(flag(self.keyword), help=self.help, rich_help_panel=self.panel, show_default=False)
+        return inspect.Parameter(
+            self.keyword,
+            inspect.Parameter.KEYWORD_ONLY,
+            default=inspect.Parameter.empty if self.required else None,
+            annotation=Annotated[kind if self.required else kind | None, option],
+        )
 
 
-def takes(**panels: Flags) -> Callable[[F], F]:
-    """Show typer these flags in place of a command's `**options`."""
-
-    def decorate(command: F) -> F:
-        signature = inspect.signature(command)
-        parameters = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
-        for panel, flags in panels.items():
-            for name, (kind, text) in flags.items():
-                kind = choice(name, CHOICES[name]) if name in CHOICES and kind is str else kind
-                option = typer.Option(flag(name), help=text, rich_help_panel=panel.capitalize(), show_default=False)
-                annotation = Annotated[kind | None, option]  # type: ignore[valid-type]
-                parameters.append(
-                    inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
-                )
-                command.__annotations__[name] = annotation
-        command.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
-        return command
-
-    return decorate
+def _panel(title: str, **flags: tuple[Any, str]) -> list[Flag]:
+    return [
+        Flag(keyword, kind, text, title, CHOICES.get(keyword, ()) if kind is str else ())
+        for keyword, (kind, text) in flags.items()
+    ]
 
 
-def plain(options: Mapping[str, Any]) -> Any:
-    """The flags that were given, as the library takes them."""
-    return {name: getattr(value, "value", value) for name, value in options.items() if value not in (None, [], ())}
+READING = _panel(
+    "Reading",
+    model=(str, "The base model: a folder, a config.json or a hub id. By default, the one that the adapter names."),
+    exclude=(list[str], "Leave out what has these dotted segments in its name. Repeatable; * is a wildcard."),
+    orientation=(str, "Of fused experts, where the shapes do not prove it."),
+    packing=(str, "Of the B of fused experts: PEFT's is rank-major, and Unsloth's was by-expert."),
+    row_order=(str, "Of gated queries and of gpt-oss's gate and up, in a file that PEFT did not write."),
+    source_alpha=(float, "The alpha that training used, where the adapter does not record it."),
+    source_tp=(int, "The tensor parallel size that saved a Bridge checkpoint."),
+    source_etp=(int, "The expert tensor parallel size that saved a Bridge checkpoint."),
+    expert_fc2=(str, "Whether an expert's second linear means what Bridge 0.8 computed with it, or B·A."),
+)
+WRITING = _panel(
+    "Writing",
+    tp=(int, "Tensor parallel size."),
+    ep=(int, "Expert parallel size."),
+    pp=(int, "Pipeline parallel size."),
+    etp=(int, "Expert tensor parallel size."),
+    rank=(int, "Pad to this rank or, with --lossy, lower it."),
+    alpha=(float, "Write this alpha, and fold the change of scale into B."),
+    dtype=(str, "Cast to float32, bfloat16 or float16."),
+    lossy=(bool, "Allow a --rank that is too low to be exact, and report the error."),
+    peft_version=(str, "Write the orientation that this PEFT release reads, such as 0.18.1."),
+    transformers_version=(int, "4 writes a module per expert, for models that had them."),
+    layer_keys=(str, "Whether a Bridge checkpoint has one key for all layers. By default, if they are alike."),
+)
+
+
+def with_flags(command: Callable[..., None], *flags: Flag) -> Callable[..., None]:
+    """The command, with these flags in place of its `**options`. It gets those that were given, as plain values."""
+
+    def run(**arguments: Any) -> None:
+        for keyword in (own.keyword for own in flags):
+            value = arguments.pop(keyword)
+            if value not in (None, [], ()):
+                arguments[keyword] = value.value if isinstance(value, Enum) else value
+        command(**arguments)
+
+    own = [p for p in inspect.signature(command).parameters.values() if p.kind is not p.VAR_KEYWORD]
+    parameters = [*own, *(one.as_parameter() for one in flags)]
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    run.__doc__ = command.__doc__
+    return run

@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from ..base.errors import LoraBridgeError, explain_os_errors, listing
+from ..common.text import listing
+from ..errors import LoraBridgeError, explain_os_errors
 from ..operations.sizes import Sizes
 from .terminal import runs
 
@@ -30,16 +31,18 @@ def _colour(value: float | None, top: float) -> Colour:
 
 
 def zero_report(sizes: Sizes) -> list[str]:
+    """Lines that name the experts or modules with no update."""
     layers_by_gap: dict[str, list[int]] = {}
     for layer, row in enumerate(sizes.rows):
         if zeros := [column for column, value in enumerate(row) if value == 0]:
             gap = runs(zeros) if sizes.axis == "expert" else listing(sizes.columns[column] for column in zeros)
             layers_by_gap.setdefault(gap, []).append(layer)
     lines = [f"no update: {sizes.axis} {gap} in layer {runs(layers)}" for gap, layers in layers_by_gap.items()]
-    return lines[:10] + [f"no update: {len(lines) - 10} more such groups"] * (len(lines) > 10)
+    return lines if len(lines) <= 10 else [*lines[:10], f"no update: {len(lines) - 10} more such groups"]
 
 
 def print_heatmap(sizes: Sizes) -> None:
+    """As wide as the terminal allows."""
     from rich.console import Console
     from rich.text import Text
 
@@ -61,12 +64,14 @@ def print_heatmap(sizes: Sizes) -> None:
         for start in range(0, count, together):
             value = min((v for v in row[start : start + together] if v is not None), default=None)
             mark = " " if value is None else _SHADES[min(int(value / top * 8), 7)] if value else "x"
-            line.append(mark * wide, style="rgb({},{},{})".format(*_colour(value, top)) + " reverse" * (value == 0))
+            colour = "rgb({},{},{})".format(*_colour(value, top))
+            line.append(mark * wide, style=f"{colour} reverse" if value == 0 else colour)
         console.print(line)
 
 
 @explain_os_errors
 def save_heatmap(sizes: Sizes, path: Path) -> None:
+    """As a PNG file."""
     try:
         from PIL import Image, ImageDraw, ImageFont
     except ImportError:

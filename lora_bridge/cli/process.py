@@ -12,6 +12,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
 def prepare_process() -> None:
+    """Call this before anything imports torch."""
     # Headers are a million small objects with no cycles, and collecting them again and again doubles the time.
     gc.set_threshold(1_000_000)
     # Our own threads work on a block each, and torch's would only fight them for the cores.

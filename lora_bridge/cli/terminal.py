@@ -8,29 +8,36 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from typing import Any, TextIO
 
-from ..base.errors import Finding, LoraBridgeError, printable
+from ..common.text import printable
+from ..errors import Finding, LoraBridgeError
 from ..storage.tasks import Progress
 
 
 class NoteHandler(logging.Handler):
+    """Prints the library's notes."""
+
     def emit(self, record: logging.LogRecord) -> None:
+        """To stderr."""
         with suppress(OSError):  # a full log must not stop the work
             print(f"note: {record.getMessage()}", file=sys.stderr)
 
 
 def say(*lines: str) -> None:
+    """Print to stdout."""
     for line in lines:
         print(printable(line, whole=True))
 
 
 def show_findings(findings: Iterable[Finding], stream: TextIO) -> None:
+    """Each as an error."""
     for finding in findings:
         print(f"error: {finding}", file=stream)
 
 
-def show_json(result: Any, **more: Any) -> None:
+def show_json(result: Any) -> None:
+    """A result, or a dict."""
     fields = result if isinstance(result, dict) else asdict(result)
-    print(json.dumps({key: value for key, value in fields.items() if key != "tensors"} | more, indent=2, default=str))
+    print(json.dumps({key: value for key, value in fields.items() if key != "tensors"}, indent=2, default=str))
 
 
 @contextmanager
@@ -46,6 +53,7 @@ def json_errors(as_json: bool) -> Iterator[None]:
 
 @contextmanager
 def progress_bar(title: str, unit: str = "bytes") -> Iterator[Progress | None]:
+    """Yield the function that moves a bar, or None if stderr is no terminal."""
     if not sys.stderr.isatty():
         yield None
         return
@@ -62,6 +70,7 @@ def progress_bar(title: str, unit: str = "bytes") -> Iterator[Progress | None]:
 
 
 def size(nbytes: float) -> str:
+    """In decimal units."""
     for unit in ("B", "kB", "MB", "GB"):
         if nbytes < 999.5 or unit == "GB":
             break
@@ -70,7 +79,11 @@ def size(nbytes: float) -> str:
 
 
 def runs(numbers: list[int]) -> str:
-    """0-2, 4"""
+    """Sorted numbers, with each run as its two ends.
+
+    >>> runs([0, 1, 2, 4])
+    '0-2, 4'
+    """
     starts = [n for n in numbers if n - 1 not in numbers]
     ends = [n for n in numbers if n + 1 not in numbers]
     texts = [str(start) if start == end else f"{start}-{end}" for start, end in zip(starts, ends, strict=True)]

@@ -1,1 +1,1 @@
-"""Each format is read into, and written from, the neutral form."""
+"""The formats that we read and write. `table.py` lists them."""

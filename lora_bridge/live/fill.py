@@ -1,105 +1,102 @@
-"""The values that an adapter gives this rank's LoRA modules. Nothing is written until a caller runs the writes."""
+"""The values that an adapter gives this rank's LoRA modules."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from functools import partial
 
-from ..adapter import Adapter, Piece, load_updates
+from ..adapter import Adapter, load_updates
+from ..adapter.compact import compact_site
 from ..algebra.regroup import Update
-from ..base import dtypes
-from ..base.errors import LoraBridgeError
-from ..base.lazy import torch
-from ..compact import compact_site
-from ..formats.fit import Ledger, Slot, fit
-from ..spec import Site
-from .ports import Factor, Port
+from ..common import dtypes
+from ..common.lazy import torch
+from ..common.spelling import option
+from ..conversion.fit import fit
+from ..conversion.slots import Slot
+from ..errors import LoraBridgeError
+from ..models.site import Site
+from .lora_modules import Factor, LoraModule
+from .writes import Writes
 
 
-@dataclass
-class Writes:
-    """What one rank is about to do."""
-
-    steps: list[Callable[[], object]] = field(default_factory=list)
-    filled: list[str] = field(default_factory=list)
-    unfilled: list[str] = field(default_factory=list)
-    covered: set[tuple[str, str, int, int]] = field(default_factory=set)  # Megatron's site, part, run of experts
-    ledger: Ledger = field(default_factory=Ledger)
-    # Of a fold. By module, expert and slice, the squared norms of the update, of what it became, and of the gap.
-    squares: dict[tuple[str, int, int], tuple[float, float, float]] = field(default_factory=dict)
-
-    def cover(self, site: Site, parts: Sequence[str], experts: range) -> None:
-        self.covered.update((f"{site.path} {site.megatron}", part, experts.start, experts.stop) for part in parts)
-
-
-def plan_fill(adapter: Adapter, ports: Sequence[Port]) -> Writes:
-    writes, by_site = Writes(), dict[Site, list[Port]]()
-    for port in ports:
-        by_site.setdefault(port.site, []).append(port)
+def plan_fill(adapter: Adapter, modules: Sequence[LoraModule]) -> Writes:
+    """It reads only the sites and experts that these modules hold."""
+    writes, by_site = Writes(), dict[Site, list[LoraModule]]()
+    for module in modules:
+        by_site.setdefault(module.signature.site, []).append(module)
     for site, own in by_site.items():
-        experts = range(min(port.experts.start for port in own), max(port.experts.stop for port in own))
-        if any(port.a.shared or port.b.shared for port in own):
+        experts = range(min(module.experts.start for module in own), max(module.experts.stop for module in own))
+        if any(module.shares_a_factor for module in own):
             experts = range(site.batch)  # to see whether they all agree
-        pieces: Sequence[Piece] = compact_site(site, adapter.blocks.get(site, ()), experts)
-        updates = load_updates(site, pieces, experts)
-        for port in own:
-            writes.cover(site, port.layout.parts, port.experts)
-            if touching := [update for update in updates if update.layout.shares(port.layout)]:
-                _fill(writes, port, touching, experts)
-            else:  # its A stays, so that it can still be trained
-                # Where the adapter has other experts of this module, only these are missing.
-                elsewhere = any(piece.absent_experts for piece in adapter.blocks.get(site, ()))
-                experts_of = [f" of expert {expert}" for expert in port.experts] if elsewhere else [""]
-                writes.unfilled += [_modules_of(port) + suffix for suffix in experts_of]
-                writes.steps.append(port.b.values.zero_)
+        pieces = adapter.pieces.get(site, ())
+        updates = load_updates(site, compact_site(site, pieces, experts), experts)
+        for module in own:
+            layout = module.signature.layout
+            writes.report.add_place(site, layout.parts, module.experts)
+            if touching := [update for update in updates if update.layout.shares(layout)]:
+                _fill(writes, module, touching, experts)
+                continue
+            writes.steps.append(module.b.values.zero_)  # its A stays, so that it can still be trained
+            has_other_experts = any(piece.absent_experts for piece in pieces)
+            writes.report.unfilled += _of_experts(module, module.experts) if has_other_experts else [_names(module)]
     return writes
 
 
-def _modules_of(port: Port) -> str:
-    return " + ".join(port.site.name(leaf) for leaf, rows in port.site.separate.items() if rows.shares(port.layout))
+def _names(module: LoraModule) -> str:
+    site, layout = module.signature.site, module.signature.layout
+    return " + ".join(site.name(leaf) for leaf, rows in site.separate.items() if rows.shares(layout))
 
 
-def _fill(writes: Writes, port: Port, updates: Sequence[Update], loaded: range) -> None:
-    needed = sum(update.lora.rank for update in updates)
-    if needed > port.rank:
+def _of_experts(module: LoraModule, experts: Sequence[int]) -> list[str]:
+    return [f"{_names(module)} of expert {expert}" for expert in experts]
+
+
+def _fill(writes: Writes, module: LoraModule, updates: Sequence[Update], loaded: range) -> None:
+    signature, site = module.signature, module.signature.site
+    _require_room(module, updates)
+    own = range(module.experts.start - loaded.start, module.experts.stop - loaded.start)
+    if not module.shares_a_factor:
+        updates, own = [Update(update.layout, update.lora.of(own)) for update in updates], range(len(own))
+    scale, dtype = signature.scale * (signature.fc2_fault_ranks or 1), dtypes.name_of(module.b.values.dtype)
+    slot = Slot(site, module.name, signature.layout, signature.rank, scale, dtype)
+    (lora,) = fit(updates, [slot], writes.report.fidelity, module.a.values.device)
+    b = torch.nn.functional.pad(lora.b, (0, 0, 0, signature.rows - signature.layout.rows))
+    used = (lora.a.any(2) | lora.b.any(1)).expand(max(lora.experts, own.stop), -1)  # by expert and rank column
+    absent = [expert for expert, index in zip(module.experts, own, strict=True) if not used[index].any()]
+    writes.report.unfilled += _of_experts(module, absent)
+    used = used.any(0, keepdim=True) if module.shares_a_factor else used[own.start : own.stop]
+    used = module.a.slice.of(used[:, :, None].expand(-1, -1, site.inputs))
+    writes.steps.append(partial(_write_used, module.a.values, _local(module, module.a, lora.a, own), used))
+    writes.steps.append(partial(module.b.values.copy_, _local(module, module.b, b, own)))
+
+
+def _require_room(module: LoraModule, updates: Sequence[Update]) -> None:
+    signature, needed = module.signature, sum(update.lora.rank for update in updates)
+    if needed > signature.rank:
         why = f", since it fuses {len(updates)} pairs with As of their own" if len(updates) > 1 else ""
         raise LoraBridgeError(
-            f"{port.name} has rank {port.rank}, but the adapter needs {needed} there{why}",
-            f"Build the model's LoRA with rank {needed} or more, or convert the adapter with --rank and --lossy first.",
+            f"{module.name} has rank {signature.rank}, but the adapter needs {needed} there{why}",
+            f"Build the model's LoRA with rank {needed} or more, or first convert the adapter with {option('rank')} "
+            f"and {option('lossy', True)}.",
         )
-    if port.odd_ways and port.site.experts:
+    if signature.fc2_fault_ranks and signature.site.experts:
         raise LoraBridgeError(
-            f"{port.name} computes a block-diagonal update at expert TP {port.odd_ways}, and so cannot hold this one",
-            "Train at expert TP 1, or do not adapt the experts' down_proj.",
+            f"{module.name} computes a block-diagonal update at expert TP {signature.fc2_fault_ranks}, and so cannot "
+            "hold this one",
+            f"Train at expert TP 1, or do not adapt the experts' {signature.site.leaf}.",
         )
-    own = range(port.experts.start - loaded.start, port.experts.stop - loaded.start)
-    if not (port.a.shared or port.b.shared):
-        updates, own = [Update(update.layout, update.lora.of(own)) for update in updates], range(len(own))
-    dtype = dtypes.name_of(port.b.values.dtype)
-    slot = Slot(port.site, port.name, port.layout, port.rank, port.scale * (port.odd_ways or 1), dtype)
-    (lora,) = fit(updates, [slot], writes.ledger, port.a.values.device)
-    b = torch.nn.functional.pad(lora.b, (0, 0, 0, port.rows - port.layout.rows))
-    used = (lora.a.any(2) | lora.b.any(1)).expand(max(lora.experts, own.stop), -1)  # by expert and rank column
-    absent = [expert for expert, index in zip(port.experts, own, strict=True) if not used[index].any()]
-    writes.unfilled += [f"{_modules_of(port)} of expert {expert}" for expert in absent]
-    used = used.any(0, keepdim=True) if port.a.shared or port.b.shared else used[own.start : own.stop]
-    used = port.a.cut.of(used[:, :, None].expand(-1, -1, port.site.inputs))
-    writes.steps.append(partial(_write, port.a.values, _slice(port, port.a, lora.a, own), used))
-    writes.steps.append(partial(port.b.values.copy_, _slice(port, port.b, b, own)))
-    writes.filled.append(port.name)
 
 
-def _slice(port: Port, factor: Factor, whole: torch.Tensor, own: range) -> torch.Tensor:
+def _local(module: LoraModule, factor: Factor, whole: torch.Tensor, own: range) -> torch.Tensor:
     if factor.shared and not bool((whole == whole[:1]).all()):
         raise LoraBridgeError(
-            f"{port.name} shares a factor among all experts, but the adapter's experts differ",
+            f"{module.name} shares a factor among all experts, but the adapter's experts differ",
             "Build the model with LoRA(share_expert_adapters=False).",
         )
     whole = whole[:1] if factor.shared or len(whole) == 1 else whole[own.start : own.stop]
-    return factor.cut.of(whole).clone()  # so that the rest can be freed
+    return factor.slice.of(whole).clone()  # so that the rest can be freed
 
 
-def _write(a: torch.Tensor, values: torch.Tensor, used: torch.Tensor) -> None:
-    """Spare rank and absent experts keep the model's own A. With zeros in both factors it could never learn."""
+def _write_used(a: torch.Tensor, values: torch.Tensor, used: torch.Tensor) -> None:
+    """Spare rank and absent experts keep the model's own A. With zeros in both factors they could never learn."""
     a.copy_(torch.where(used.to(a.device), values.to(a.device), a))

@@ -3,135 +3,148 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
-from weakref import WeakKeyDictionary
+from typing import Any, Literal, NamedTuple
 
-from ..adapter import Adapter, LeftOut, Piece, in_model_order
-from ..algebra.layout import Layout
+from ..adapter import Adapter, LeftOut, Piece
+from ..adapter.piece import in_model_order
 from ..algebra.lora import Lora
-from ..base import dtypes
-from ..base.errors import LoraBridgeError, listing, warn
-from ..base.lazy import torch
-from ..base.ranks import distributed, together
-from ..formats.base_model import Base, find_base
-from ..formats.bridge.modules import EXPERT_BIAS_NOTE, as_trained
-from ..formats.options import Exclusions, validate
-from ..formats.reading import finite
-from ..spec import ModelSpec, Site
+from ..common import dtypes
+from ..common.lazy import torch
+from ..common.spelling import option
+from ..common.text import listing
+from ..conversion.base_model import BaseModel, find_base
+from ..conversion.exclusions import Exclusions
+from ..conversion.options import ExpertFc2, ModelLike, ReadOptions
+from ..conversion.reading import finite
+from ..errors import LoraBridgeError, warn
+from ..formats.megatron.bridge.modules import EXPERT_BIAS_NOTE, as_trained
+from ..formats.megatron.names import MegatronNames
+from ..models.site import Site
+from ..models.spec import ModelSpec
+from ..ranks import Ranks
 from ..storage.raw import bytes_of, empty
-from .model import Cut, LocalModel, Stage, chunks_of
-from .ports import find_ports
+from .local_slice import LocalSlice
+from .lora_modules import LoraSignature, find_lora_modules
+from .model import LocalModel, PipelineShare, chunks_of, known_bases, sort_models
 
-_NOTHING_SENT = "Nothing was gathered."
-_bases: WeakKeyDictionary[Any, Base] = WeakKeyDictionary()
-
-
-def remember_base(model: Any, adapter: Adapter) -> None:
-    """So that `from_megatron` needs no `base` after `load_into_megatron`."""
-    _bases[chunks_of(model)[0]] = find_base(adapter.spec.config, adapter.config)
-
-
-@dataclass(frozen=True)
-class _Module:
-    site: int  # its index in the spec
-    layout: Layout
-    rows: int
-    rank: int
-    scale: float
-    odd_ways: int
+FactorName = Literal["A", "B"]
+Wholes = dict[tuple[LoraSignature, FactorName], "torch.Tensor"]
 
 
 @dataclass(frozen=True)
 class _Slice:
-    module: _Module
-    factor: int  # 0 for A, 1 for B
-    experts: range | None  # None: all share it
-    cut: Cut
+    """A slice of a factor, which one rank or several replicas hold. `experts` is None if all share it."""
+
+    module: LoraSignature
+    factor: FactorName
+    experts: range | None
+    slice: LocalSlice
     dtype: str
+
+
+class _Replica(NamedTuple):
+    """One rank's copy of a slice: its module's name, and a checksum of its values."""
+
+    name: str
+    checksum: int
 
 
 @dataclass(frozen=True)
 class _Share:
-    """What one rank holds."""
+    """What one rank holds. `excluded` has a name for each pattern that has matched there."""
 
-    slices: dict[_Slice, tuple[str, int]]  # with each one's name and checksum
-    stage: Stage
+    slices: dict[_Slice, _Replica]
+    pipeline: PipelineShare
     has_expert_bias: bool
-    excluded: dict[str, str]  # for each pattern that matched, one name
+    excluded: dict[str, str]
 
 
 def from_megatron(
-    model: Any,
+    chunks: Any = None,
     *,
-    base: Any = None,
+    model: ModelLike | Any = None,
+    base: ModelLike | None = None,
     dst: int = 0,
-    expert_fc2: str | None = None,
+    expert_fc2: ExpertFc2 | None = None,
     exclude: Sequence[str] = (),
     group: Any = None,
 ) -> Adapter | None:
-    """The model's adapter, on the CPU of global rank `dst`, and None elsewhere. Every rank of `group` must call it.
+    """Gather the adapter of a running Megatron model onto one rank's CPU. Every rank of the group must call it.
 
-    `base` is the Hugging Face model's folder, hub id or config. `exclude` leaves out LoRA modules by Megatron's names.
+    Args:
+        chunks: The Megatron model, or its list of pipeline chunks. They may be passed as `model` instead.
+        model: The base model's folder, hub id or config. It is not needed after `load_into_megatron`.
+        base: Another name for that.
+        dst: The global rank that gets the adapter. The others get None.
+        expert_fc2: As for `open_adapter`.
+        exclude: Patterns for LoRA modules to leave out, by Megatron's names.
+        group: A torch.distributed group that spans the model. By default, all ranks.
+
+    >>> adapter = lora_bridge.from_megatron(chunks, model="base")
+    >>> if adapter is not None:
+    ...     done = lora_bridge.convert(adapter, "gathered", to="vllm")
     """
-    dist = torch.distributed
-    ranks = dist.get_process_group_ranks(group or dist.group.WORLD) if distributed() else [0]
-    me = dist.get_rank() if distributed() else 0
-    own: dict[_Slice, torch.Tensor] = {}
-    bases: list[Base] = []
-
-    def describe() -> _Share:
-        validate({"expert_fc2": expert_fc2}, ["expert_fc2"])
-        if dst not in ranks:
+    (chunks, model), ranks = sort_models(chunks, model, base), Ranks.of(group)
+    with torch.no_grad(), ranks.explaining("Nothing was gathered."):
+        if dst not in ranks.members:
             raise LoraBridgeError(f"dst is {dst}, which is no rank of the group")
-        bases.append(_find_base(model, base))
-        local, excluded, slices = LocalModel(model, bases[0].spec), Exclusions(exclude), {}
-        for piece, name, values in _slices(local, expert_fc2, excluded):
-            own[piece], slices[piece] = values, (name, zlib.crc32(bytes_of(finite(values, [name]))))
-        return _Share(slices, local.stage(), local.has_expert_bias(), excluded.matched)
-
-    with torch.no_grad():
-        shares = together(describe, _NOTHING_SENT, group)
-        _require_whole_pipeline(bases[0].spec, [share.stage for share in shares])
-        owners = _owners({rank: share.slices for rank, share in zip(ranks, shares, strict=True)}, dst)
-        spec, _, naming = bases[0]
-        wholes: dict[_Module, list[torch.Tensor]] = {}
-        together(lambda: wholes.update(_allocate(spec, list(owners))) if me == dst else None, _NOTHING_SENT, group)
-        device = next(chunks_of(model)[0].parameters()).device
-        for piece, owner in owners.items():
-            if me == dst:
-                whole = wholes[piece.module][piece.factor]
-                target = piece.cut.of(whole[piece.experts.start : piece.experts.stop] if piece.experts else whole)
-                values = own[piece] if owner == me else torch.empty(target.shape, dtype=target.dtype, device=device)
-                if owner != me:
-                    dist.recv(values, owner, group)
-                target.copy_(values)
-            elif me == owner:
-                dist.send(own[piece].contiguous(), dst, group)
-    if me != dst:
-        return None
-    blocks: dict[Site, list[Piece]] = {}
-    for module, (a, b) in wholes.items():
-        blocks.setdefault(spec.sites[module.site], []).append(_piece(spec.sites[module.site], module, a, b))
-    excluded = Exclusions(exclude)
-    excluded.matched = {pattern: name for share in shares for pattern, name in share.excluded.items()}
-    notes = excluded.notes()
-    if any(share.has_expert_bias for share in shares):
-        notes.append(f"the model {EXPERT_BIAS_NOTE}")
-    warn(notes)
-    left_out = LeftOut(unmeasured=bool(excluded.matched))  # those modules stayed on their ranks
-    return Adapter("live", spec, in_model_order(spec, blocks), naming, notes=notes, left_out=left_out)
+        found = ranks.each(lambda: _find_base(chunks, model))
+        share, values = ranks.each(
+            lambda: _local_share(chunks, found.spec, ReadOptions(expert_fc2=expert_fc2, exclude=exclude))
+        )
+        shares = dict(zip(ranks.members, ranks.together(lambda: share), strict=True))
+        _require_whole_pipeline(found.spec, [share.pipeline for share in shares.values()])
+        senders = _senders(shares, dst)
+        wholes = ranks.each(lambda: _allocate(list(senders)) if ranks.own == dst else {})
+        device = next(chunks_of(chunks)[0].parameters()).device
+        for piece, sender in senders.items():
+            if ranks.own == dst:
+                whole = wholes[piece.module, piece.factor]
+                target = piece.slice.of(whole[piece.experts.start : piece.experts.stop] if piece.experts else whole)
+                target.copy_(values[piece] if sender == dst else _receive(target, device, sender, group))
+            elif ranks.own == sender:
+                torch.distributed.send(values[piece].contiguous(), dst, group)
+    return _adapter(found, wholes, list(shares.values()), Exclusions(exclude)) if ranks.own == dst else None
 
 
-def _require_whole_pipeline(spec: ModelSpec, stages: Sequence[Stage]) -> None:
-    held = frozenset[int]().union(*(stage.layers for stage in stages))
+def _find_base(chunks: Any, model: ModelLike | None) -> BaseModel:
+    chunk = chunks_of(chunks)[0]
+    if model is None and chunk in known_bases:
+        return known_bases[chunk]
+    model = model or getattr(getattr(chunk, "config", None), "hf_model_id", None)  # Bridge's providers record it
+    if model is None:
+        raise LoraBridgeError("the model does not name its base", "Pass model=: a folder, a hub id or a config.")
+    return find_base(model)
+
+
+def _local_share(chunks: Any, spec: ModelSpec, options: ReadOptions) -> tuple[_Share, dict[_Slice, torch.Tensor]]:
+    """What the other ranks need to know, and the values."""
+    local, excluded = LocalModel(chunks, spec), Exclusions(options.exclude)
+    modules, foreign = find_lora_modules(local, options.expert_fc2)
+    if foreign := [name for name in foreign if not excluded(name)]:
+        advice = f"Name it in {option('exclude')}."
+        raise LoraBridgeError(f"{listing(foreign, 3)}: LoRA outside the language model", advice)
+    slices, values = {}, {}
+    for module in (module for module in modules if not excluded(module.name)):
+        factors: dict[FactorName, Any] = {"A": module.a, "B": module.b}
+        for name, factor in factors.items():
+            experts = None if factor.shared else module.experts
+            own = _Slice(module.signature, name, experts, factor.slice, dtypes.name_of(factor.values.dtype))
+            slices[own] = _Replica(module.name, zlib.crc32(bytes_of(finite(factor.values, [module.name]))))
+            values[own] = factor.values
+    return _Share(slices, local.pipeline_share(), local.has_expert_bias(), excluded.matched), values
+
+
+def _require_whole_pipeline(spec: ModelSpec, shares: Sequence[PipelineShare]) -> None:
+    held = {position for share in shares for position in share.positions}
     if not held:  # bare LoRA modules, with no decoder around them
         return
-    missing = [f"layer {layer}" for layer in range(spec.layers) if layer not in held]
-    if not any(stage.first for stage in stages):
+    missing = [f"layer {position}" for position in MegatronNames(spec).positions if position not in held]
+    if not any(share.has_embedding for share in shares):
         missing.append("the embedding")
-    if not any(stage.last for stage in stages):
+    if not any(share.has_head for share in shares):
         missing.append("the head")
     if missing:
         raise LoraBridgeError(
@@ -140,71 +153,64 @@ def _require_whole_pipeline(spec: ModelSpec, stages: Sequence[Stage]) -> None:
         )
 
 
-def _find_base(model: Any, base: Any) -> Base:
-    chunk = chunks_of(model)[0]
-    if base is None and chunk in _bases:
-        return _bases[chunk]
-    base = base or getattr(getattr(chunk, "config", None), "hf_model_id", None)  # Bridge's providers record it
-    if base is None:
-        raise LoraBridgeError("the model does not name its base", "Pass base=: a folder, a hub id or a config.")
-    return find_base(base)
-
-
-def _slices(
-    model: LocalModel, expert_fc2: str | None, excluded: Exclusions
-) -> Iterator[tuple[_Slice, str, torch.Tensor]]:
-    ports, foreign = find_ports(model, expert_fc2)
-    if foreign := [name for name in foreign if not excluded(name)]:
-        raise LoraBridgeError(f"{listing(foreign, 3)}: LoRA outside the language model", "Name it in exclude=[...].")
-    index = {site: number for number, site in enumerate(model.spec.sites)}
-    for port in (port for port in ports if not excluded(port.name)):
-        module = _Module(index[port.site], port.layout, port.rows, port.rank, port.scale, port.odd_ways)
-        for number, factor in enumerate((port.a, port.b)):
-            dtype = dtypes.name_of(factor.values.dtype)
-            yield (
-                _Slice(module, number, None if factor.shared else port.experts, factor.cut, dtype),
-                port.name,
-                factor.values,
-            )
-
-
-def _owners(described: dict[int, dict[_Slice, tuple[str, int]]], dst: int) -> dict[_Slice, int]:
+def _senders(shares: Mapping[int, _Share], dst: int) -> dict[_Slice, int]:
     """Who sends each slice. Every rank works this out from the same data, and so raises alike."""
-    owners: dict[_Slice, int] = {}
-    for rank in sorted(described, key=lambda rank: rank != dst):
-        for piece, (name, checksum) in described[rank].items():
-            first = owners.setdefault(piece, rank)
-            if described[first][piece][1] != checksum:
+    senders: dict[_Slice, int] = {}
+    for rank in sorted(shares, key=lambda rank: rank != dst):
+        for piece, replica in shares[rank].slices.items():
+            first = senders.setdefault(piece, rank)
+            if shares[first].slices[piece].checksum != replica.checksum:
                 raise LoraBridgeError(
-                    f"the replicas of {name} on ranks {first} and {rank} disagree",
+                    f"the replicas of {replica.name} on ranks {first} and {rank} disagree",
                     "Finish the optimizer step and its parameter sync first.",
                 )
-    if not owners:
+    if not senders:
         raise LoraBridgeError("the model has no LoRA modules")
-    return owners
+    return senders
 
 
-def _allocate(spec: ModelSpec, slices: Sequence[_Slice]) -> dict[_Module, list[torch.Tensor]]:
-    by_factor: dict[tuple[_Module, int], list[_Slice]] = {}
+def _allocate(slices: Sequence[_Slice]) -> Wholes:
+    by_factor: dict[tuple[LoraSignature, FactorName], list[_Slice]] = {}
     for piece in slices:
         by_factor.setdefault((piece.module, piece.factor), []).append(piece)
-    wholes: dict[_Module, list[torch.Tensor]] = {}
+    wholes = {}
     for (module, factor), pieces in by_factor.items():
-        site = spec.sites[module.site]
-        experts = site.batch if pieces[0].experts else 1
-        if sum(len(piece.experts or [0]) for piece in pieces) != experts * pieces[0].cut.count:
-            problem = (
-                f"the ranks do not hold all of {site.path}'s {site.megatron}, or hold it at different ranks or scales"
-            )
+        site, first = module.site, pieces[0]
+        experts = site.batch if first.experts else 1
+        if sum(len(piece.experts) if piece.experts else 1 for piece in pieces) != experts * first.slice.count:
+            problem = f"the ranks do not hold all of {site.name(site.leaf)}, or hold it at different ranks or scales"
             raise LoraBridgeError(problem, "Call this on every rank of the model.")
-        shape = (module.rows, module.rank) if factor else (module.rank, site.inputs)
-        wholes.setdefault(module, []).append(empty((experts, *shape), pieces[0].dtype))
+        shape = (module.rank, site.inputs) if factor == "A" else (module.rows, module.rank)
+        wholes[module, factor] = empty((experts, *shape), first.dtype)
     return wholes
 
 
-def _piece(site: Site, module: _Module, a: torch.Tensor, b: torch.Tensor) -> Piece:
-    lora = Lora(a, b[:, : module.layout.rows], module.scale)
-    if module.odd_ways:
-        lora = as_trained(site, lora, module.odd_ways)
-    name = f"decoder.layers.{site.layer}.{site.megatron}" if site.layer is not None else site.megatron
-    return Piece(name, module.layout, lora.rank, lora.scale, dtypes.name_of(a.dtype), lora.of)
+def _receive(like: torch.Tensor, device: torch.device, sender: int, group: Any) -> torch.Tensor:
+    values = torch.empty(like.shape, dtype=like.dtype, device=device)
+    torch.distributed.recv(values, sender, group)
+    return values
+
+
+def _adapter(base: BaseModel, wholes: Wholes, shares: Sequence[_Share], excluded: Exclusions) -> Adapter:
+    pieces: dict[Site, list[Piece]] = {}
+    for module in dict.fromkeys(module for module, _ in wholes):
+        site, lora = module.site, Lora(wholes[module, "A"], wholes[module, "B"][:, : module.layout.rows], module.scale)
+        if module.fc2_fault_ranks:
+            lora = as_trained(site, lora, module.fc2_fault_ranks)
+        name, dtype = " + ".join(map(site.name, site.leaves(module.layout))), dtypes.name_of(lora.a.dtype)
+        pieces.setdefault(site, []).append(Piece(name, module.layout, lora.rank, lora.scale, dtype, lora.of))
+    for share in shares:
+        excluded.matched |= share.excluded
+    notes = excluded.notes()
+    if any(share.has_expert_bias for share in shares):
+        notes.append(f"the model {EXPERT_BIAS_NOTE}")
+    warn(notes)
+    return Adapter(
+        format="live",
+        spec=base.spec,
+        pieces=in_model_order(base.spec, pieces),
+        config=base.naming,
+        notes=notes,
+        notes_with_flags=notes,
+        left_out=LeftOut(unmeasured=bool(excluded.matched)),  # those modules stayed on their ranks
+    )

@@ -4,127 +4,146 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
 
-from ..adapter import Adapter, refuse_extras
-from ..base.errors import Findings, LoraBridgeError, listing, warn
-from ..base.lazy import torch
-from ..base.ranks import distributed, together
-from ..compact import compact_site
-from ..formats.detect import Source, open_adapter
-from ..formats.fit import Ledger
-from ..formats.options import validate
-from ..left_out import Omission, measure_omission
-from ..weights.merger import Loss, rounding_notes
-from .fill import Writes, plan_fill
-from .fold import plan_fold
-from .gather import remember_base
-from .model import LocalModel
-from .ports import find_ports
-
-_UNTOUCHED = "The model is untouched on every rank."
+from ..adapter import Adapter
+from ..adapter.compact import compact_site
+from ..adapter.extras import refuse_extras
+from ..adapter.left_out import Omission, measure_omission
+from ..common.lazy import torch
+from ..common.spelling import option
+from ..common.text import listing
+from ..conversion.base_model import find_base
+from ..conversion.fidelity import Fidelity, Kept
+from ..conversion.options import ExpertFc2, ModelLike, ReadOptions
+from ..errors import FindingKind, Findings, LoraBridgeError, warn
+from ..formats.megatron.names import module_name
+from ..formats.opening import AdapterLike, open_one
+from ..ranks import Ranks
+from ..weights.rounding import Rounding
+from .fill import plan_fill
+from .folding import plan_folding
+from .lora_modules import find_lora_modules
+from .model import LocalModel, chunks_of, known_bases, sort_models
+from .writes import FoldedSlice, RankReport, Writes
 
 
 @dataclass(frozen=True)
 class Loading:
-    """What `load_into_megatron` did, over all ranks."""
+    """What `load_into_megatron` did, over all ranks.
 
-    kept: str  # "bit-exact", "same update", "lossy" (a narrower dtype, or exclusions) or "folded"
-    error: float  # the largest relative error of any one module's update
-    unfilled: tuple[str, ...]  # LoRA modules and experts that the adapter has nothing for. Their B is now zero
-    lost: float = 0.0  # by a fold: the norm of the rounding error over the norm of the update
+    Attributes:
+        kept: As for a conversion, or "folded". It is "lossy" if the model's dtype is narrower, or after exclusions.
+        error: The largest relative error of any one module's update.
+        unfilled: The LoRA modules and experts that the adapter has nothing for. Their B is now zero.
+        lost: For a fold, the norm of the rounding error over the norm of the update.
+        notes: What it found worth saying.
+    """
+
+    kept: Kept | Literal["folded"]
+    error: float
+    unfilled: tuple[str, ...]
+    lost: float = 0.0
     notes: tuple[str, ...] = ()
 
 
 def load_into_megatron(
-    model: Any,
-    adapter: Source,
+    chunks: Any = None,
+    adapter: AdapterLike | None = None,
     *,
-    base: Any = None,
+    model: ModelLike | Any = None,
+    base: ModelLike | None = None,
     fold: bool = False,
-    expert_fc2: str | None = None,
+    expert_fc2: ExpertFc2 | None = None,
     group: Any = None,
 ) -> Loading:
-    """Fill the LoRA modules of a Megatron model, or of its list of pipeline chunks. Every rank of `group` must call it.
+    """Fill the LoRA modules of a running Megatron model. Every rank of the group must call it.
 
-    `base` is the Hugging Face model's folder, hub id or config, if the adapter does not name it. With `fold`, the
-    update is added to the base weights of a model that has no LoRA modules.
+    It checks everything on every rank before it writes, and one rank's refusal raises on all.
+
+    Args:
+        chunks: The Megatron model, or its list of pipeline chunks. They may be passed as `model` instead.
+        adapter: A folder, a file, a hub id, a PeftModel or an open adapter.
+        model: The base model's folder, hub id or config, if the adapter does not name it.
+        base: Another name for that.
+        fold: Add the update to the base weights of a model that has no LoRA modules.
+        expert_fc2: As for `open_adapter`, but of the running model.
+        group: A torch.distributed group that spans the model. By default, all ranks.
+
+    >>> loading = lora_bridge.load_into_megatron(chunks, "adapter", model="base")
+    >>> loading.kept, loading.unfilled
+    ('same update', ())
     """
-    planned: list[tuple[Adapter, Writes]] = []
-    is_first = not distributed() or torch.distributed.get_rank(group) == 0
-
-    def plan() -> Writes:
-        validate({"expert_fc2": expert_fc2}, ["expert_fc2"])
-        opened = open_adapter(adapter, model=base)
-        refuse_extras(opened, "Megatron")
-        local = LocalModel(model, opened.spec)
-        ports, foreign = find_ports(local, expert_fc2)
-        if fold and (ports or foreign):
-            raise LoraBridgeError("the model has LoRA modules, and fold=True would go around them", "Drop fold=True.")
-        writes = plan_fold(opened, local) if fold else plan_fill(opened, ports)
-        writes.unfilled += [f"{name} (outside the language model, and left as it is)" for name in foreign]
-        planned.append((opened, writes))
-        return replace(writes, steps=[])
-
-    def write() -> None:
-        for step in planned[0][1].steps:
-            step()
-
+    if adapter is None:
+        raise TypeError("load_into_megatron needs an adapter")
+    (chunks, model), ranks = sort_models(chunks, model, base), Ranks.of(group)
     with torch.no_grad():
-        everyone = together(plan, _UNTOUCHED, group)
-        together(lambda: _check_coverage(planned[0][0], everyone, fold), _UNTOUCHED, group)
-        omission = together(lambda: measure_omission(planned[0][0]) if is_first else Omission(), _UNTOUCHED, group)[0]
-        together(write, "The model is partly written: load it again.", group)
-    remember_base(model, planned[0][0])
-    ledgers = [writes.ledger for writes in everyone]
-    total = Ledger(
-        {c for one in ledgers for c in one.changes},
-        [e for one in ledgers for e in one.errors],
-        any(one.lossy for one in ledgers),
-    )
-    total.add_source(planned[0][0], omission)
-    errors, lost = _rounding(everyone)
-    unfilled = tuple(dict.fromkeys(name for writes in everyone for name in writes.unfilled))
-    notes = [*omission.notes, *rounding_notes(lost)]
-    if unfilled:
-        notes.append(f"the adapter has nothing for {len(unfilled)} LoRA modules: {listing(unfilled, 4)}")
-    warn(notes if is_first else ())
-    error = max([*total.errors, *errors], default=0.0)
-    return Loading("folded" if fold else total.kept, error, unfilled, lost, (*planned[0][0].notes, *notes))
+        with ranks.explaining("The model is untouched on every rank."):
+            opened = ranks.each(lambda: open_one(adapter, ReadOptions(model=model)))
+            writes = ranks.each(lambda: _plan(chunks, opened, fold, ReadOptions(expert_fc2=expert_fc2)))
+            reports = ranks.together(lambda: writes.report)
+            ranks.together(lambda: _require_a_place_for_all(opened, reports, fold))
+            omission = ranks.together(lambda: measure_omission(opened) if ranks.index == 0 else Omission())[0]
+        with ranks.explaining("The model is partly written: load it again."):
+            ranks.together(writes.run)
+    known_bases[chunks_of(chunks)[0]] = find_base(opened.spec.config, opened.config)
+    loading = _summarise(opened, reports, omission, fold)
+    if ranks.index == 0:
+        warn(loading.notes[len(opened.notes) :])
+    return loading
 
 
-def _rounding(everyone: Sequence[Writes]) -> tuple[list[float], float]:
-    """The relative error that a fold caused in each module and expert, and in the whole update."""
-    slices = {key: squares for writes in everyone for key, squares in writes.squares.items()}  # replicas count once
-    by_matrix: dict[tuple[str, int], list[tuple[float, float, float]]] = {}
-    for (module, expert, _), squares in slices.items():
-        by_matrix.setdefault((module, expert), []).append(squares)
-    sums = [[math.fsum(column) for column in zip(*own, strict=True)] for own in by_matrix.values()]
-    errors = [math.sqrt(gap / max(update, became)) for update, became, gap in sums if gap]
-    return errors, Loss([(update, gap) for update, _, gap in sums]).lost
+def _plan(chunks: Any, adapter: Adapter, fold: bool, options: ReadOptions) -> Writes:
+    refuse_extras(adapter.extras, "Megatron")
+    local = LocalModel(chunks, adapter.spec)
+    modules, foreign = find_lora_modules(local, options.expert_fc2)
+    if fold and (modules or foreign):
+        raise LoraBridgeError("the model has LoRA modules, and fold=True would go around them", "Drop fold=True.")
+    writes = plan_folding(adapter, local) if fold else plan_fill(adapter, modules)
+    writes.report.unfilled += [f"{name} (outside the language model, and left as it is)" for name in foreign]
+    return writes
 
 
-def _check_coverage(adapter: Adapter, everyone: Sequence[Writes], fold: bool) -> None:
+def _require_a_place_for_all(adapter: Adapter, reports: Sequence[RankReport], fold: bool) -> None:
     """Every part of the adapter must have found its place, for every expert, on some rank."""
-    covered: dict[tuple[str, str], set[int]] = {}
-    for site_name, part, start, stop in set().union(*(writes.covered for writes in everyone)):
-        covered.setdefault((site_name, part), set()).update(range(start, stop))
-    if not covered and not fold:
+    everyone, findings = RankReport(), Findings()
+    for report in reports:
+        for (site, part), experts in report.places.items():
+            everyone.add_place(site, [part], experts)
+    if not everyone.places and not fold:
         advice = "Apply Bridge's or ART's LoRA first, or pass fold=True to add the update to the base weights."
         raise LoraBridgeError("the model has no LoRA modules", advice)
-    findings = Findings()
-    for site, pieces in adapter.blocks.items():
-        homeless = {
-            p for p in site.fused.parts if len(covered.get((f"{site.path} {site.megatron}", p), ())) < site.batch
-        }
-        strays = [piece for piece in pieces if homeless & set(piece.layout.parts)]
-        for piece in compact_site(site, strays):  # zeros that only fill a gap need no place
-            for leaf, rows in site.separate.items():
-                if homeless & set(piece.layout.parts) & set(rows.parts):
-                    findings.add(
-                        f"{site.megatron} {leaf}",
-                        f"the adapter changes {site.name(leaf)}, but the model's {site.megatron} has no place for it",
-                        "Target it and pass every pipeline chunk, or open the adapter with exclude=[...].",
-                    )
+    for site, pieces in adapter.pieces.items():
+        homeless = {part for part in site.outputs.parts if len(everyone.places.get((site, part), ())) < site.batch}
+        # Zeros that only fill a gap need no place, and compacting drops them.
+        strays = compact_site(site, [piece for piece in pieces if not homeless.isdisjoint(piece.layout.parts)])
+        homeless &= {part for piece in strays for part in piece.layout.parts}
+        for leaf in (leaf for leaf, rows in site.separate.items() if not homeless.isdisjoint(rows.parts)):
+            findings.add(
+                FindingKind.COVERAGE,
+                f"the adapter changes {site.name(leaf)}, but the model's {module_name(site)} has no place for it",
+                f"Target it and pass every pipeline chunk, or open the adapter with "
+                f"{option('exclude', site.name_in_layer(leaf))}.",
+                group=(site.role, leaf),
+            )
     findings.raise_any()
+
+
+def _summarise(adapter: Adapter, reports: Sequence[RankReport], omission: Omission, fold: bool) -> Loading:
+    fidelity = Fidelity.combined(report.fidelity for report in reports)
+    fidelity.add_source(adapter, omission)
+    slices = {key: folded for report in reports for key, folded in report.folded.items()}  # replicas count once
+    by_matrix: dict[tuple[str, int], list[FoldedSlice]] = {}
+    for (module, expert, _), folded in slices.items():
+        by_matrix.setdefault((module, expert), []).append(folded)
+    for own in by_matrix.values():
+        update, gap = Rounding.total(folded.rounding for folded in own)
+        if gap:
+            fidelity.errors.append(math.sqrt(gap / max(update, math.fsum(folded.change for folded in own))))
+    rounding = Rounding.total(folded.rounding for folded in slices.values())
+    unfilled = tuple(dict.fromkeys(name for report in reports for name in report.unfilled))
+    notes = [*adapter.notes, *omission.notes, *rounding.notes]
+    if unfilled:
+        notes.append(f"the adapter has nothing for {len(unfilled)} LoRA modules: {listing(unfilled, 4)}")
+    return Loading("folded" if fold else fidelity.kept, fidelity.error, unfilled, rounding.lost, tuple(notes))

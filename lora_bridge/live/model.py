@@ -2,140 +2,144 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
-from ..base.errors import LoraBridgeError
-from ..base.lazy import torch
-from ..base.ranks import distributed
-from ..formats.bridge.modules import refuse_interleaved, sites_by_module
-from ..spec import ModelSpec, Site
+from ..common.lazy import torch
+from ..conversion.base_model import BaseModel
+from ..errors import LoraBridgeError, wrong_model
+from ..formats.megatron.bridge.modules import refuse_interleaved
+from ..formats.megatron.names import EXPERT_BIAS, MegatronNames, parse_live
+from ..models.site import Site
+from ..models.spec import ModelSpec
+from ..ranks import is_distributed
 
-_NAME = re.compile(r"(?:module\.)*(?:language_model\.)?(?:(decoder\.layers\.\d+)\.)?(.+)")
-_LAYER = re.compile(r"(?:module\.)*(?:language_model\.)?decoder\.layers\.\d+")
-_LOCAL_EXPERT = re.compile(r"local_experts\.(\d+)\.")
+# By a model's first chunk, so that `from_megatron` need not be told what `load_into_megatron` was.
+known_bases: WeakKeyDictionary[Any, BaseModel] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
 class Place:
-    """A module of the language model that is a site."""
+    """A module of the language model that is a site.
+
+    Attributes:
+        name: Its name in its chunk.
+        module: The module itself.
+        site: What it is.
+        experts: The global numbers of the experts that it holds, or `range(1)`.
+        grouped: It holds all of this rank's experts, and is not just one's own.
+    """
 
     name: str
     module: Any
     site: Site
-    experts: range  # global numbers
+    experts: range
+    grouped: bool
 
 
 @dataclass(frozen=True)
-class Stage:
-    """The part of a pipeline that some chunks hold."""
+class PipelineShare:
+    """The part of a pipeline that some chunks hold. `positions` are Megatron's global numbers of their layers."""
 
-    layers: frozenset[int]  # global numbers
-    first: bool  # it has the embedding
-    last: bool  # it has the head
+    positions: frozenset[int]
+    has_embedding: bool
+    has_head: bool
 
 
-def _is_language_model(module: Any) -> bool:
-    return all(hasattr(module, name) for name in ("decoder", "config", "pre_process", "post_process", "vocab_size"))
+class TensorGroup(NamedTuple):
+    """This rank's number in the group that shares a matrix, and that group's size."""
+
+    rank: int
+    size: int
+
+
+class LocalModel:
+    """This rank's chunks. Making it raises if their config is not that of the spec's model."""
+
+    def __init__(self, model: Any, spec: ModelSpec) -> None:
+        self.chunks, self.spec = chunks_of(model), spec
+        self.modules = [(chunk, name, module) for chunk in self.chunks for name, module in chunk.named_modules()]
+        self._roots = [module for _, _, module in self.modules if _is_language_model(module)]
+        self._root: Any = next(iter(self._roots), None)
+        self.config: Any = getattr(self._root, "config", None)
+        refuse_interleaved(lambda name: getattr(self.config, name, None))
+        sizes = {"num_layers": spec.layers, "num_attention_heads": spec.heads, "num_moe_experts": spec.experts}
+        for field, expected in sizes.items() if self.config is not None else ():
+            if (getattr(self.config, field) or 0) != expected:
+                problem = f"the model has {field} = {getattr(self.config, field)}, but its base's config {expected}"
+                raise LoraBridgeError(problem, wrong_model())
+
+    @property
+    def is_tied(self) -> bool:
+        """Whether the head is the embedding, here or in the base."""
+        return self.spec.tied or getattr(self._root, "share_embeddings_and_output_weights", False)
+
+    def places(self) -> Iterator[Place]:
+        """Every module that is a site."""
+        names = MegatronNames(self.spec)
+        for chunk, name, module in self.modules:
+            parsed = parse_live(name)
+            layer = chunk.get_submodule(parsed.layer) if parsed.layer else None
+            site = names.parse(None if layer is None else _position_of(layer), parsed.module)
+            if site is None:
+                continue
+            experts = range(1)
+            if site.experts and layer is not None:
+                local = layer.mlp.local_expert_indices
+                own = local if parsed.local_expert is None else [local[parsed.local_expert]]
+                experts = range(own[0], own[-1] + 1)
+            yield Place(name, module, site, experts, grouped=bool(site.experts) and parsed.local_expert is None)
+
+    def pipeline_share(self) -> PipelineShare:
+        """Which part of the pipeline this rank was given."""
+        named = ((parse_live(name), module) for _, name, module in self.modules if hasattr(module, "layer_number"))
+        return PipelineShare(
+            frozenset(_position_of(module) for name, module in named if name.layer and not name.module),
+            any(root.pre_process for root in self._roots),
+            any(root.post_process for root in self._roots),
+        )
+
+    def has_expert_bias(self) -> bool:
+        """Whether a router balances its load by a bias, which training moves outside the optimizer."""
+        return any(getattr(module, EXPERT_BIAS, None) is not None for _, _, module in self.modules)
+
+    def tensor_group(self, site: Site) -> TensorGroup:
+        """That of tensor parallelism, or for experts that of expert tensor parallelism."""
+        if not is_distributed():
+            return TensorGroup(0, 1)
+        group = getattr(getattr(self._root, "pg_collection", None), "expt_tp" if site.experts else "tp", None)
+        if group is None:
+            from megatron.core.parallel_state import get_expert_tensor_parallel_group, get_tensor_model_parallel_group
+
+            group = get_expert_tensor_parallel_group() if site.experts else get_tensor_model_parallel_group()
+        return TensorGroup(group.rank(), group.size())
 
 
 def chunks_of(model: Any) -> list[Any]:
+    """A model's pipeline chunks on this rank."""
     chunks = list(model) if isinstance(model, Sequence | torch.nn.ModuleList) else [model]
     if not chunks or not all(isinstance(chunk, torch.nn.Module) for chunk in chunks):
         raise LoraBridgeError("the model must be a Megatron module, or a list of its pipeline chunks")
     return chunks
 
 
-class LocalModel:
-    def __init__(self, model: Any, spec: ModelSpec) -> None:
-        self.chunks, self.spec = chunks_of(model), spec
-        self.modules = [(chunk, name, module) for chunk in self.chunks for name, module in chunk.named_modules()]
-        self.root: Any = next((module for _, _, module in self.modules if _is_language_model(module)), None)
-        self.config: Any = getattr(self.root, "config", None)
-        refuse_interleaved(lambda name: getattr(self.config, name, None))
-        for field, expected in (
-            ("num_layers", spec.layers),
-            ("num_attention_heads", spec.heads),
-            ("num_moe_experts", spec.experts),
-        ):
-            if self.config is not None and (getattr(self.config, field) or 0) != expected:
-                problem = f"the model has {field} = {getattr(self.config, field)}, but its base's config {expected}"
-                raise LoraBridgeError(problem, "Was this adapter trained on another model?")
+def sort_models(chunks: Any, model: Any, base: Any) -> tuple[Any, Any]:
+    """The Megatron model and the base model, from a public function's arguments.
 
-    def places(self) -> Iterator[Place]:
-        sites = sites_by_module(self.spec)
-        for chunk, name, module in self.modules:
-            if not (match := _NAME.fullmatch(name)):
-                continue
-            layer = chunk.get_submodule(name[: match.end(1)]) if match[1] else None
-            site = sites.get((None if layer is None else layer.layer_number - 1, _LOCAL_EXPERT.sub("", match[2])))
-            if site is None:
-                continue
-            experts = range(1)
-            if site.experts and layer is not None:
-                local, one = layer.mlp.local_expert_indices, _LOCAL_EXPERT.search(match[2])
-                experts = range(local[0], local[-1] + 1)
-                experts = experts[int(one[1]) :][:1] if one else experts
-            yield Place(name, module, site, experts)
-
-    def stage(self) -> Stage:
-        """Which part of the pipeline this rank was given."""
-        named = (module for _, name, module in self.modules if _LAYER.fullmatch(name))
-        layers = frozenset(module.layer_number - 1 for module in named if hasattr(module, "layer_number"))
-        roots = [module for _, _, module in self.modules if _is_language_model(module)]
-        return Stage(layers, any(root.pre_process for root in roots), any(root.post_process for root in roots))
-
-    def has_expert_bias(self) -> bool:
-        """Whether a router balances its load by a bias, which training moves outside the optimizer."""
-        return any(getattr(module, "expert_bias", None) is not None for _, _, module in self.modules)
-
-    def position(self, site: Site) -> tuple[int, int]:
-        """This rank's number in the group that cuts the site's matrix, and that group's size."""
-        if not distributed():
-            return 0, 1
-        group = getattr(getattr(self.root, "pg_collection", None), "expt_tp" if site.experts else "tp", None)
-        if group is None:
-            from megatron.core import parallel_state as state
-
-            group = (
-                state.get_expert_tensor_parallel_group() if site.experts else state.get_tensor_model_parallel_group()
-            )
-        return group.rank(), group.size()
+    `model` is the base, as everywhere else, unless no chunks are given: then it is those.
+    """
+    if chunks is None:
+        return model, base
+    if model is not None and base is not None:
+        raise TypeError("model and base are two names for one argument")
+    return chunks, base if model is None else model
 
 
-@dataclass(frozen=True)
-class Cut:
-    """Which slice of a matrix this rank holds. `axis` counts from the end."""
-
-    axis: int = -1
-    index: int = 0
-    count: int = 1
-
-    def of(self, whole: torch.Tensor) -> torch.Tensor:
-        return whole.chunk(self.count, self.axis)[self.index]
+def _is_language_model(module: Any) -> bool:
+    return all(hasattr(module, name) for name in ("decoder", "config", "pre_process", "post_process", "vocab_size"))
 
 
-def find_cut(name: str, local: torch.Tensor, whole: tuple[int, int], position: tuple[int, int]) -> Cut:
-    if (
-        type(local.data) is not torch.Tensor
-        or local.is_meta
-        or not local.is_floating_point()
-        or local.element_size() < 2
-    ):
-        raise LoraBridgeError(
-            f"{name} is no plain floating-point tensor", "FSDP, FP8 and meta tensors are not supported."
-        )
-    (rows, columns), (index, count) = local.shape[-2:], position
-    cuts = {
-        (rows * count, columns): Cut(-2, index, count),
-        (rows, columns * count): Cut(-1, index, count),
-        (rows, columns): Cut(),
-    }
-    if whole not in cuts:
-        raise LoraBridgeError(
-            f"{name} has shape {list(local.shape)}, which is no slice of {list(whole)} among {count} ranks",
-            "Is this the model that the adapter and its config are for?",
-        )
-    return cuts[whole]
+def _position_of(layer: Any) -> int:
+    return int(layer.layer_number) - 1

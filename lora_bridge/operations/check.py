@@ -3,142 +3,120 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Unpack
+from typing import Literal
 
-from ..adapter import Adapter, load_updates, report_extras
-from ..base import dtypes, shell
-from ..base.errors import Finding, Findings, LoraBridgeError, explain_os_errors, warn
-from ..compact import compact, untrained_note
-from ..formats.detect import Source, open_adapter
-from ..formats.fit import Ledger
-from ..formats.options import Hints, flag, subset
-from ..formats.peft.read import read_peft
-from ..formats.reading import Reading
-from ..formats.targets import TARGETS
-from ..formats.verdict import OUTCOMES
-from ..spec import Site
+from ..adapter import Adapter
+from ..adapter.adapter import Orientation, Packing, RowOrder
+from ..adapter.extras import report_extras
+from ..common import shell
+from ..common.spelling import flag
+from ..conversion.exclusions import Exclusions
+from ..conversion.options import ExpertFc2, ModelLike, ReadOptions
+from ..conversion.verdict import Outcome, Verdict, worst
+from ..errors import Finding, Findings, LoraBridgeError, warn
+from ..formats.opening import AdapterLike, open_one
+from ..formats.table import FORMATS, ConsumerName, consumers
 from ..storage.tasks import Progress
-from ..storage.tensors import MemoryTensors
-from .diff import compare
-from .repeats import Repeats
-
-CONSUMERS = tuple(name for name, target in TARGETS.items() if target.judge)
+from .round_trip import check_values
 
 
 @dataclass(frozen=True)
 class Report:
-    """What `check` found. It is true if all is well."""
+    """What `check` found. It is true if all is well.
+
+    Attributes:
+        ok: There are no findings.
+        findings: Everything that is wrong.
+        notes: What else is worth saying.
+        round_trip_error: The largest relative error of a module. None if the values were not checked.
+        verdict: What the consumer does with the adapter, or "invalid" for one that is broken in itself.
+        command: One that writes an adapter which the consumer applies.
+    """
 
     ok: bool
     findings: tuple[Finding, ...]
     notes: tuple[str, ...] = ()
-    round_trip_error: float | None = None  # None if the values were not checked
-    verdict: str | None = None  # of the consumer: "applied", "refused", "dropped", "misread", or "invalid"
-    command: str | None = None  # that writes an adapter which the consumer applies
+    round_trip_error: float | None = None
+    verdict: Outcome | Literal["invalid"] | None = None
+    command: str | None = None
 
     def __bool__(self) -> bool:
         return self.ok
 
 
 def check(
-    adapter: Source,
+    adapter: AdapterLike,
     *,
-    consumer: str | None = None,
+    consumer: ConsumerName | None = None,
     shapes_only: bool = False,
     progress: Progress | None = None,
-    **hints: Unpack[Hints],
+    model: ModelLike | None = None,
+    exclude: Sequence[str] | None = None,
+    orientation: Orientation | None = None,
+    packing: Packing | None = None,
+    row_order: RowOrder | None = None,
+    source_alpha: float | None = None,
+    source_tp: int | None = None,
+    source_etp: int | None = None,
+    expert_fc2: ExpertFc2 | None = None,
 ) -> Report:
-    """Report everything that is wrong at once. A bad adapter gives a report, not an exception."""
-    if consumer is not None and consumer not in CONSUMERS:
-        raise LoraBridgeError(f"{consumer!r} is no consumer that can be judged", f"Choose from {', '.join(CONSUMERS)}.")
-    judge = TARGETS[consumer].judge if consumer else None
+    """Report everything that is wrong with an adapter at once. A bad one gives a report, not an exception.
+
+    Args:
+        adapter: A folder, a weights file in one, a hub id, a PeftModel or an open adapter.
+        consumer: Say what this one will do with the whole adapter as it stands, whatever `exclude` says.
+        shapes_only: Read headers, and no values.
+        progress: Called with the sites done and the sites in all.
+        model, exclude, orientation, packing, row_order, source_alpha, source_tp, source_etp, expert_fc2:
+            As for `open_adapter`.
+
+    >>> lora_bridge.check("adapter").ok
+    True
+    >>> report = lora_bridge.check("adapter", consumer="vllm")
+    >>> report.verdict, report.command
+    ('refused', 'lora-bridge convert .../adapter .../adapter-vllm --to vllm')
+    """
+    keywords = locals()
+    if consumer is not None and consumer not in consumers():
+        raise LoraBridgeError(f"{consumer!r} is no consumer that we know", f"Choose from {', '.join(consumers())}.")
+    predict, verdict = FORMATS[consumer].predict if consumer else None, None
     try:
-        opened = open_adapter(adapter, **hints)
-        # A consumer gets the file as it stands, with nothing left out.
-        others = subset(hints, hints.keys() - {"exclude"})
-        whole = open_adapter(adapter, **others) if judge and hints.get("exclude") else opened
-        verdict = judge(whole) if judge else None
+        options = ReadOptions.pick(keywords)
+        opened = open_one(adapter, options)
+        if predict:
+            verdict = predict(open_one(adapter, replace(options, exclude=None)) if exclude else opened)
     except LoraBridgeError as error:
-        fates = {TARGETS[consumer].on_invalid.get(finding.kind) for finding in error.findings} if consumer else set()
-        outcome = "invalid" if None in fates else next((outcome for outcome in OUTCOMES if outcome in fates), None)
-        return Report(False, error.findings, verdict=outcome)
+        return Report(False, error.findings, verdict=_verdict_on_invalid(consumer, error) if consumer else None)
     findings, notes = (verdict.findings, verdict.notes) if verdict else (Findings(), [])
-    if verdict and consumer in ("vllm", "sglang"):
-        verdict.add_if_not_utf8(whole)
-    if not verdict:
-        report_extras(opened, "any format but peft", findings)
-    worst = None if shapes_only else _check_values(opened, findings, notes, progress)
+    if verdict is None:
+        report_extras(opened.extras, "any format but peft", findings)
+    round_trip_error = None if shapes_only else check_values(opened, findings, notes, progress)
     warn(notes)
-    report = Report(not findings.all(), findings.all(), (*opened.notes, *notes), worst)
-    if not (verdict and consumer):
-        return report
-    mendable = (
-        verdict.outcome != "applied"
-        and verdict.mendable
-        and (consumer == "peft" or all(e.exclude for e in opened.extras))
-    )
-    excludes = verdict.excludes | {extra.exclude for extra in opened.extras if extra.exclude and consumer != "peft"}
-    return replace(
-        report, verdict=verdict.outcome, command=_mend(opened, consumer, hints, excludes) if mendable else None
-    )
+    report = Report(not findings.all(), findings.all(), (*opened.notes, *notes), round_trip_error)
+    if verdict and consumer:
+        return replace(report, verdict=verdict.outcome, command=_mending_command(opened, consumer, options, verdict))
+    return report
 
 
-@explain_os_errors
-def _round_trip(adapter: Adapter, site: Site, repeats: Repeats) -> tuple[float, list[str]]:
-    """One block to Megatron's form, from there to PEFT's, and back to updates. Also names its untrained modules."""
-    updates = load_updates(site, adapter.blocks[site])
-    loaded = [replace(piece, load=u.lora.of) for piece, u in zip(adapter.blocks[site], updates, strict=True)]
-    # Writers and readers go through all of a spec's sites, which for each block in turn would take quadratic time.
-    spec = replace(adapter.spec, sites=tuple(adapter.spec.by_path[site.path]))
-    current = replace(adapter, spec=spec, blocks={site: loaded}, extras=(), notes=())
-    untrained = [piece.name for piece, update in zip(loaded, updates, strict=True) if not update.lora.b.any()]
-    for piece, update in zip(loaded, updates, strict=True):
-        repeats.add(site, piece, update.lora)
-    for to in ("megatron", "peft"):
-        plan = TARGETS[to].plan(compact(current), {})
-        tensors = MemoryTensors(plan.state_dict(Ledger(), views=True))
-        current = read_peft(Reading(spec, {}), tensors, plan.config, plan.marker)
-    errors = [module.error for module in compare(site, updates, load_updates(site, current.blocks[site]))]
-    return max(errors), untrained
+def _verdict_on_invalid(consumer: str, error: LoraBridgeError) -> Outcome | Literal["invalid"]:
+    known = FORMATS[consumer].on_invalid
+    if any(finding.kind not in known for finding in error.findings):
+        return "invalid"
+    return worst(known[finding.kind] for finding in error.findings)
 
 
-def _check_values(adapter: Adapter, findings: Findings, notes: list[str], progress: Progress | None) -> float:
-    worst, untrained, repeats = 0.0, list[str](), Repeats()
-    for index, (site, pieces) in enumerate(adapter.blocks.items()):
-        try:
-            error, zeros = _round_trip(adapter, site, repeats)
-        except LoraBridgeError as refusal:
-            findings.absorb(" ".join(refusal.findings[0].advice), refusal)
-            continue
-        worst = max(worst, error)
-        untrained += zeros
-        if error > 2 * max(dtypes.EPSILON[piece.dtype] for piece in pieces) + 1e-6:
-            findings.add("round trip", f"{pieces[0].name} comes back {error:.2g} off", "This is a fault of ours.")
-        if progress:
-            progress(index + 1, len(adapter.blocks))
-    for extra in adapter.extras:
-        try:
-            if extra.load:
-                explain_os_errors(extra.load)()
-        except LoraBridgeError as refusal:
-            findings.absorb("extra", refusal)
-    if untrained:
-        notes.append(untrained_note(untrained))
-    notes += repeats.notes()
-    return worst
-
-
-def _mend(adapter: Adapter, consumer: str, hints: Mapping[str, Any], excludes: Iterable[str]) -> str | None:
-    if adapter.path is None:
+def _mending_command(adapter: Adapter, consumer: str, options: ReadOptions, verdict: Verdict) -> str | None:
+    given, folder = adapter.origin.given, adapter.origin.folder
+    in_the_way = [] if verdict.carries_extras else [extra.exclude for extra in adapter.extras]
+    if verdict.outcome == "applied" or not verdict.mendable or None in in_the_way or not (given and folder):
         return None
-    source = os.path.abspath(adapter.named or adapter.path)
-    words = ["lora-bridge", "convert", source, f"{os.path.abspath(adapter.path)}-{consumer}", "--to", consumer]
-    for keyword, value in hints.items():
-        if keyword != "exclude" and isinstance(value, str | int | float | os.PathLike):
+    destination = f"{os.path.abspath(folder)}-{consumer}"
+    words = ["lora-bridge", "convert", os.path.abspath(given), destination, flag("to"), consumer]
+    for keyword, value in replace(options, exclude=None).given().items():
+        if isinstance(value, str | int | float | os.PathLike):
             words += [flag(keyword), str(value)]
-    given = hints.get("exclude") or ()
-    for pattern in (*([given] if isinstance(given, str) else given), *sorted(excludes)):
-        words += ["--exclude", pattern]
+    for pattern in (*Exclusions(options.exclude).patterns, *sorted(verdict.excludes.union(filter(None, in_the_way)))):
+        words += [flag("exclude"), pattern]
     return shell.join(words)

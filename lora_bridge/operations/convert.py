@@ -3,148 +3,194 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any
 
-from ..adapter import Adapter
-from ..base.errors import LoraBridgeError, explain_os_errors, warn
-from ..base.lazy import torch
-from ..compact import SampleMisled, compact
-from ..formats import marker
-from ..formats.detect import Source, open_adapter
-from ..formats.fit import Ledger
-from ..formats.options import Hints, Options, Wishes, flag, subset, validate
-from ..formats.plan import Plan
-from ..formats.targets import COMMON_WISHES, TARGETS
-from ..left_out import measure_omission
+from ..adapter import Adapter, Change
+from ..adapter.adapter import Orientation, Packing, RowOrder
+from ..adapter.compact import SampleMisled, compact
+from ..adapter.left_out import measure_omission
+from ..common.lazy import torch
+from ..common.spelling import option
+from ..conversion import marker
+from ..conversion.fidelity import Fidelity, Kept
+from ..conversion.format import COMMON_WRITE_OPTIONS
+from ..conversion.options import (
+    DtypeName,
+    ExpertFc2,
+    LayerKeys,
+    ModelLike,
+    ReadOptions,
+    TransformersVersion,
+    WriteOptions,
+)
+from ..conversion.plan import Plan
+from ..errors import LoraBridgeError, explain_os_errors, warn
+from ..formats.opening import AdapterLike, open_one
+from ..formats.table import FORMATS, FormatName
 from ..storage.staging import Stage, staged
 from ..storage.tasks import Progress
 
 
 @dataclass(frozen=True)
 class Conversion:
-    """What `convert` did."""
+    """What `convert` did.
 
-    format: str
+    Attributes:
+        format: The format that it wrote.
+        path: The destination, if there was one.
+        kept: How much of the whole source the result is.
+        changes: What was done to values, besides moving them.
+        error: The largest relative error of any one module's update, as `diff` would find it.
+        tensor_count: How many tensors it wrote.
+        nbytes: Their size.
+        notes: What it found worth saying.
+        next_step: The command that serves the result, or the trainer's settings.
+        config: The result's config.
+        tensors: The result's tensors, if there was no destination.
+        left_out: The share of the update's norm that exclusions left out, from 0 to 1.
+    """
+
+    format: FormatName
     path: Path | None
-    kept: str  # "bit-exact", "same update" or "lossy"
-    changes: tuple[str, ...]  # such as "padded", "fused" and "rescaled"
-    error: float  # the largest relative error of any one module's update, as `diff` would find it
+    kept: Kept
+    changes: tuple[Change, ...]
+    error: float
     tensor_count: int
     nbytes: int
     notes: tuple[str, ...]
-    next_step: str | None  # the serve command, or the trainer's settings
+    next_step: str | None
     config: dict[str, Any]
-    tensors: dict[str, torch.Tensor] = field(default_factory=dict, repr=False)  # only with no destination
-    left_out: float = 0.0  # the share of the update's norm that `exclude` left out, from 0 to 1
+    tensors: dict[str, torch.Tensor] = field(default_factory=dict, repr=False)
+    left_out: float = 0.0
 
 
 @explain_os_errors
 def convert(
-    source: Source,
+    source: AdapterLike,
     destination: str | os.PathLike[str] | None = None,
     *,
-    to: str,
+    to: FormatName,
     force: bool = False,
     progress: Progress | None = None,
-    **options: Unpack[Options],
+    tp: int | None = None,
+    ep: int | None = None,
+    pp: int | None = None,
+    etp: int | None = None,
+    rank: int | None = None,
+    alpha: float | None = None,
+    dtype: DtypeName | torch.dtype | None = None,
+    lossy: bool | None = None,
+    peft_version: str | None = None,
+    transformers_version: TransformersVersion | None = None,
+    layer_keys: LayerKeys | None = None,
+    model: ModelLike | None = None,
+    exclude: Sequence[str] | None = None,
+    orientation: Orientation | None = None,
+    packing: Packing | None = None,
+    row_order: RowOrder | None = None,
+    source_alpha: float | None = None,
+    source_tp: int | None = None,
+    source_etp: int | None = None,
+    expert_fc2: ExpertFc2 | None = None,
 ) -> Conversion:
-    """Write the adapter in the format `to`. With no destination, return its `tensors` and `config` instead."""
-    validate(options, Options.__annotations__)
-    wishes = _wishes(to, options)
-    adapter = open_adapter(source, **subset(options, Hints.__annotations__))
+    """Write an adapter in another format. The result is whole or absent, and the source is never changed.
+
+    Args:
+        source: A folder, a weights file in one, a hub id, a PeftModel or an open adapter.
+        destination: The folder to write. With none, the result has the `tensors`, which share no memory with the
+            source.
+        to: The format to write.
+        force: Replace the destination, if it is an adapter or a model.
+        progress: Called with the bytes done and the bytes in all.
+        tp: The tensor parallel size, for a Megatron format.
+        ep: The expert parallel size, likewise.
+        pp: The pipeline parallel size, likewise.
+        etp: The expert tensor parallel size, likewise.
+        rank: Pad with zeros to this rank or, with `lossy`, lower it.
+        alpha: Write this alpha, and fold the change of scale into B.
+        dtype: Cast to this. By default, each module keeps its own.
+        lossy: Allow a `rank` that is too low to be exact.
+        peft_version: For "peft": write the orientation that this release reads, such as "0.18.1".
+        transformers_version: For "peft": 4 writes a module for each expert, on models that had them.
+        layer_keys: For "megatron-bridge": whether one key has all layers. By default, if they are all alike.
+        model, exclude, orientation, packing, row_order, source_alpha, source_tp, source_etp, expert_fc2:
+            As for `open_adapter`.
+
+    Raises:
+        LoraBridgeError: If the result would be wrong, with the cause and a way out.
+
+    >>> done = lora_bridge.convert("adapter", "shards", to="megatron", tp=2, ep=2)
+    >>> done.kept
+    'bit-exact'
+    >>> print(lora_bridge.convert("shards", "served", to="vllm").next_step)
+    vllm serve .../base --enable-lora --max-lora-rank 8 --lora-modules adapter=.../served
+    """
+    reading, writing = ReadOptions.pick(locals()), WriteOptions.pick(locals())
+    require_taken(to, writing)
+    adapter = open_one(source, reading)
     if destination is None:
-        return _in_memory(adapter, to, wishes, views=False)
-    path = Path(os.path.expanduser(destination))
-    with staged(path, force, filter(None, [adapter.path]), filter(None, [adapter.model_path])) as stage:
+        return convert_in_memory(adapter, to, writing, views=False)
+    path, origin = Path(os.path.expanduser(destination)), adapter.origin
+    with staged(path, force, filter(None, [origin.folder]), filter(None, [origin.model_folder])) as stage:
         try:
-            plan, ledger = _save(compact(adapter, trust_sample=True), to, wishes, stage, progress)
+            plan, fidelity = _save(compact(adapter, trust_sample=True), to, writing, stage, progress)
         except SampleMisled:
-            plan, ledger = _save(compact(adapter), to, wishes, stage, progress)
-        done = _report(adapter, plan, ledger, to, path, plan.config, {})  # it may read the source, and so fail
+            stage.clear()
+            plan, fidelity = _save(compact(adapter), to, writing, stage, progress)
+        done = _summarise(adapter, plan, fidelity, to)  # it may read the source, and so may still fail
     warn(done.notes[len(adapter.notes) :])
-    return done
+    return replace(done, path=path, next_step=plan.next_step(os.path.abspath(path)) if plan.next_step else None)
 
 
-def peft_to_megatron(
-    state_dict: Mapping[str, torch.Tensor], config: Mapping[str, Any] | Any, **options: Unpack[Options]
-) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
-    """Per-expert pairs in Megatron's row order, as views of the input wherever they can be, and their config."""
-    return _state_dict(state_dict, config, "megatron", options)
-
-
-def megatron_to_peft(
-    state_dict: Mapping[str, torch.Tensor], config: Mapping[str, Any] | Any, **options: Unpack[Options]
-) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
-    """The state dict that PEFT loads, and the fields of its LoraConfig."""
-    return _state_dict(state_dict, config, "peft", {"row_order": "megatron", **options})
-
-
-def _state_dict(
-    tensors: Mapping[str, torch.Tensor], config: Any, to: str, options: Mapping[str, Any]
-) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
-    validate(options, Options.__annotations__)
-    adapter = open_adapter(tensors, config, **subset(options, Hints.__annotations__))
-    done = _in_memory(adapter, to, _wishes(to, options), views=True)
-    return done.tensors, done.config
-
-
-def _wishes(to: str, options: Mapping[str, Any]) -> Wishes:
-    if to not in TARGETS:
-        raise LoraBridgeError(f"{to!r} is no format that can be written", f"Choose from {', '.join(TARGETS)}.")
-    wishes: Wishes = subset(options, Wishes.__annotations__)
-    for keyword in wishes.keys() - {*COMMON_WISHES, *TARGETS[to].wishes}:
-        takers = " or ".join(name for name, target in TARGETS.items() if keyword in target.wishes)
-        raise LoraBridgeError(f"{flag(keyword)} has no meaning for --to {to}", f"It goes with {takers}.")
-    return wishes
-
-
-def _save(adapter: Adapter, to: str, wishes: Wishes, stage: Stage, progress: Progress | None) -> tuple[Plan, Ledger]:
-    stage.clear()  # of an attempt that a sample misled
-    plan, ledger = TARGETS[to].plan(adapter, wishes), Ledger()
-    plan.save(stage, ledger, progress)
-    return plan, ledger
-
-
-def _in_memory(adapter: Adapter, to: str, wishes: Wishes, views: bool) -> Conversion:
-    plan, ledger = TARGETS[to].plan(compact(adapter), wishes), Ledger()
-    tensors = plan.state_dict(ledger, views)
-    # There is no header to carry the marker. PEFT's config takes no unknown field, and its stamp says the same.
-    config = plan.config if to == "peft" else plan.config | {marker.KEY: plan.marker}
-    done = _report(adapter, plan, ledger, to, None, config, tensors)
+def convert_in_memory(adapter: Adapter, to: FormatName, options: WriteOptions, views: bool) -> Conversion:
+    """With `views`, a tensor is a view of the source's wherever it can be."""
+    plan, fidelity = FORMATS[to].plan(compact(adapter), options), Fidelity()
+    tensors = plan.state_dict(fidelity, views)
+    done = _summarise(adapter, plan, fidelity, to)
     warn(done.notes[len(adapter.notes) :])
-    return done
+    config = plan.config | {marker.KEY: plan.marker} if plan.marks_config else plan.config
+    return replace(done, tensors=tensors, config=config)
 
 
-def _report(
-    source: Adapter,
-    plan: Plan,
-    ledger: Ledger,
-    to: str,
-    path: Path | None,
-    config: dict[str, Any],
-    tensors: dict[str, torch.Tensor],
-) -> Conversion:
+def require_taken(to: str, options: WriteOptions) -> None:
+    """Raise unless this is a format, and it has a use for every option that is given."""
+    if to not in FORMATS:
+        raise LoraBridgeError(f"{to!r} is no format that can be written", f"Choose from {', '.join(FORMATS)}.")
+    for keyword in options.given():
+        if keyword not in (*COMMON_WRITE_OPTIONS, *FORMATS[to].write_options):
+            takers = " or ".join(name for name, format in FORMATS.items() if keyword in format.write_options)
+            raise LoraBridgeError(f"{option(keyword)} has no meaning for {option('to', to)}", f"It goes with {takers}.")
+
+
+def _save(
+    adapter: Adapter, to: FormatName, options: WriteOptions, stage: Stage, progress: Progress | None
+) -> tuple[Plan, Fidelity]:
+    plan, fidelity = FORMATS[to].plan(adapter, options), Fidelity()
+    plan.save(stage, fidelity, progress)
+    return plan, fidelity
+
+
+def _summarise(source: Adapter, plan: Plan, fidelity: Fidelity, to: FormatName) -> Conversion:
     notes = [*plan.adapter.notes, *plan.notes]
-    if ledger.lossy:
-        notes.append(f"this is lossy: the largest relative error of a module that was kept is {max(ledger.errors):.2g}")
+    if fidelity.lossy:
+        notes.append(f"this is lossy: the largest relative error of a module that was kept is {fidelity.error:.2g}")
     omission = measure_omission(source)
-    ledger.add_source(plan.adapter, omission)
-    notes += omission.notes
-    stacks = [stack for block in plan.blocks(ledger) for stack in block.stacks]
+    fidelity.add_source(plan.adapter, omission)
+    stacks = [output.stack for outputs in plan.outputs.values() for output in outputs]
+    stacks += [stack for block in plan.copies for stack in block.stacks]
     return Conversion(
         format=to,
-        path=path,
-        kept=ledger.kept,
-        changes=tuple(sorted(ledger.changes)),
-        error=max(ledger.errors, default=0.0),
+        path=None,
+        kept=fidelity.kept,
+        changes=tuple(sorted(fidelity.changes)),
+        error=fidelity.error,
         tensor_count=sum(len(stack.names) for stack in stacks),
         nbytes=sum(stack.nbytes for stack in stacks),
-        notes=tuple(notes),
-        next_step=plan.next_step(os.path.abspath(path)) if plan.next_step and path else None,
-        config=config,
-        tensors=tensors,
+        notes=(*notes, *omission.notes),
+        next_step=None,
+        config=plan.config,
         left_out=omission.share,
     )

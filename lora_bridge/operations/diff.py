@@ -4,34 +4,56 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Unpack
+from typing import Literal
 
-from ..adapter import load_updates, refuse_extras
+from ..adapter import load_updates
+from ..adapter.adapter import Orientation, Packing, RowOrder
+from ..adapter.extras import refuse_extras
 from ..algebra.distance import relative_error
 from ..algebra.regroup import Update
-from ..base import dtypes
-from ..base.errors import LoraBridgeError, explain_os_errors
-from ..formats.detect import Source, open_several
-from ..formats.options import Hints
-from ..spec import Site
+from ..common import dtypes
+from ..common.spelling import option
+from ..conversion.options import ExpertFc2, ModelLike, ReadOptions
+from ..errors import LoraBridgeError, explain_os_errors
+from ..formats.opening import AdapterLike, open_several
+from ..models.site import Site
 from ..storage.tasks import Progress
 
 
 @dataclass(frozen=True)
 class ModuleDifference:
+    """How two adapters differ in one module.
+
+    Attributes:
+        module: Its name, without the model's prefix.
+        error: The norm of the difference over the larger norm. For experts, that of the worst one.
+        expert: The number of that one.
+        only_in: Which adapter has the module, if the other does not.
+    """
+
     module: str
-    error: float  # the norm of the difference over the larger norm; for experts, the worst one's
+    error: float
     expert: int | None
-    only_in: str | None = None  # "first" or "second"
+    only_in: Literal["first", "second"] | None = None
 
 
 @dataclass(frozen=True)
 class Difference:
+    """What `diff` found. It has no truth value, which could be read either way: ask for `same`.
+
+    Attributes:
+        same: No module is past the tolerance.
+        error: The largest of any module.
+        tolerance: The one that was used.
+        compared: How many modules either adapter has.
+        modules: Those past the tolerance, worst first.
+    """
+
     same: bool
-    error: float  # the largest of any module
+    error: float
     tolerance: float
     compared: int
-    modules: tuple[ModuleDifference, ...]  # those past the tolerance, worst first
+    modules: tuple[ModuleDifference, ...]
 
     def __bool__(self) -> bool:
         raise TypeError("ask a Difference for .same")
@@ -39,42 +61,62 @@ class Difference:
 
 @explain_os_errors
 def diff(
-    first: Source,
-    second: Source,
+    first: AdapterLike,
+    second: AdapterLike,
     *,
     tolerance: float | None = None,
     progress: Progress | None = None,
-    **hints: Unpack[Hints],
+    model: ModelLike | None = None,
+    exclude: Sequence[str] | None = None,
+    orientation: Orientation | None = None,
+    packing: Packing | None = None,
+    row_order: RowOrder | None = None,
+    source_alpha: float | None = None,
+    source_tp: int | None = None,
+    source_etp: int | None = None,
+    expert_fc2: ExpertFc2 | None = None,
 ) -> Difference:
-    """Compare the scaled updates module by module. The default tolerance is one rounding in the coarser dtype."""
+    """Compare two adapters' scaled updates, module by module and expert by expert, from their factors alone.
+
+    Args:
+        first: A folder, a weights file in one, a hub id, a PeftModel or an open adapter.
+        second: Another, in any format.
+        tolerance: The relative error that still counts as the same. By default, one rounding in the coarser dtype.
+        progress: Called with the sites done and the sites in all.
+        model, exclude, orientation, packing, row_order, source_alpha, source_tp, source_etp, expert_fc2:
+            As for `open_adapter`, but they only fill in what an adapter does not state.
+
+    >>> padded = lora_bridge.convert("adapter", "padded", to="vllm", rank=8)
+    >>> lora_bridge.diff("adapter", "padded", tolerance=0).same
+    True
+    """
+    options = ReadOptions.pick(locals())
     if tolerance is not None and not 0 <= tolerance < 1:
-        raise LoraBridgeError(f"--tolerance is {tolerance}, but must be at least 0 and below 1")
-    one, other = open_several([first, second], hints)
-    if one.spec.geometry != other.spec.geometry:
-        raise LoraBridgeError("the two adapters are for different models", "Pass one --model for both.")
-    for adapter in (one, other):
-        refuse_extras(adapter, "a comparison of low-rank updates")
+        raise LoraBridgeError(f"{option('tolerance')} must be at least 0 and below 1, not {tolerance}")
+    one, other = open_several([first, second], options)
+    if one.spec.sites != other.spec.sites:
+        raise LoraBridgeError("the two adapters are for different models", f"Pass one {option('model')} for both.")
+    refuse_extras([*one.extras, *other.extras], "a comparison of low-rank updates")
     if tolerance is None:
-        used = {piece.dtype for side in (one, other) for pieces in side.blocks.values() for piece in pieces}
-        tolerance = dtypes.tolerance(used)
+        tolerance = dtypes.tolerance(piece.dtype for side in (one, other) for _, piece in side.each_piece())
     found: list[ModuleDifference] = []
-    for index, (site, twin) in enumerate(zip(one.spec.sites, other.spec.sites, strict=True)):
-        found += compare(
-            site, load_updates(site, one.blocks.get(site, ())), load_updates(twin, other.blocks.get(twin, ()))
-        )
+    for done, site in enumerate(one.spec.sites, 1):
+        found += compare(site, *(load_updates(site, side.pieces.get(site, ())) for side in (one, other)))
         if progress:
-            progress(index + 1, len(one.spec.sites))
+            progress(done, len(one.spec.sites))
     beyond = sorted((module for module in found if module.error > tolerance), key=lambda module: -module.error)
     return Difference(not beyond, max(module.error for module in found), tolerance, len(found), tuple(beyond))
 
 
 def compare(site: Site, first: Sequence[Update], second: Sequence[Update]) -> Iterator[ModuleDifference]:
-    for leaf, layout in site.separate.items():
-        in_first, in_second = (any(update.layout.shares(layout) for update in side) for side in (first, second))
-        if not (in_first or in_second):
-            continue
-        errors = relative_error(first, second, layout)
-        only_in = None if in_first and in_second else "first" if in_first else "second"
-        yield ModuleDifference(
-            site.name(leaf), float(errors.max()), int(errors.argmax()) if site.experts else None, only_in
-        )
+    """Each of the site's modules that either side has."""
+    for leaf, rows in site.separate.items():
+        in_first, in_second = (any(update.layout.shares(rows) for update in side) for side in (first, second))
+        if in_first or in_second:
+            errors = relative_error(first, second, rows)
+            yield ModuleDifference(
+                module=site.name(leaf),
+                error=float(errors.max()),
+                expert=int(errors.argmax()) if site.experts else None,
+                only_in=None if in_first and in_second else "first" if in_first else "second",
+            )

@@ -6,8 +6,8 @@ import hashlib
 
 from ..adapter import Piece
 from ..algebra.lora import Lora
-from ..base.lazy import torch
-from ..spec import Site
+from ..common.lazy import torch
+from ..models.site import Site
 from ..storage.raw import bytes_of, contiguous
 
 
@@ -23,7 +23,8 @@ class Repeats:
         whole = lora.expand(lora.experts)
         a, b = contiguous(whole.a), contiguous(whole.b)
         digests = {expert: _digest(a[expert], b[expert]) for expert in range(lora.experts) if b[expert].any()}
-        if (len(digests) == site.batch and len(set(digests.values())) == 1) or lora.experts == 1:
+        is_shared = len(digests) == site.batch and len(set(digests.values())) == 1
+        if is_shared or lora.experts == 1:
             named = [(piece.name, digest) for digest in set(digests.values())]
         else:
             named = [(f"expert {expert} of {piece.name}", digest) for expert, digest in digests.items()]

@@ -7,21 +7,31 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from ..base.errors import LoraBridgeError
-from ..base.lazy import torch
+from einops import rearrange
+
+from ..common.lazy import torch
+from ..errors import LoraBridgeError
+
+_PLAIN, _PACKED = "... row (blocks block)", "... blocks row block"
 
 
 class Packing(ABC):
-    """`shape` is the weight's plain shape."""
+    """How a kernel holds a weight. A subclass gives `pack` and `unpack`.
+
+    Args:
+        shape: The weight's plain shape.
+    """
 
     def __init__(self, shape: Sequence[int]) -> None:
         self.shape = tuple(shape)
 
     @abstractmethod
-    def pack(self, plain: torch.Tensor) -> torch.Tensor: ...
+    def pack(self, plain: torch.Tensor) -> torch.Tensor:
+        """The weight as the kernel holds it."""
 
     @abstractmethod
-    def unpack(self, packed: torch.Tensor) -> torch.Tensor: ...
+    def unpack(self, packed: torch.Tensor) -> torch.Tensor:
+        """The inverse of `pack`."""
 
     def check(self, packed: torch.Tensor) -> None:
         """Raise unless this can be the packed weight."""
@@ -43,9 +53,16 @@ class Packing(ABC):
 
 
 class BlockMajorK(Packing):
-    """`... N (K/b b) -> ... K/b N b`, where b elements fill `block_bytes`: bf16 [4, 768, 2048] is [4, 32, 768, 64].
+    """The reference layout: each row is cut into blocks, and the first blocks of all rows come first.
 
-    With `rows`, packed row i is plain row `rows[i]`.
+    Args:
+        shape: The weight's plain shape.
+        rows: A permutation: packed row i is plain row `rows[i]`.
+        block_bytes: The size of a block.
+
+    >>> plain = torch.zeros(4, 768, 2048, dtype=torch.bfloat16)
+    >>> lora_bridge.refit.BlockMajorK(plain.shape).pack(plain).shape
+    torch.Size([4, 32, 768, 64])
     """
 
     def __init__(
@@ -71,17 +88,20 @@ class BlockMajorK(Packing):
         return (*self.shape[:-2], self.shape[-1] // block, self.shape[-2], block)
 
     def check(self, packed: torch.Tensor) -> None:
+        """Raise unless this has the packed shape."""
         super().check(packed)
         if tuple(packed.shape) != self._packed_shape(packed):
             raise LoraBridgeError(f"the packed shape is {list(self._packed_shape(packed))}, not {list(packed.shape)}")
 
     def pack(self, plain: torch.Tensor) -> torch.Tensor:
+        """A contiguous tensor, `[..., blocks, rows, block]`."""
         if tuple(plain.shape) != self.shape:
             raise LoraBridgeError(f"the plain shape is {list(self.shape)}, not {list(plain.shape)}")
         ordered = plain if self._rows is None else plain[..., self._rows, :]
-        return torch.unflatten(ordered, -1, (-1, self._packed_shape(plain)[-1])).transpose(-3, -2).contiguous()
+        return rearrange(ordered, f"{_PLAIN} -> {_PACKED}", block=self._packed_shape(plain)[-1]).contiguous()
 
     def unpack(self, packed: torch.Tensor) -> torch.Tensor:
+        """The inverse of `pack`."""
         self.check(packed)
-        ordered = packed.transpose(-3, -2).reshape(self.shape)
+        ordered = rearrange(packed, f"{_PACKED} -> {_PLAIN}")
         return ordered if self._rows is None else ordered[..., self._rows.argsort(), :]

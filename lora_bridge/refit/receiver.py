@@ -5,36 +5,50 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import Any, Protocol
+from typing import NamedTuple, Protocol
 
-from ..base import dtypes
-from ..base.errors import Findings, LoraBridgeError
-from ..base.lazy import torch
-from ..formats.base_model import find_base
-from ..spec import Site
+from ..common import dtypes
+from ..common.lazy import torch
+from ..conversion.base_model import find_base
+from ..conversion.options import ModelLike
+from ..errors import FindingKind, Findings, LoraBridgeError
+from ..models.site import Site
 from ..storage.tensors import Info
 from ..weights.fp8 import SCALE_SUFFIXES, Scales, find_scales, scheme_of
 from ..weights.matrices import Matrix, find_matrices, identify
 from .packing import Packing
 from .stream import TensorInfo
 
-# A parameter's name, and how to get from its plain value to the part that a tensor fills.
-_Route = tuple[str, Callable[["torch.Tensor"], "torch.Tensor"]]
+
+class _Route(NamedTuple):
+    """Where a tensor goes: a parameter, and how to get from its plain value to the part that the tensor fills."""
+
+    parameter: str
+    part_of: Callable[[torch.Tensor], torch.Tensor] = lambda plain: plain
 
 
 class Receiver(Protocol):
-    """Both methods raise to refuse."""
+    """What `receive` hands an update to. Both methods raise to refuse."""
 
-    def check(self, metadata: Sequence[TensorInfo]) -> None: ...
+    def check(self, metadata: Sequence[TensorInfo]) -> None:
+        """Called once, before any weight moves."""
 
-    def load(self, bucket: Sequence[tuple[str, torch.Tensor]]) -> None: ...
+    def load(self, bucket: Sequence[tuple[str, torch.Tensor]]) -> None:
+        """Called for each bucket."""
 
 
 class LiveWeights:
-    """A Receiver for named parameters, some of which may be held in a `packing`.
+    """A Receiver that writes into named parameters, each at the address that it has.
 
-    With the `model`'s config, per-expert tensors also find their rows in stacked expert parameters, and
-    stacked ones are turned where the published checkpoints hold them the other way round.
+    Args:
+        parameters: The tensors to fill, by name.
+        packings: For those that a kernel holds packed, by name.
+        model: The base model's folder, hub id or config. With it, per-expert tensors find their rows in stacked
+            parameters, and stacked ones are turned where the published checkpoints hold them the other way round.
+
+    >>> receiver = lora_bridge.refit.LiveWeights(parameters, model="base")
+    >>> for bucket in lora_bridge.refit.WeightStream("base", "adapter").buckets():
+    ...     receiver.load(bucket)
     """
 
     def __init__(
@@ -42,7 +56,7 @@ class LiveWeights:
         parameters: Mapping[str, torch.Tensor],
         packings: Mapping[str, Packing] | None = None,
         *,
-        model: Any = None,
+        model: ModelLike | None = None,
     ) -> None:
         self._parameters, self._packings = dict(parameters), dict(packings or {})
         for name, packing in self._packings.items():
@@ -64,30 +78,36 @@ class LiveWeights:
         self._arrives_transposed = bool(self._spec and self._spec.storage.hub_transposed)
 
     def check(self, metadata: Sequence[TensorInfo]) -> None:
+        """Raise unless each of these tensors has a place here, of its shape and dtype."""
         self._learn_orientation(metadata)
         findings = Findings()
         for name, shape, dtype in metadata:
             if (route := self._route(name)) is None:
                 findings.add(
-                    "name", f"{name} is no parameter here", "For experts, pass model=, or send with keep_stacked."
+                    FindingKind.UNKNOWN_KEY,
+                    f"{name} is no parameter here",
+                    "For experts, pass model=, or send with keep_stacked.",
                 )
                 continue
-            held = self._infos[route[0]]
-            expected = route[1](torch.empty(held.shape, device="meta")).shape
+            held = self._infos[route.parameter]
+            expected = route.part_of(torch.empty(held.shape, device="meta")).shape
             if tuple(shape) != expected or dtypes.name_of(dtype) != held.dtype:
                 problem = (
                     f"{name} comes as {dtypes.name_of(dtype)} {list(shape)}, but is {held.dtype} {list(expected)} here"
                 )
-                findings.add("shape", problem, "Sender and receiver must hold the same model in the same dtype.")
+                findings.add(
+                    FindingKind.SHAPE, problem, "Sender and receiver must hold the same model in the same dtype."
+                )
         findings.raise_any()
 
     def load(self, bucket: Iterable[tuple[str, torch.Tensor]]) -> None:
+        """Check these (name, tensor) pairs, and write them."""
         bucket = list(bucket)
         self.check([TensorInfo(name, tuple(tensor.shape), tensor.dtype) for name, tensor in bucket])
         by_parameter: dict[str, list[tuple[_Route, torch.Tensor]]] = {}
         for name, tensor in bucket:
             if route := self._route(name):
-                by_parameter.setdefault(route[0], []).append((route, tensor))
+                by_parameter.setdefault(route.parameter, []).append((route, tensor))
         with torch.no_grad():
             for name, arrivals in by_parameter.items():
                 parameter, packing = self._parameters[name], self._packings.get(name)
@@ -112,7 +132,7 @@ class LiveWeights:
             turns = matrix is not None and matrix.stacked and matrix.transposed != self._arrives_transposed
             if turns and matrix and suffix:  # only block scales turn with their weight
                 turns = self._scales(matrix).kind == "block"
-            return name, (lambda plain: plain.mT) if turns else _whole
+            return _Route(name, lambda plain: plain.mT) if turns else _Route(name)
         if not self._spec or not (found := identify(weight, self._spec)):
             return None
         site, rows, expert = found
@@ -120,12 +140,14 @@ class LiveWeights:
             if matrix.key + suffix not in self._parameters:
                 continue
             if expert is None and not site.experts and matrix.layout == rows:  # under the checkpoint's other name
-                return matrix.key + suffix, _whole
+                return _Route(matrix.key + suffix)
             in_stack = matrix.stacked and len(rows.parts) == 1 and matrix.layout.shares(rows)
             if in_stack and expert is not None and expert in matrix.experts:
                 if suffix:
-                    return matrix.key + suffix, _scales_of_expert(matrix, self._scales(matrix), expert, rows.parts[0])
-                return matrix.key, partial(_rows_of_expert, matrix, expert, rows.parts[0])
+                    return _Route(
+                        matrix.key + suffix, _scales_of_expert(matrix, self._scales(matrix), expert, rows.parts[0])
+                    )
+                return _Route(matrix.key, partial(_rows_of_expert, matrix, expert, rows.parts[0]))
         return None
 
     def _scales(self, matrix: Matrix) -> Scales:
@@ -135,10 +157,6 @@ class LiveWeights:
         return scales
 
 
-def _whole(plain: torch.Tensor) -> torch.Tensor:
-    return plain
-
-
 def _rows_of_expert(matrix: Matrix, expert: int, part: str, plain: torch.Tensor) -> torch.Tensor:
     own = plain[expert : expert + 1]
     return matrix.layout.view(own.mT if matrix.transposed else own, part).view(-1, matrix.site.inputs)
@@ -146,8 +164,8 @@ def _rows_of_expert(matrix: Matrix, expert: int, part: str, plain: torch.Tensor)
 
 def _scales_of_expert(matrix: Matrix, scales: Scales, expert: int, part: str) -> Callable[[torch.Tensor], torch.Tensor]:
     """One projection's share of a stacked parameter's scales."""
-    parts, cell_rows = matrix.layout.parts, scales.cell[matrix.transposed]
-    if len(parts) > 1 and (matrix.layout.repeats > 1 or matrix.layout.rows // len(parts) % cell_rows):
+    parts = matrix.layout.parts
+    if not scales.parts_have_their_own(matrix):
         raise LoraBridgeError(
             f"gate and up share a scale of {scales.key} here, but each arrives with its own",
             "Send from a base whose experts are stacked, with keep_stacked=True.",

@@ -8,13 +8,14 @@ from typing import Any
 
 import msgspec
 
-from ..base import limits
-from ..base.errors import LoraBridgeError
+from ..common import limits
+from ..errors import LoraBridgeError
 
 _RESAVE = "The file is damaged or incomplete: copy or save it again."
 
 
 def read_bounded(path: Path, most: int) -> bytes:
+    """The bytes of a regular file of at most this size."""
     if not path.is_file():  # a pipe would block
         raise LoraBridgeError(f"{path} is missing, or is not a file")
     if path.stat().st_size > most:
@@ -104,6 +105,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 
 def to_json(document: object) -> bytes:
+    """As we write every config."""
     return json.dumps(document, indent=2, sort_keys=True).encode() + b"\n"
 
 

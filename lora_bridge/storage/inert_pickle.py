@@ -10,8 +10,8 @@ from collections.abc import Collection
 from functools import cache
 from typing import Any
 
-from ..base import limits
-from ..base.errors import LoraBridgeError
+from ..common import limits
+from ..errors import LoraBridgeError
 
 # Opcodes that can ask for any amount of memory in a few bytes, or that find classes behind our back.
 _FORBIDDEN = ("PUT", "LONG_BINPUT", "EXT1", "EXT2", "EXT4", "STOP")
@@ -20,11 +20,14 @@ _COSTLY = (pickle.EMPTY_DICT, pickle.EMPTY_LIST, pickle.EMPTY_SET, pickle.FROZEN
 
 
 class Record:
+    """Stands for an object of an allowed class."""
+
     name = ""
     arguments: tuple[Any, ...] = ()
     state: Any = None
 
     def __new__(cls, *arguments: Any) -> Record:
+        """It keeps the arguments, and runs nothing."""
         record = super().__new__(cls)
         record.arguments = arguments
         return record

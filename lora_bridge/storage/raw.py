@@ -8,9 +8,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from ..base import dtypes
-from ..base.errors import LoraBridgeError
-from ..base.lazy import torch
+from ..common import dtypes
+from ..common.lazy import torch
+from ..errors import LoraBridgeError
 
 _TILE_ELEMENTS = 2**17  # a tile stays in the L2 cache
 _PADDING = 32
@@ -27,6 +27,7 @@ class SourceFile:
 
     @contextmanager
     def open(self) -> Iterator[int]:
+        """A descriptor. Raises afterwards if the file has changed."""
         try:
             descriptor = os.open(self.path, os.O_RDONLY)
         except FileNotFoundError:
@@ -39,6 +40,7 @@ class SourceFile:
             os.close(descriptor)
 
     def read_into(self, descriptor: int, buffer: memoryview, offset: int) -> None:
+        """Fill the buffer from this offset on."""
         done = os.preadv(descriptor, [buffer], offset)
         while done < len(buffer):  # one call moves at most 2 GB
             more = os.preadv(descriptor, [buffer[done:]], offset + done)
@@ -47,6 +49,7 @@ class SourceFile:
             done += more
 
     def bytes_at(self, offset: int, length: int) -> bytearray:
+        """A run of its bytes."""
         data = bytearray(length)
         with self.open() as descriptor:
             self.read_into(descriptor, memoryview(data), offset)
@@ -89,6 +92,7 @@ def _identity(status: os.stat_result) -> tuple[int, ...]:
 
 
 def empty(shape: Sequence[int], dtype: str) -> torch.Tensor:
+    """A new tensor on the CPU."""
     return torch.empty(tuple(shape), dtype=dtypes.to_torch(dtype), device="cpu")
 
 
@@ -122,6 +126,7 @@ def _transposed(matrix: torch.Tensor) -> torch.Tensor:
 
 
 def write_at(descriptor: int, data: memoryview | bytes | bytearray, offset: int) -> None:
+    """Write all of the data at this offset."""
     view, done = memoryview(data), 0
     while done < len(view):
         done += os.pwrite(descriptor, view[done:], offset + done)

@@ -8,9 +8,9 @@ from typing import Annotated
 
 import msgspec
 
-from ..base import dtypes, limits
-from ..base.errors import LoraBridgeError
-from ..base.lazy import torch
+from ..common import dtypes, limits
+from ..common.lazy import torch
+from ..errors import LoraBridgeError
 from .documents import split_entries
 from .raw import SourceFile, bytes_of, empty
 from .tensors import Info
@@ -19,6 +19,8 @@ _DTYPES = {code: name for name, code in dtypes.CODE.items()}
 
 
 class _Entry(msgspec.Struct, gc=False):
+    """One tensor's entry in a header."""
+
     dtype: str
     shape: Annotated[
         tuple[Annotated[int, msgspec.Meta(ge=0, lt=2**40)], ...], msgspec.Meta(max_length=limits.DIMENSIONS)
@@ -27,6 +29,8 @@ class _Entry(msgspec.Struct, gc=False):
 
 
 class SafetensorsFile:
+    """A file whose header has been checked. It is a `Tensors`."""
+
     def __init__(self, path: Path) -> None:
         self.path, self.file = path, SourceFile(path)
         self.infos: dict[str, Info] = {}
@@ -77,6 +81,7 @@ class SafetensorsFile:
             raise self._damaged(f"{available - position:,} bytes follow its last tensor")
 
     def stack(self, keys: Sequence[str]) -> torch.Tensor:
+        """Tensors of one shape and dtype, along a new first axis."""
         info = self.infos[keys[0]]
         result = empty((len(keys), *info.shape), info.dtype)
         self.fill(bytes_of(result), keys)
@@ -92,6 +97,7 @@ class SafetensorsFile:
                     first = end
 
     def read(self, key: str, rows: range | None = None) -> torch.Tensor:
+        """One tensor, or a run of its first axis."""
         if rows is None:
             return self.stack([key])[0]
         dtype, shape = self.infos[key]

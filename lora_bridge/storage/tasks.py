@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextvars
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -27,7 +28,7 @@ def in_background(work: Callable[[], None], stop: threading.Event) -> Iterator[N
             failures.append(error)
             stop.set()
 
-    thread = threading.Thread(target=run)
+    thread = threading.Thread(target=contextvars.copy_context().run, args=[run])
     try:
         with suppress(RuntimeError):
             thread.start()

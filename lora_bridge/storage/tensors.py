@@ -8,23 +8,29 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from ..base import dtypes
-from ..base.errors import LoraBridgeError
-from ..base.lazy import torch
+from ..common import dtypes
+from ..common.lazy import torch
+from ..errors import LoraBridgeError
 
 
 class Info(NamedTuple):
+    """A tensor's dtype, by torch's name, and its shape."""
+
     dtype: str
     shape: tuple[int, ...]
 
     @property
     def nbytes(self) -> int:
+        """The size of its values."""
         return math.prod(self.shape) * dtypes.BYTES[self.dtype]
 
 
 class Tensors(Protocol):
+    """A set of named tensors, in files or in memory."""
+
     @property
-    def infos(self) -> Mapping[str, Info]: ...
+    def infos(self) -> Mapping[str, Info]:
+        """Of every tensor."""
 
     def stack(self, keys: Sequence[str]) -> torch.Tensor:
         """Tensors of one shape and dtype, along a new first axis."""
@@ -48,9 +54,11 @@ class MemoryTensors:
         self.infos = {key: Info(dtypes.name_of(value.dtype), tuple(value.shape)) for key, value in tensors.items()}
 
     def stack(self, keys: Sequence[str]) -> torch.Tensor:
+        """Tensors of one shape and dtype, along a new first axis."""
         return self.read(keys[0])[None] if len(keys) == 1 else torch.stack([self.read(key) for key in keys])
 
     def read(self, key: str, rows: range | None = None) -> torch.Tensor:
+        """One tensor, or a run of its first axis."""
         tensor = self._tensors[key].detach()
         return tensor if rows is None else tensor[rows.start : rows.stop]
 

@@ -10,13 +10,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..base import dtypes, limits
-from ..base.errors import LoraBridgeError
-from ..base.lazy import torch
+from ..common import dtypes, limits
+from ..common.lazy import torch
+from ..errors import LoraBridgeError
 from . import inert_pickle
 from .documents import read_bounded
 from .raw import SourceFile, bytes_of, empty
 from .tensors import Info
+
+METADATA = ".metadata"
 
 _PACKAGE = "torch.distributed.checkpoint"
 _ALLOWED = {
@@ -35,6 +37,8 @@ _RESAVE = "Wait for the save to end, or copy every rank's files again."
 
 
 class Chunk(NamedTuple):
+    """A box of a tensor, and where its `torch.save` archive lies."""
+
     offsets: tuple[int, ...]
     sizes: tuple[int, ...]
     file: SourceFile
@@ -49,8 +53,9 @@ class TorchDist:
         self.folder, self.infos = folder, dict[str, Info]()
         self._files: dict[str, SourceFile] = {}
         self._chunks: dict[str, dict[range, list[Chunk]]] = {}
+        self._grids: dict[str, tuple[int, ...]] = {}
         self._preambles: dict[tuple[int, Info], list[bytes]] = {}
-        path = folder / ".metadata"
+        path = folder / METADATA
         metadata = inert_pickle.load(read_bounded(path, limits.DOCUMENT_BYTES), _ALLOWED, path)
         try:
             self._entries, self._places = metadata.state["state_dict_metadata"], {}
@@ -73,6 +78,11 @@ class TorchDist:
 
     def grid(self, key: str) -> tuple[int, ...]:
         """How many ways each axis is cut. It also proves that the chunks cover the tensor, and are on disk."""
+        if key not in self._grids:
+            self._grids[key] = self._find_chunks(key)
+        return self._grids[key]
+
+    def _find_chunks(self, key: str) -> tuple[int, ...]:
         shape = self.infos[key].shape
         try:
             chunks = [self._chunk(key, chunk.state) for chunk in self._entries[key].state["chunks"]]
@@ -105,7 +115,7 @@ class TorchDist:
     def _open(self, name: str) -> SourceFile:
         path = self.folder / name
         # A download from the Hub is links into its cache, and its .metadata is one too.
-        homes = (os.path.realpath(self.folder), os.path.dirname(os.path.realpath(self.folder / ".metadata")))
+        homes = (os.path.realpath(self.folder), os.path.dirname(os.path.realpath(self.folder / METADATA)))
         if os.path.basename(name) != name or os.path.dirname(os.path.realpath(path)) not in homes:
             raise self._damaged(f"it points to {name!r}, outside the checkpoint's folder")
         if not path.exists():
@@ -175,7 +185,7 @@ class TorchDist:
         return detached
 
     def _damaged(self, why: str) -> LoraBridgeError:
-        return LoraBridgeError(f"{self.folder / '.metadata'} cannot be used: {why}", _RESAVE)
+        return LoraBridgeError(f"{self.folder / METADATA} cannot be used: {why}", _RESAVE)
 
 
 def _sizes(values: Any) -> tuple[int, ...]:

@@ -7,14 +7,15 @@ import pickle
 from collections.abc import Sequence
 from typing import Any
 
-from ..base.lazy import torch
+from ..common.lazy import torch
+from .blocks import Block
 from .documents import to_json
 from .raw import contiguous
 from .staging import Stage
-from .stream import Block
 from .tasks import Progress
+from .torch_dist import METADATA
 
-DATA_FILE = "__0_0.distcp"
+_DATA_FILE = "__0_0.distcp"
 
 
 def write_torch_dist(stage: Stage, folder: str, blocks: Sequence[Block], progress: Progress | None) -> None:
@@ -25,24 +26,24 @@ def write_torch_dist(stage: Stage, folder: str, blocks: Sequence[Block], progres
     entries: dict[str, Any] = {}
     places = {}
     done, total = 0, sum(block.nbytes for block in blocks)
-    with stage.create(f"{folder}/{DATA_FILE}").open("r+b") as file:
+    with stage.create(f"{folder}/{_DATA_FILE}").open("r+b") as file:
         for block in blocks:
-            for stack, tensor in block.values():
+            for stack, tensor in block.tensors():
                 (name,), shape = stack.names, stack.info.shape
                 size, sizes, offsets = shape, shape, (0,) * len(shape)
-                if stack.layer:
-                    size, sizes, offsets = (stack.layer[1], *shape), (1, *shape), (stack.layer[0], *offsets)
+                if stack.entry:
+                    size, sizes, offsets = (stack.entry.length, *shape), (1, *shape), (stack.entry.number, *offsets)
                 properties = dcp.TensorProperties(dtype=tensor.dtype)
                 chunks = entries.setdefault(name, dcp.TensorStorageMetadata(properties, torch.Size(size), [])).chunks
                 start = file.tell()
                 _save(contiguous(tensor).cpu().view(sizes), file)
-                place = filesystem._StorageInfo(DATA_FILE, start, file.tell() - start)
+                place = filesystem._StorageInfo(_DATA_FILE, start, file.tell() - start)
                 places[dcp.MetadataIndex(name, offsets, len(chunks))] = place
                 chunks.append(dcp.ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes)))
             done += block.nbytes
             if progress:
                 progress(done, total)
-    stage.create(f"{folder}/.metadata", pickle.dumps(dcp.Metadata(entries, storage_data=places), protocol=4))
+    stage.create(f"{folder}/{METADATA}", pickle.dumps(dcp.Metadata(entries, storage_data=places), protocol=4))
     stage.create(f"{folder}/metadata.json", to_json({"sharded_backend": "torch_dist", "sharded_backend_version": 1}))
     with stage.create(f"{folder}/common.pt").open("r+b") as file:
         _save({}, file)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..base.errors import LoraBridgeError
-from ..base.lazy import torch
+from ..common.lazy import torch
+from ..errors import LoraBridgeError
 from ..storage.documents import read_table
 from ..storage.raw import unchanged
 from ..storage.safetensors import SafetensorsFile
@@ -17,6 +17,8 @@ HUB_FILES = ("model*.safetensors", "*.json", "*.txt", "*.model", "*.jinja", "*.p
 
 
 class Checkpoint:
+    """A `Tensors` over the files of a folder, which its index lists."""
+
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         with unchanged(folder / "config.json", folder / INDEX):  # or the files may be of two models
@@ -37,9 +39,11 @@ class Checkpoint:
             raise LoraBridgeError(f"{INDEX} puts {key} in {listed[key]}, which lacks it", "Download the model again.")
 
     def stack(self, keys: Sequence[str]) -> torch.Tensor:
+        """Tensors of one shape and dtype, along a new first axis."""
         return torch.stack([self.read(key) for key in keys])
 
     def read(self, key: str, rows: range | None = None) -> torch.Tensor:
+        """One tensor, or a run of its first axis."""
         return self.file_of[key].read(key, rows)
 
 

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from ..base import dtypes
-from ..base.errors import LoraBridgeError
-from ..base.lazy import torch
-from ..formats.quantisation import quantisation_method, quantisation_settings
+from ..common import dtypes
+from ..common.lazy import torch
+from ..errors import LoraBridgeError
+from ..models.quantisation import quantisation_method, quantisation_settings
 from ..storage.tensors import Info
 from .matrices import Matrix
 
@@ -19,11 +19,14 @@ _WAY_OUT = "Merge into the unquantised model, and quantise the result."
 
 @dataclass(frozen=True)
 class Scheme:
-    block: tuple[int, int] | None = None  # outputs, inputs
+    """What a config says of its FP8 scales. `block` is the outputs and inputs that share one."""
+
+    block: tuple[int, int] | None = None
     powers_of_two: bool = False
 
 
 def scheme_of(config: Mapping[str, Any]) -> Scheme:
+    """Raises for any quantisation but FP8."""
     method, settings = quantisation_method(config), quantisation_settings(config)
     if method is None:
         return Scheme()
@@ -48,13 +51,26 @@ def scheme_of(config: Mapping[str, Any]) -> Scheme:
 
 @dataclass(frozen=True)
 class Scales:
-    """One matrix's scales, as a grid over the weight as it is held."""
+    """One matrix's scales, as a grid over the weight as it is held.
+
+    Attributes:
+        key: Their tensor.
+        kind: What has a scale of its own.
+        cell: The rows and columns of the weight that share one.
+        grid: How many cells there are, down and across.
+        powers_of_two: The config or the dtype says that they must be.
+    """
 
     key: str
     kind: Literal["block", "channel", "tensor"]
     cell: tuple[int, int]
     grid: tuple[int, int]
     powers_of_two: bool
+
+    def parts_have_their_own(self, matrix: Matrix) -> bool:
+        """Whether no scale is for rows of both gate and up."""
+        parts, rows_in_a_cell = len(matrix.layout.parts), self.cell[1 if matrix.transposed else 0]
+        return parts == 1 or (matrix.layout.repeats == 1 and matrix.layout.rows // parts % rows_in_a_cell == 0)
 
     def spread(self, grid: torch.Tensor, shape: torch.Size) -> torch.Tensor:
         """A scale for each element. Cells at the edges may be cut short."""

@@ -1,1 +1,13 @@
 """PEFT's adapter folders, and the other writers that borrow its keys."""
+
+from ...conversion.format import Format, Reader
+from .predict import predict
+from .read import find_weights, read
+from .write import plan
+
+FORMAT = Format(
+    plan=plan,
+    write_options=("peft_version", "transformers_version"),
+    reader=Reader(find_weights, read, "adapter_model.safetensors or .bin", hub_files=("adapter_*",)),
+    predict=predict,
+)

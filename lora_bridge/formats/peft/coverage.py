@@ -4,39 +4,42 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from ..reading import Reading
-from ..verdict import leaf_of
-from .keys import in_model
+from ...conversion.reading import Reading
+from ...models.site import Site
+from .names import in_model
 from .settings import Settings
 
 
 def gaps(reading: Reading, settings: Settings) -> Iterator[str]:
     """Targeted modules with no tensors, though other layers have them: the mark of a lost pipeline stage."""
-    present = {
-        (site.megatron, part) for site, pieces in reading.blocks.items() for p in pieces for part in p.layout.parts
+    adapted = {
+        site: {part for piece in pieces for part in piece.layout.parts} for site, pieces in reading.pieces.items()
     }
+    somewhere = {(site.role, part) for site, parts in adapted.items() for part in parts}
     for site in reading.spec.sites:
-        own = {part for piece in reading.blocks.get(site, ()) for part in piece.layout.parts}
-        for leaf, layout in site.separate.items():
-            if (site.megatron, layout.parts[0]) not in present or layout.parts[0] in own:
-                continue
-            name = reading.spec.full_name(site, leaf)
-            if site.experts:
-                parameter = reading.spec.full_name(site, next(iter(site.modules)))
-                candidates = name.replace(".experts.", ".experts.0."), name.rpartition(".")[0]
-                targeted = settings.targets_parameter(parameter) or any(map(settings.targets_module, candidates))
-            else:
-                targeted = settings.targets_module(name)
-            if targeted and not reading.excluded(name):
-                yield name
+        for leaf, rows in site.separate.items():
+            is_gap = (site.role, rows.parts[0]) in somewhere and rows.parts[0] not in adapted.get(site, ())
+            if is_gap and _is_targeted(reading, settings, site, leaf):
+                name = reading.spec.names.name(site, leaf)
+                if not reading.excluded(name):
+                    yield name
 
 
 def strays(reading: Reading, settings: Settings) -> Iterator[str]:
     """Modules with tensors that the config does not target. PEFT skips them, and vLLM applies them."""
-    for site, pieces in reading.blocks.items() if settings.modules else ():
+    for site, pieces in reading.pieces.items() if settings.modules else ():
         for piece in pieces:
-            leaf = leaf_of(piece)
-            names = (in_model(piece.name), reading.spec.full_name(site, leaf))
-            targeted = (settings.targets_module(n) or settings.targets_parameter(f"{n}.weight") for n in names)
-            if not site.experts and leaf in site.modules and not any(targeted):
+            if site.experts or piece.leaf not in site.modules:
+                continue
+            names = (in_model(piece.name), reading.spec.names.name(site, piece.leaf))
+            if not any(settings.targets_module(name) or settings.targets_parameter(f"{name}.weight") for name in names):
                 yield piece.name
+
+
+def _is_targeted(reading: Reading, settings: Settings, site: Site, leaf: str) -> bool:
+    names = reading.spec.names
+    if not site.experts:
+        return settings.targets_module(names.name(site, leaf))
+    parameter = names.name(site, site.leaf)
+    modules = names.name(site, leaf, expert=0), parameter.rpartition(".")[0]
+    return settings.targets_parameter(parameter) or any(map(settings.targets_module, modules))

@@ -4,37 +4,35 @@ from __future__ import annotations
 
 import re
 
-from ...families.config import Config
-from ...families.parameters import Shape, shape_of
-from ...spec import ModelSpec
+from ...conversion.reading import Reading
+from ...errors import FindingKind, wrong_model
+from ...models.config import Config
+from ...models.names import TASK_HEADS, other_tower, split_expert
+from ...models.parameters import VOCABULARY_TENSORS, Shape, shape_of
+from ...models.spec import ModelSpec
 from ...storage.tensors import Info
-from ..reading import WRONG_MODEL, Reading
-from .keys import canonical, in_other_tower
 
 _WRAPPERS = re.compile(r"\.(?:base_layer|original_module|token_adapter|modules_to_save\.[^.]+)(?=\.)")
 _ONE_FOR_EACH_OUTPUT = re.compile(r"(.+)\.(?:lora_magnitude_vector(?:\.[^.]+)*|lora_B(?:\.[^.]+)?\.bias)")
 _TRAINED_TOKENS = re.compile(r".+\.trainable_tokens_delta(?:\.[^.]+)?")
-_NUMBERED_EXPERT = re.compile(r"(?<=\.experts\.)\d+\.")
-_VOCABULARY_TENSORS = ("embed_tokens.weight", "lm_head.weight", "lm_head.bias")
-_TASK_HEADS = ("score", "classifier", "qa_outputs")
 
 
 def check_shape(reading: Reading, key: str, info: Info) -> bool:
     """Add a finding if the shape is wrong. Returns whether it is that of a resized vocabulary, which is a note."""
     if reading.is_empty(key, info):
         return False
-    name = _NUMBERED_EXPERT.sub("", _WRAPPERS.sub("", canonical(key, reading.spec)))
-    expected = None if in_other_tower(key) else _expected(reading.spec, name, info.shape)
+    name = split_expert(_WRAPPERS.sub("", reading.spec.names.canonical(key)))[0]
+    expected = None if other_tower(key) else _expected(reading.spec, name, info.shape)
     if expected is None:
         reading.unchecked.append(key)
-    elif info.shape != expected and name in _VOCABULARY_TENSORS and info.shape[1:] == expected[1:] and info.shape:
-        reading.notes.append(
+    elif info.shape != expected and name in VOCABULARY_TENSORS and info.shape[1:] == expected[1:] and info.shape:
+        reading.note(
             f"{key} is for {info.shape[0]:,} tokens, and the model has {expected[0]:,}: resize it before loading this"
         )
         return True
     elif info.shape != expected:
         problem = f"{key} has shape {list(info.shape)}, but this model needs {list(expected)}"
-        reading.findings.add("shape", problem, WRONG_MODEL)
+        reading.findings.add(FindingKind.SHAPE, problem, wrong_model())
     return False
 
 
@@ -46,6 +44,6 @@ def _expected(spec: ModelSpec, name: str, found: Shape) -> Shape | None:
     if _TRAINED_TOKENS.fullmatch(name):
         return (*count, hidden)
     module, _, leaf = name.rpartition(".")
-    if module in _TASK_HEADS:
+    if module in TASK_HEADS:
         return (*count, hidden) if leaf == "weight" else count
     return shape_of(spec, name)

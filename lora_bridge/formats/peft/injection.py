@@ -7,52 +7,67 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ...spec import ModelSpec
-from ..options import is_scale
+from ...conversion.options import is_alpha
+from ...models.parameters import norms_of
+from ...models.site import Role
+from ...models.spec import ModelSpec
+from .models import PeftFacts
+from .names import DEFAULT_TARGETS, FUSED_GATE_AND_UP, renamed_targets
 from .patterns import suffixes
-from .settings import Settings
+from .settings import Scaling, Settings
 
-DEFAULT_ALPHA = 8
-# The families whose q_proj and v_proj it adapts if target_modules is absent.
-_DEFAULT_TARGETS = ("gemma4", "llama", "llama4", "mistral", "mixtral", "qwen2", "qwen3")
-_LINEAR_ROUTERS = ("gemma4", "gemma4_text", "llama4", "llama4_text")
+_DEFAULT_ALPHA = 8
 
 
 @dataclass
 class Injection:
-    """Names are full ones. A parameter of a router or a linear module goes by its module's name."""
+    """What PEFT makes of a config and a model. Names are full ones.
 
-    scalings: dict[str, tuple[int, float]] = field(default_factory=dict)  # rank and scale
-    modules: Collection[str] = ()  # all that the language model has, adapted or not
+    Attributes:
+        scalings: Of each adapter that it makes. One on the weight of a router or a linear goes by that module's name.
+        modules: All that the language model has, adapted or not.
+        adapts_parameters: Some of those adapters are on parameters.
+        refusals: Why it raises an error.
+    """
+
+    scalings: dict[str, Scaling] = field(default_factory=dict)
+    modules: Collection[str] = ()
     adapts_parameters: bool = False
     refusals: list[str] = field(default_factory=list)
 
 
 class _Model:
-    """The names by which PEFT finds things in a model."""
+    """The names by which PEFT finds things in a model.
 
-    def __init__(self, spec: ModelSpec, tower_modules: Collection[str]) -> None:
-        self.adaptable, self.parameters = set(tower_modules), dict[str, str]()
-        self.linears, self.others = set(tower_modules), {f"{spec.body_prefix}norm"}
+    Attributes:
+        modules: All of them.
+        adaptable: The modules that it can wrap.
+        linears: Those that "all-linear" means.
+        parameters: The weights that it can wrap, each with the name that `Injection.scalings` has for it.
+    """
+
+    def __init__(self, spec: ModelSpec, facts: PeftFacts, tower_modules: Collection[str]) -> None:
+        self.adaptable, self.linears = set(tower_modules), set(tower_modules)
+        self.modules, self.parameters = {*tower_modules, *norms_of(spec)}, dict[str, str]()
         for site in spec.sites:
-            for name in (spec.full_name(site, leaf) for leaf in site.modules):
-                self.parameters[name if site.experts else f"{name}.weight"] = name
-                self.others.update(_parents(name))
-                if site.role == "router" and spec.family not in _LINEAR_ROUTERS:
-                    self.others.add(name)
-                elif not site.experts:
+            for name in (spec.names.name(site, leaf) for leaf in site.modules):
+                self.modules.update(_parents(name))
+                if site.experts:
+                    self.parameters[name] = name
+                    continue
+                self.modules.add(name)
+                self.parameters[f"{name}.weight"] = name
+                if site.role is not Role.ROUTER or facts.linear_router:
                     self.adaptable.add(name)
-                    self.linears.update([name] if site.layer is not None else [])
-        for layer in range(spec.layers):
-            self.others.update(f"{spec.body_prefix}layers.{layer}.{n}_layernorm" for n in ("input", "post_attention"))
-        self.modules = self.adaptable | self.others
+                    if site.layer is not None:
+                        self.linears.add(name)
 
 
-def inject(spec: ModelSpec, config: Mapping[str, Any], tower_modules: Collection[str]) -> Injection:
+def inject(spec: ModelSpec, facts: PeftFacts, config: Mapping[str, Any], tower_modules: Collection[str]) -> Injection:
     """`tower_modules` are those outside the language model that the adapter has tensors for."""
-    alpha = config.get("lora_alpha", DEFAULT_ALPHA)
-    fields = {**config, "lora_alpha": alpha if is_scale(alpha) else 0}
-    model, injection = _Model(spec, tower_modules), Injection()
+    alpha = config.get("lora_alpha", _DEFAULT_ALPHA)
+    fields = {**config, "lora_alpha": alpha if is_alpha(alpha) else 0}
+    model, injection = _Model(spec, facts, tower_modules), Injection()
     targets = fields.get("target_modules")
     all_linear = isinstance(targets, str) and targets.lower() == "all-linear"
     if spec.experts and spec.storage.separate_in_v4:
@@ -61,8 +76,8 @@ def inject(spec: ModelSpec, config: Mapping[str, Any], tower_modules: Collection
         injection.refusals.append(f"its {nulls[0]} is null")
     elif all_linear:
         fields["target_modules"] = model.linears
-    elif targets is None and spec.family in _DEFAULT_TARGETS:
-        fields["target_modules"] = ["q_proj", "v_proj"]
+    elif targets is None and facts.default_targets:
+        fields["target_modules"] = DEFAULT_TARGETS
     settings = Settings(fields, zero_alpha=True)
     modules = {name for name in model.modules if settings.targets_module(name)}
     parameters = {name for name in model.parameters if settings.targets_parameter(name)}
@@ -86,8 +101,8 @@ def _for_fused_experts(
     spec: ModelSpec, model: _Model, settings: Settings, all_linear: bool, injection: Injection
 ) -> dict[str, Any]:
     """The fields that PEFT rewrites, on the belief that the config is from when each expert was a module."""
-    gate, up, down = (spec.legacy_names.get(f"{part}_proj", f"{part}_proj") for part in ("gate", "up", "down"))
-    fused_names = {"gate": "gate.weight", gate: "gate_up_proj", up: "gate_up_proj", down: "down_proj"}
+    fused_names = renamed_targets(spec)
+    gate, up = (old for old, new in fused_names.items() if new == FUSED_GATE_AND_UP)
     targets: Collection[str] = settings.modules
     if all_linear:
         targets = {name.rpartition(".")[2] for name in model.linears} | fused_names.keys()
@@ -121,6 +136,6 @@ def _for_fused_experts(
     if (gate in fused) != (up in fused):
         injection.refusals.append(f"it targets one of {gate} and {up}, which this model fuses")
     elif gate in fused:
-        rewritten["rank_pattern"] = settings.ranks | {r".*\.gate_up_proj": 2 * settings.rank}
-        rewritten["alpha_pattern"] = settings.alphas | {r".*\.gate_up_proj": 2 * settings.alpha}
+        rewritten["rank_pattern"] = settings.ranks | {rf".*\.{FUSED_GATE_AND_UP}": 2 * settings.rank}
+        rewritten["alpha_pattern"] = settings.alphas | {rf".*\.{FUSED_GATE_AND_UP}": 2 * settings.alpha}
     return rewritten

@@ -2,55 +2,51 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from ...adapter import Adapter
-from ...storage.stream import Stack
+from ...adapter.adapter import Orientation
+from ...conversion.plan import Output
+from ...conversion.slots import Slot
+from ...conversion.source import WEIGHTS_FILE
+from ...models.names import for_each_expert
+from ...models.site import Role
+from ...storage.blocks import Stack
 from ...storage.tensors import Info
-from ..fit import Slot
-from ..plan import WEIGHTS_FILE, Output
-from .keys import PREFIX, factor_keys
-from .packing import orient, pack_b
+from .fused_layout import orient, pack_b
+from .names import INNER, factor_keys
 
 _OTHER_TASKS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS", "FEATURE_EXTRACTION")
 
 
-def expert_modules(module: str, experts: range) -> list[str]:
-    parent, _, leaf = module.rpartition(".")
-    return [f"{parent}.{expert}.{leaf}" for expert in experts]
-
-
-def _outputs(slot: Slot, modules: Sequence[str]) -> list[Output]:
-    a_keys, b_keys = zip(*(factor_keys(PREFIX + name, slot.site.role == "embedding") for name in modules), strict=True)
-    return [
-        Output(Stack(WEIGHTS_FILE, a_keys, Info(slot.dtype, (slot.rank, slot.site.inputs))), lambda lora: lora.a),
-        Output(Stack(WEIGHTS_FILE, b_keys, Info(slot.dtype, (slot.layout.rows, slot.rank))), lambda lora: lora.b),
-    ]
-
-
 def as_pairs(slot: Slot, module: str) -> list[Output]:
     """One pair, or one for each expert."""
-    return _outputs(slot, expert_modules(module, range(slot.site.experts)) if slot.site.experts else [module])
-
-
-def as_fused(slot: Slot, module: str, slots: Sequence[Slot], orientation: str) -> list[Output]:
-    """PEFT's packed pair. Where both parameters are adapted, the wrapper of down_proj holds that of gate_up_proj."""
     site = slot.site
-    nested = "gate" in slot.layout.parts and any(other.site.path == site.path and other is not slot for other in slots)
-    a_key, b_key = factor_keys(PREFIX + module.rpartition(".")[0] + ".base_layer" * nested)
-    packed, ends = site.experts * slot.rank, (site.inputs, slot.layout.rows)
+    modules = for_each_expert(module, range(site.experts)) if site.experts else [module]
+    a_keys, b_keys = zip(*(factor_keys(name, site.role is Role.EMBEDDING) for name in modules), strict=True)
+    return [
+        Output(_stack(slot, a_keys, slot.rank, site.inputs), lambda lora: lora.a),
+        Output(_stack(slot, b_keys, slot.layout.rows, slot.rank), lambda lora: lora.b),
+    ]
+
+
+def as_fused(slot: Slot, parameter: str, orientation: Orientation, nested: bool) -> list[Output]:
+    """PEFT's packed pair, whose keys name the parameter's parent. `nested` is for one in `nested_slots`."""
+    parent = parameter.rpartition(".")[0]
+    a_key, b_key = factor_keys(parent + INNER if nested else parent)
+    packed, ends = slot.site.experts * slot.rank, (slot.site.inputs, slot.layout.rows)
     a_span, b_span = ends if orientation == "standard" else ends[::-1]
     return [
-        Output(
-            Stack(WEIGHTS_FILE, [a_key], Info(slot.dtype, (packed, a_span))),
-            lambda lora: orient(lora.a, lora.b, orientation)[0],
-        ),
-        Output(
-            Stack(WEIGHTS_FILE, [b_key], Info(slot.dtype, (b_span, packed))),
-            lambda lora: pack_b(orient(lora.a, lora.b, orientation)[1]),
-        ),
+        Output(_stack(slot, [a_key], packed, a_span), lambda lora: orient(lora.a, lora.b, orientation)[0]),
+        Output(_stack(slot, [b_key], b_span, packed), lambda lora: pack_b(orient(lora.a, lora.b, orientation)[1])),
     ]
+
+
+def nested_slots(slots: Collection[Slot]) -> set[Slot]:
+    """Where both of the experts' parameters are adapted, the wrapper of the second holds that of the first."""
+    outer = {slot.site.path for slot in slots if slot.site.role is Role.EXPERTS_OUT}
+    return {slot for slot in slots if slot.site.role is Role.EXPERTS_IN and slot.site.path in outer}
 
 
 def plain_config(adapter: Adapter, rank: int, alpha: float, target_modules: Sequence[str]) -> dict[str, Any]:
@@ -67,3 +63,7 @@ def plain_config(adapter: Adapter, rank: int, alpha: float, target_modules: Sequ
         "inference_mode": True,
         "target_modules": sorted(set(target_modules)),
     }
+
+
+def _stack(slot: Slot, keys: Sequence[str], *shape: int) -> Stack:
+    return Stack(keys, Info(slot.dtype, shape), WEIGHTS_FILE)

@@ -8,8 +8,8 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from ...base import limits
-from ...base.errors import LoraBridgeError
+from ...common import limits
+from ...errors import LoraBridgeError
 
 _PLAIN_NAME = re.compile(r"\^?(?:\w|\\?\.)+")
 _FEW = 64

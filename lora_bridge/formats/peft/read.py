@@ -3,63 +3,73 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from ...adapter import Adapter, Piece
+from ...adapter import Adapter
+from ...adapter.adapter import Evidence
 from ...algebra.layout import Layout
-from ...algebra.lora import Lora
-from ...base.errors import listing
-from ...spec import Site
-from ...storage.tensors import Tensors
-from ..reading import Reading
-from ..rotary import is_reordered, pair_rotary_rows
+from ...common.spelling import option
+from ...common.text import listing
+from ...conversion import marker as markers
+from ...conversion.reading import Reading
+from ...conversion.source import CONFIG_FILE, WEIGHTS_FILE, Source
+from ...errors import FindingKind
+from ...models.site import Site
+from ...storage.safetensors import SafetensorsFile
+from ...storage.tensors import Tensors, read_pickled
+from ..megatron import names as megatron
 from .coverage import gaps, strays
-from .keys import Pair
-from .pairs import read_pairs
+from .names import Pair, is_megatron_trainers_key
+from .read_pairs import read_pairs
 from .settings import Settings
 
-_EXPORTS = ("peft", "vllm", "sglang", "megatron", "art")
+WEIGHTS_FILES = (WEIGHTS_FILE, "adapter_model.bin")  # PEFT reads the first of these that a folder has
 
 
-def read_peft(reading: Reading, tensors: Tensors, config: Mapping[str, Any], marker: Mapping[str, Any]) -> Adapter:
+def find_weights(path: Path) -> Path | None:
+    """The weights file of a folder."""
+    return next((path / name for name in WEIGHTS_FILES if (path / name).exists()), None)
+
+
+def read(source: Source) -> Adapter:
+    """A weights file, with the config beside it."""
+    with source.adapter_config() as config:
+        reading = source.start_reading(config)
+        in_config = markers.read(config, CONFIG_FILE)  # a conversion in memory puts it there
+        if source.found.suffix != ".safetensors":
+            return read_tensors(reading, read_pickled(source.found), config, in_config)
+        file = SafetensorsFile(source.found)
+        return read_tensors(reading, file, config, markers.read(file.metadata, source.found) or in_config)
+
+
+def read_tensors(reading: Reading, tensors: Tensors, config: Mapping[str, Any], marker: Mapping[str, Any]) -> Adapter:
+    """Its format is the one that the marker names, if we wrote it."""
     settings = Settings(config, reading.alpha(config.get("lora_alpha"), "the config"))
-    format = marker["format"] if marker.get("format") in _EXPORTS else "peft"
-    stated = reading.stated("row_order", marker.get("row_order"), "the lora_bridge marker")
-    # Only Megatron trainers give each expert a gate_up_proj, and merging their shards may not have reordered rows.
-    from_megatron = any(key.endswith(".experts.0.gate_up_proj.lora_A.weight") for key in tensors.infos)
+    stated = reading.stated("row_order", marker.get("row_order"), markers.NAME)
+    # Whoever merged a Megatron trainer's shards may not have reordered the rows.
+    from_megatron = any(map(is_megatron_trainers_key, tensors.infos))
 
-    def row_order(site: Site, layout: Layout, pair: Pair) -> Layout:
-        megatron = site.fused.only(layout.parts)
-        if megatron == layout:
-            return layout
+    def stored_rows(site: Site, rows: Layout, pair: Pair) -> Layout:
+        in_megatron = megatron.row_order(site).only(rows.parts)
+        if in_megatron == rows:
+            return rows
         if stated:
-            reading.evidence["row order"] = (str(stated[0]), stated[1])
+            reading.stored.row_order = stated.value
+            reading.evidence["row order"] = Evidence(str(stated.value), stated.evidence)
         elif site.experts or from_megatron:
             reading.findings.add(
-                "row order",
+                FindingKind.ROW_ORDER,
                 f"nothing settles the row order of {next(iter(pair.b.values()))}: the file is not in PEFT's own form",
-                "Pass --row-order hf if its rows are as transformers holds them, or --row-order megatron if gate rows "
-                "are in a block of their own, as Megatron and SGLang have them.",
+                f"Pass {option('row_order', 'hf')} if its rows are as transformers holds them, or "
+                f"{option('row_order', 'megatron')} if gate rows are in a block of their own, as Megatron and SGLang "
+                "have them.",
             )
-        return megatron if stated and stated[0] == "megatron" else layout
+        return in_megatron if reading.stored.row_order == "megatron" else rows
 
-    read_pairs(reading, tensors, settings, row_order, marker)
+    read_pairs(reading, tensors, settings, stored_rows, marker)
     if not marker and (lost := list(gaps(reading, settings))):
-        reading.notes.append(f"the config targets {listing(lost, 2)}, but the file has nothing there: is it whole?")
+        reading.note(f"the config targets {listing(lost, 2)}, but the file has nothing there: is it whole?")
     if not marker and (unlisted := list(strays(reading, settings))):
-        reading.notes.append(f"the config does not target {listing(unlisted, 2)}: PEFT skips these, and we keep them")
-    if format == "vllm":
-        for site, pieces in reading.blocks.items():
-            pieces[:] = [
-                _paired(reading, piece) if is_reordered(reading.spec, site, piece.layout) else piece for piece in pieces
-            ]
-    return reading.finish(format, config)
-
-
-def _paired(reading: Reading, piece: Piece) -> Piece:
-    def load(experts: range) -> Lora:
-        lora = piece.load(experts)
-        return replace(lora, b=pair_rotary_rows(reading.spec, lora.b))
-
-    return replace(piece, load=load)
+        reading.note(f"the config does not target {listing(unlisted, 2)}: PEFT skips these, and we keep them")
+    return reading.finish(str(marker.get("format", "peft")), config)

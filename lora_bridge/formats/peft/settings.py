@@ -6,22 +6,24 @@ import math
 import re
 from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
-from ...adapter import Extra
-from ...base import limits
-from ...base.errors import LoraBridgeError
-from ..options import is_scale
+from ...adapter import ExtraKind, ExtraSetting
+from ...common import limits
+from ...common.spelling import option
+from ...conversion.options import is_alpha
+from ...errors import LoraBridgeError
+from ...models.names import LAYERS, layer_of
 from .patterns import Patterns, suffixes
 
 # Fields that make an adapter compute something other than `scale · B · A`.
 _VARIANTS = {
-    "use_dora": "DoRA",
-    "alora_invocation_tokens": "activated LoRA",
-    "arrow_config": "Arrow routing",
-    "kasa_config": "KaSA",
-    "use_bdlora": "block-diagonal LoRA",
-    "use_qalora": "QA-LoRA",
+    "use_dora": ExtraKind.DORA,
+    "alora_invocation_tokens": ExtraKind.ACTIVATED_LORA,
+    "arrow_config": ExtraKind.ARROW,
+    "kasa_config": ExtraKind.KASA,
+    "use_bdlora": ExtraKind.BLOCK_DIAGONAL_LORA,
+    "use_qalora": ExtraKind.QA_LORA,
 }
 _INIT_FIELDS = ("init_lora_weights", "loftq_config", "corda_config", "lora_ga_config")
 _INITS_THAT_KEEP_THE_BASE = ("gaussian", "eva", "orthogonal", "mica", "nora", "true", "false")
@@ -31,18 +33,38 @@ def _is_rank(value: Any) -> bool:
     return type(value) in (int, float) and 1 <= value <= limits.RANK and value == int(value)
 
 
+def _as_list(value: Any) -> list[Any]:
+    return value if type(value) is list else [value]
+
+
 def parse_version(stamp: object) -> tuple[int, int, int] | None:
     """`0.18.2.dev0@1a2b3c` is (0, 18, 2)."""
     match = re.match(r"v?(\d{1,4})\.(\d{1,4})(?:\.(\d{1,4}))?", stamp.strip()) if isinstance(stamp, str) else None
     return (int(match[1]), int(match[2]), int(match[3] or 0)) if match else None
 
 
+class Scaling(NamedTuple):
+    """What a config gives one module."""
+
+    rank: int
+    scale: float
+
+
 class Settings:
+    """What an adapter's config says, as PEFT means it.
+
+    Attributes:
+        fields: Those that are not null.
+        rank, alpha, rslora: What holds for a module that no pattern matches.
+        ranks, alphas: `rank_pattern` and `alpha_pattern`.
+        modules, parameters, saved_modules: `target_modules`, `target_parameters` and `modules_to_save`.
+    """
+
     def __init__(self, document: Mapping[str, Any], alpha: float | None = None, *, zero_alpha: bool = False) -> None:
         """`alpha` takes the place of the config's. `zero_alpha` allows one that cancels the adapter, as PEFT does."""
 
-        def is_alpha(value: Any) -> bool:
-            return is_scale(value) or (zero_alpha and value == 0)
+        def is_valid_alpha(value: Any) -> bool:
+            return is_alpha(value) or (zero_alpha and value == 0)
 
         self.fields = {key: value for key, value in document.items() if value is not None}
         if alpha is not None:
@@ -54,10 +76,12 @@ class Settings:
             advice = "Merge it with PEFT, which saves the deeper model."
             raise LoraBridgeError("the adapter uses layer_replication, and so has other layers than its base", advice)
         self.rank = int(self._checked("r", _is_rank, f"a whole number from 1 to {limits.RANK}"))
-        self.alpha: float = self._checked("lora_alpha", is_alpha, "a number other than 0 (or pass --source-alpha)")
+        self.alpha: float = self._checked(
+            "lora_alpha", is_valid_alpha, f"a number other than 0 (or pass {option('source_alpha')})"
+        )
         self.rslora: bool = self._checked("use_rslora", lambda value: value in (True, False), "true or false", False)
         self.ranks = self._table("rank_pattern", _is_rank, "ranks")
-        self.alphas = self._table("alpha_pattern", is_alpha, "numbers other than 0")
+        self.alphas = self._table("alpha_pattern", is_valid_alpha, "numbers other than 0")
         self._rank_patterns = Patterns("rank_pattern", self.ranks)
         self._alpha_patterns = Patterns("alpha_pattern", self.alphas)
         self.parameters = self._names("target_parameters")
@@ -66,16 +90,18 @@ class Settings:
 
     @property
     def patterned(self) -> bool:
+        """Whether modules may differ in rank or scale."""
         return bool(self.ranks or self.alphas)
 
-    def rank_and_scale(self, name: str) -> tuple[int, float]:
+    def rank_and_scale(self, name: str) -> Scaling:
         """For a module's or a parameter's full name."""
         rank_key, alpha_key = self._rank_patterns.first(name), self._alpha_patterns.first(name)
         rank = self.rank if rank_key is None else int(self.ranks[rank_key])
         alpha = self.alpha if alpha_key is None else self.alphas[alpha_key]
-        return rank, alpha / (math.sqrt(rank) if self.rslora else rank)
+        return Scaling(rank, alpha / (math.sqrt(rank) if self.rslora else rank))
 
     def targets_parameter(self, name: str) -> bool:
+        """Whether PEFT would put an adapter on this parameter."""
         return not self.parameters.isdisjoint(suffixes(name))
 
     def targets_module(self, name: str) -> bool:
@@ -89,41 +115,40 @@ class Settings:
         return self._listed("target_modules", name) and self._in_chosen_layer(name)
 
     def _in_chosen_layer(self, name: str) -> bool:
-        layers, containers = self.fields.get("layers_to_transform", []), self.fields.get("layers_pattern") or "layers"
+        layers = self.fields.get("layers_to_transform", [])
         if layers == []:
             return True
-        layer = re.search(r"(?<![^.])layers\.(\d+)\.", name)
-        named = "layers" in (containers if type(containers) is list else [containers])
-        return layer is not None and named and int(layer[1]) in (layers if type(layers) is list else [layers])
+        containers = _as_list(self.fields.get("layers_pattern") or LAYERS)
+        return LAYERS in containers and layer_of(name) in _as_list(layers)
 
-    def variants(self) -> list[Extra]:
+    def variants(self) -> list[ExtraSetting]:
         """Settings under which the pairs alone are not the adapter."""
         found = [
-            Extra(f"the setting {field}", kind, None, {field: self.fields[field]})
+            ExtraSetting(name=f"the setting {field}", kind=kind, settings={field: self.fields[field]})
             for field, kind in _VARIANTS.items()
             if self.fields.get(field)
         ]
         init = self.fields.get("init_lora_weights", True)
         if str(init).lower() not in _INITS_THAT_KEEP_THE_BASE:
-            advice = "Save it from PEFT with path_initial_model_for_weight_conversion, which gives a plain LoRA."
-            kind = "an initialisation that changes the base weights (like PiSSA)"
             own = {field: self.fields[field] for field in _INIT_FIELDS if field in self.fields}
-            found.append(Extra(f"init_lora_weights={init}", kind, None, own, advice=advice))
+            found.append(
+                ExtraSetting(name=f"init_lora_weights={init}", kind=ExtraKind.BASE_CHANGING_INIT, settings=own)
+            )
         return found
 
     @cached_property
     def _matchers(self) -> dict[str, Patterns | frozenset[str]]:
-        return {
-            field: Patterns(field, [value], whole=True) if isinstance(value, str) else self._names(field)
-            for field in ("target_modules", "exclude_modules")
-            for value in [self.fields.get(field)]
-        }
+        matchers: dict[str, Patterns | frozenset[str]] = {}
+        for field in ("target_modules", "exclude_modules"):
+            value = self.fields.get(field)
+            matchers[field] = Patterns(field, [value], whole=True) if isinstance(value, str) else self._names(field)
+        return matchers
 
     def _listed(self, field: str, name: str) -> bool:
         matcher = self._matchers[field]
-        return (
-            matcher.first(name) is not None if isinstance(matcher, Patterns) else not matcher.isdisjoint(suffixes(name))
-        )
+        if isinstance(matcher, Patterns):
+            return matcher.first(name) is not None
+        return not matcher.isdisjoint(suffixes(name))
 
     def _names(self, field: str) -> frozenset[str]:
         def valid(value: Any) -> bool:

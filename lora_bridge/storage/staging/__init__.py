@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from ...base.errors import LoraBridgeError
+from ...errors import LoraBridgeError
 from . import destination as checks
 from .locking import only_writer
 from .publishing import publisher_for

@@ -6,7 +6,8 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from ...base.errors import LoraBridgeError
+from ...common.spelling import option
+from ...errors import LoraBridgeError
 
 HIDDEN = ".lora-bridge"  # in the name of everything that we keep beside or inside a destination
 # No reader takes a folder without one of these, so they arrive last and leave first.
@@ -55,12 +56,18 @@ def require_replaceable(destination: Path, force: bool) -> None:
     if not is_occupied(destination):
         return
     if obstacle := _obstacle(destination):
-        advice = "Choose another destination: --force will not remove it." if force else "Choose another destination."
+        advice = (
+            f"Choose another destination: {option('force', True)} will not remove it."
+            if force
+            else "Choose another destination."
+        )
         raise LoraBridgeError(f"{destination} already exists, and {obstacle}", advice)
     if not force and _holds_model(destination):
         raise LoraBridgeError(f"{destination} already exists, and holds a whole model", "Choose another destination.")
     if not force:
-        raise LoraBridgeError(f"{destination} already exists", "Choose another destination, or pass --force.")
+        raise LoraBridgeError(
+            f"{destination} already exists", f"Choose another destination, or pass {option('force', True)}."
+        )
     for folder in (path for path in contents(destination) if path.is_dir() and not path.is_symlink()):
         if not is_writable(folder):
             raise _read_only(folder)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from ...base.errors import LoraBridgeError
+from ...errors import LoraBridgeError
 
 
 @contextmanager

@@ -65,6 +65,7 @@ class Swap(Publisher):
             shutil.copystat(self._destination, stage)
 
     def publish(self, stage: Path) -> None:
+        """Where the system cannot swap, by two renames."""
         if not self._destination.exists():
             stage.rename(self._destination)
         elif not _exchange(stage, self._destination):
@@ -90,6 +91,7 @@ class FileByFile(Publisher):
         self._some_old = Path(f"{self._stem}-some-old")
 
     def publish(self, stage: Path) -> None:
+        """A failure at any point puts the old files back."""
         try:
             self._some_old.mkdir()
             _move(contents(self._destination), self._some_old)

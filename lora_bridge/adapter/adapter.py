@@ -1,0 +1,159 @@
+"""An adapter: pieces by site, and what is known of their source."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from ..algebra.lora import Lora
+from ..common.lazy import torch
+from ..models.site import Site
+from ..models.spec import ModelSpec
+from .extras import Extra
+from .piece import Change, Piece
+
+Orientation = Literal["standard", "transposed"]
+Packing = Literal["rank-major", "by-expert"]
+RowOrder = Literal["hf", "megatron"]
+
+
+@dataclass
+class StoredLayout:
+    """How a source holds its factors. A field is None where nothing in the source depends on it.
+
+    Attributes:
+        container: One set of whole tensors, a file for each rank, or a distributed checkpoint.
+        orientation: Of fused experts.
+        packing: Of the B of fused experts.
+        row_order: Of the modules whose rows transformers and Megatron order differently.
+        nesting_reversed: The wrapper of the experts' first projection holds that of their second, unlike PEFT's.
+    """
+
+    container: Literal["whole", "shards", "checkpoint"] = "whole"
+    orientation: Orientation | None = None
+    packing: Packing | None = None
+    row_order: RowOrder | None = None
+    nesting_reversed: bool = False
+
+
+class Evidence(NamedTuple):
+    """For people to read: the answer to a question of layout, and how we know."""
+
+    value: str
+    evidence: str
+
+
+@dataclass
+class LeftOut:
+    """What exclusions took from a source.
+
+    Attributes:
+        updates: Functions that load it.
+        unmeasured: There was more, which is no low-rank update that we can read.
+    """
+
+    updates: list[Callable[[], Lora]] = field(default_factory=list)
+    unmeasured: bool = False
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where an adapter's values are. All of these may be None.
+
+    Attributes:
+        given: The folder or file that the user named.
+        folder: The adapter's folder.
+        weights: The one file in it that was read, unless it is shards or a checkpoint.
+        model_folder: The folder of its base's config.
+        device: That of its tensors, if they are in memory.
+    """
+
+    given: Path | None = None
+    folder: Path | None = None
+    weights: Path | None = None
+    model_folder: Path | None = None
+    device: torch.device | None = None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Adapter:
+    """An adapter whose shapes have been held against its model's config. It goes wherever a path does.
+
+    Get one from `open_adapter` or `from_megatron`. Only these attributes and `describe` are public.
+
+    Attributes:
+        format: The format that it was read from.
+        notes: What reading it found worth saying.
+    """
+
+    format: str
+    spec: ModelSpec
+    pieces: Mapping[Site, Sequence[Piece]]  # in the model's order
+    config: Mapping[str, Any] = field(default_factory=dict)  # its adapter_config.json
+    extras: Sequence[Extra] = ()
+    stored: StoredLayout = field(default_factory=StoredLayout)
+    evidence: Mapping[str, Evidence] = field(default_factory=dict)
+    notes: Sequence[str] = ()
+    notes_with_flags: Sequence[str] = ()  # the same, as the command spells them
+    left_out: LeftOut = field(default_factory=LeftOut)
+    changes: frozenset[Change] = frozenset()  # what reading and compacting did to its values
+    origin: Origin = Origin()
+
+    def __repr__(self) -> str:
+        return f"<Adapter: {self.format}, {self.spec.family}, {sum(map(len, self.pieces.values()))} modules>"
+
+    def describe(self) -> dict[str, Any]:
+        """What it is and how we know, from headers alone. `lora-bridge inspect --json` prints this.
+
+        >>> facts = lora_bridge.open_adapter("adapter").describe()
+        >>> facts["family"], facts["layout"]["orientation"]["value"]
+        ('qwen3_moe', 'standard')
+        """
+        modules: dict[tuple[object, ...], dict[str, Any]] = {}
+        parameters = 0
+        for site, piece in self.each_piece():
+            name = " + ".join(map(site.name_in_layer, site.leaves(piece.layout)))
+            facts = {"name": name, "rank": piece.rank, "scale": piece.scale, "dtype": piece.dtype}
+            facts["experts"] = site.experts
+            alike = modules.setdefault(tuple(facts.values()), facts | {"layers": []})
+            if site.layer is not None:
+                alike["layers"].append(site.layer)
+            parameters += (site.batch - piece.absent_experts) * piece.rank * (site.inputs + piece.layout.rows)
+        return {
+            "format": self.format,
+            "family": self.spec.family,
+            "base_model": self.config.get("base_model_name_or_path"),
+            "parameters": parameters,
+            "layout": {question: answer._asdict() for question, answer in self.evidence.items()},
+            "modules": list(modules.values()),
+            "other": [{"name": extra.name, "kind": extra.kind.value} for extra in self.extras],
+            "notes": list(self.notes_with_flags),
+        }
+
+    def each_piece(self) -> Iterator[tuple[Site, Piece]]:
+        """In the model's order."""
+        return ((site, piece) for site, pieces in self.pieces.items() for piece in pieces)
+
+    def pieces_beside(self, site: Site) -> list[Piece]:
+        """Those under the site's parent module, its own among them."""
+        return [piece for sibling in self.spec.siblings(site) for piece in self.pieces.get(sibling, ())]
+
+    def parts_beside(self, site: Site) -> set[str]:
+        """The parts that are adapted under the site's parent module."""
+        return {part for piece in self.pieces_beside(site) for part in piece.layout.parts}
+
+    def has_all_parts_beside(self, site: Site) -> bool:
+        """Whether every part under the site's parent module is adapted."""
+        return self.parts_beside(site) == {part for other in self.spec.siblings(site) for part in other.outputs.parts}
+
+    def is_reordered(self, site: Site, piece: Piece) -> bool:
+        """Whether the source holds the piece's rows in another order than transformers' module has them."""
+        in_transformers = {**site.aliases, **site.modules}.get(piece.leaf, piece.layout)
+        return piece.rotary_reordered or (self.stored.row_order == "megatron" and in_transformers != piece.layout)
+
+    @property
+    def adapts_experts(self) -> bool:
+        """Whether it changes any routed expert."""
+        return any(site.experts for site in self.pieces)

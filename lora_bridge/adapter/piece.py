@@ -1,0 +1,80 @@
+"""An update that is not loaded yet."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from ..algebra.layout import Layout
+from ..algebra.lora import Lora
+from ..algebra.regroup import Update, regroup
+from ..models.site import Site
+from ..models.spec import ModelSpec
+
+# How a source holds a piece: one pair; all experts packed in one; a pair for each expert; or with an axis of experts.
+Form = Literal["plain", "fused", "per-expert", "stacked"]
+# What can be done to values, besides moving them.
+Change = Literal["cast", "filled with zeros", "fused", "modules left out", "padded", "rescaled", "trimmed", "truncated"]
+
+
+@dataclass(frozen=True, eq=False)
+class Piece:
+    """Rows of a site that share one A, grouped as the source grouped them.
+
+    Attributes:
+        name: The module, as the source calls it.
+        layout: The rows of its B.
+        rank: The rank of its factors.
+        scale: What their product is multiplied by.
+        dtype: The dtype in which they load.
+        load: Reads the factors of a run of the site's experts.
+        form: How the source holds it.
+        key: One of its As, as the source calls it.
+        absent_experts: How many experts the source does not adapt. They load as zeros.
+        untrained: B is all zeros. That is known only after compacting.
+        rotary_reordered: The source holds its rows in the order of a server's rotary kernel. Loading undoes that.
+    """
+
+    name: str
+    layout: Layout
+    rank: int
+    scale: float
+    dtype: str
+    load: Callable[[range], Lora]
+    form: Form = "plain"
+    key: str = ""
+    absent_experts: int = 0
+    untrained: bool = False
+    rotary_reordered: bool = False
+
+    @property
+    def leaf(self) -> str:
+        """The last segment of its name."""
+        return self.name.rpartition(".")[2]
+
+    def load_all(self, site: Site) -> Lora:
+        """Its factors, with an entry for every expert."""
+        return self.load(range(site.batch)).expand(site.batch)
+
+    def only(self, parts: Iterable[str]) -> Piece:
+        """The same update on some of its rows."""
+        layout = self.layout.only(set(parts))
+        return replace(
+            self, layout=layout, load=lambda experts: regroup([Update(self.layout, self.load(experts))], layout)
+        )
+
+
+def load_updates(site: Site, pieces: Iterable[Piece], experts: range | None = None) -> list[Update]:
+    """The pieces' values, for some of the site's experts or for all."""
+    return [Update(piece.layout, piece.load(experts or range(site.batch))) for piece in pieces]
+
+
+def in_model_order(spec: ModelSpec, pieces: Mapping[Site, Sequence[Piece]]) -> dict[Site, Sequence[Piece]]:
+    """Sites and pieces in an order that does not depend on the source's, so that output doesn't either."""
+    return {site: in_part_order(site, pieces[site]) for site in spec.sites if pieces.get(site)}
+
+
+def in_part_order(site: Site, pieces: Iterable[Piece]) -> list[Piece]:
+    """In the order of the site's parts."""
+    return sorted(pieces, key=lambda piece: min(map(site.outputs.parts.index, piece.layout.parts)))

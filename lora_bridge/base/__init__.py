@@ -1,1 +1,0 @@
-"""What every other package needs: errors, limits, dtypes and a lazy torch."""

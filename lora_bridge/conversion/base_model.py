@@ -1,0 +1,93 @@
+"""Which base model an adapter is for."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..common import shell
+from ..common.spelling import option
+from ..common.text import is_printable
+from ..errors import LoraBridgeError
+from ..models.families import spec_of
+from ..models.spec import ModelSpec
+from ..storage.documents import read_config
+from ..storage.hub import locate
+
+
+class BaseModel(NamedTuple):
+    """The model that an adapter changes.
+
+    Attributes:
+        spec: Its matrices.
+        folder: Where its config is, if that is a file.
+        naming: The fields by which an adapter's config leads to its weights, from anywhere.
+    """
+
+    spec: ModelSpec
+    folder: Path | None
+    naming: Mapping[str, Any]
+
+
+def find_base(model: Any, config: Mapping[str, Any] | None = None, beside: Path = Path()) -> BaseModel:
+    """`model` if it is given, and otherwise the base that an adapter's `config` records."""
+    recorded = recorded_base(config or {}, beside)
+    advice = f"Pass {option('model')}: a folder, a config.json or a hub id."
+    if model is not None and not isinstance(model, str | os.PathLike):
+        return BaseModel(spec_of(as_dict(model)), None, _naming(recorded))
+    if model is not None:
+        path = locate(model, ["config.json"], "the model")
+    elif recorded is None:
+        raise LoraBridgeError("the adapter does not name its base model", advice)
+    else:
+        try:
+            path = locate(recorded, ["config.json"], "the adapter's base model")
+        except LoraBridgeError as error:
+            raise LoraBridgeError(error.findings[0].problem, advice) from None
+    file = path / "config.json" if path.is_dir() else path
+    spec, name = spec_of(read_config(file)), recorded
+    if model is not None and not os.path.exists(os.path.expanduser(model)):
+        name = str(model)
+    elif model is not None and (not recorded or any(file.parent.glob("model*.safetensors"))):
+        name = os.path.abspath(file.parent)  # but a config alone cannot be served, so then the recorded name stays
+    return BaseModel(spec, file.parent, _naming(name))
+
+
+def recorded_base(config: Mapping[str, Any], beside: Path = Path()) -> str | None:
+    """An absolute path if it is a folder here, and otherwise `name[@revision]`."""
+    name, revision = config.get("base_model_name_or_path"), config.get("revision")
+    if not isinstance(name, str) or not (name := name.strip()):
+        return None
+    for folder in (beside / name, name):
+        if os.path.isdir(folder):
+            return os.path.abspath(folder)
+    return f"{name}@{revision}" if revision and isinstance(revision, str) and not os.path.isabs(name) else name
+
+
+def _naming(name: str | None) -> dict[str, Any]:
+    revision = None
+    if name and not os.path.isabs(name) and "@" in name:
+        name, _, revision = name.partition("@")
+    return {"base_model_name_or_path": name, "revision": revision}
+
+
+def as_dict(config: Any) -> dict[str, Any]:
+    """From a dict, or a config object of PEFT or transformers."""
+    fields = config.to_dict() if hasattr(config, "to_dict") else config
+    if not isinstance(fields, Mapping):
+        raise LoraBridgeError(f"a {type(config).__name__} is no config", "Pass a dict, or an object with to_dict().")
+    return dict(fields)
+
+
+def base_argument(config: Mapping[str, Any]) -> str:
+    """The base that an adapter's config names, for a server's command line."""
+    name, revision = (_word(config.get(field)) for field in ("base_model_name_or_path", "revision"))
+    return f"{name} --revision {revision}" if name and revision else name or "MODEL"
+
+
+def _word(text: object) -> str | None:
+    """It comes from a file, so it must not pass for a flag."""
+    usable = isinstance(text, str) and text and is_printable(text) and not text.startswith("-")
+    return shell.quote(str(text)) if usable else None

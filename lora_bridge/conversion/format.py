@@ -1,0 +1,54 @@
+"""What a format is: a row of the table in `formats/table.py`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ..adapter import Adapter
+from ..errors import FindingKind
+from .options import WriteOptions
+from .plan import Plan
+from .source import Source
+from .verdict import Outcome, Verdict
+
+COMMON_WRITE_OPTIONS = ("rank", "alpha", "dtype", "lossy")
+
+
+@dataclass(frozen=True)
+class Reader:
+    """How to find and read a format's own files.
+
+    Attributes:
+        detect: Given a folder or a file, the path to read if it is of this format.
+        read: Holds every shape against the model, and reads no value.
+        description: What its files are, for a user whose folder has none.
+        hub_files: Patterns for the files to fetch from the Hub.
+    """
+
+    detect: Callable[[Path], Path | None]
+    read: Callable[[Source], Adapter]
+    description: str
+    hub_files: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Format:
+    """A way to hold an adapter, and what its consumer does with one.
+
+    Attributes:
+        plan: Says which tensors to write, from shapes alone.
+        write_options: Those that `plan` takes, besides the common ones.
+        reader: None if its files are read as another format's.
+        restore: For such files: undoes what `plan` has done to their rows, where that reader cannot know it.
+        predict: Says what its consumer does with any adapter as it stands. None if there is no consumer to ask.
+        on_invalid: What that consumer does with a file that we refuse, by the kind of finding.
+    """
+
+    plan: Callable[[Adapter, WriteOptions], Plan]
+    write_options: tuple[str, ...] = ()
+    reader: Reader | None = None
+    restore: Callable[[Adapter], Adapter] | None = None
+    predict: Callable[[Adapter], Verdict] | None = None
+    on_invalid: Mapping[FindingKind, Outcome] = field(default_factory=dict)

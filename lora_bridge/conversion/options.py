@@ -1,0 +1,112 @@
+"""What a caller can state about a source, and ask of a target. Each keyword is a flag of the command as well."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Any, Literal, Protocol, Self, TypeAlias, get_args
+
+from ..adapter.adapter import Orientation, Packing, RowOrder
+from ..common import dtypes, limits
+from ..common.spelling import option
+from ..errors import LoraBridgeError
+
+if TYPE_CHECKING:
+    import torch
+
+
+class ConfigObject(Protocol):
+    """A config of transformers or of PEFT."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """Its fields."""
+
+
+ConfigLike: TypeAlias = Mapping[str, Any] | ConfigObject
+ModelLike: TypeAlias = str | os.PathLike[str] | ConfigLike  # a folder, a config.json, a hub id, or the config itself
+DtypeName = Literal["float64", "float32", "bfloat16", "float16", "fp64", "fp32", "bf16", "fp16"]
+ExpertFc2 = Literal["as-trained", "as-stored"]
+LayerKeys = Literal["stacked", "separate"]
+TransformersVersion = Literal[4, 5]
+
+CHOICES: Mapping[str, tuple[object, ...]] = {
+    "orientation": get_args(Orientation),
+    "packing": get_args(Packing),
+    "row_order": get_args(RowOrder),
+    "expert_fc2": get_args(ExpertFc2),
+    "transformers_version": get_args(TransformersVersion),
+    "layer_keys": get_args(LayerKeys),
+}
+_PARALLEL_SIZES = ("tp", "ep", "pp", "etp", "source_tp", "source_etp")
+
+
+@dataclass(frozen=True)
+class _Options:
+    """Keywords of the public functions, checked. None means that one was not given."""
+
+    @classmethod
+    def pick(cls, keywords: Mapping[str, Any]) -> Self:
+        """From a function's arguments, which may have others too."""
+        return cls(**{field.name: keywords[field.name] for field in fields(cls)})
+
+    def given(self) -> dict[str, Any]:
+        """Those that have a value."""
+        return {keyword: value for keyword, value in vars(self).items() if value is not None}
+
+    def __post_init__(self) -> None:
+        for keyword, value in self.given().items():
+            if expected := _expectation(keyword, value):
+                raise LoraBridgeError(f"{option(keyword)} must be {expected}, not {value!r}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadOptions(_Options):
+    """What a caller can state about a source. `open_adapter` describes each."""
+
+    model: ModelLike | None = None
+    exclude: Sequence[str] | None = None
+    orientation: Orientation | None = None
+    packing: Packing | None = None
+    row_order: RowOrder | None = None
+    source_alpha: float | None = None
+    source_tp: int | None = None
+    source_etp: int | None = None
+    expert_fc2: ExpertFc2 | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class WriteOptions(_Options):
+    """What a caller can ask of a target. `convert` describes each."""
+
+    tp: int | None = None
+    ep: int | None = None
+    pp: int | None = None
+    etp: int | None = None
+    rank: int | None = None
+    alpha: float | None = None
+    dtype: DtypeName | torch.dtype | None = None
+    lossy: bool | None = None
+    peft_version: str | None = None
+    transformers_version: TransformersVersion | None = None
+    layer_keys: LayerKeys | None = None
+
+
+def is_alpha(value: Any) -> bool:
+    """Whether this can be one: a number that is neither 0 nor absurd."""
+    return type(value) in (int, float) and 1e-30 < abs(value) < 1e30 and math.isfinite(value)
+
+
+def _expectation(keyword: str, value: Any) -> str | None:
+    """What the value should have been, if it is wrong."""
+    if keyword in CHOICES and value not in CHOICES[keyword]:
+        return " or ".join(map(str, CHOICES[keyword]))
+    if keyword == "rank" or keyword in _PARALLEL_SIZES:
+        most = limits.RANK if keyword == "rank" else limits.SHARDS
+        return None if type(value) is int and 1 <= value <= most else f"an int from 1 to {most}"
+    if keyword in ("alpha", "source_alpha") and not is_alpha(value):
+        return "a number other than 0"
+    if keyword == "dtype" and not dtypes.parse(value):
+        return "float32, bfloat16 or float16"
+    return None

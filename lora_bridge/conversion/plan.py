@@ -1,0 +1,135 @@
+"""A writer's plan: every tensor's name, shape and source, known before any value is read."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
+from typing import Any, NamedTuple, Protocol
+
+from ..adapter import Adapter, load_updates
+from ..algebra.lora import Lora
+from ..common import limits
+from ..common.lazy import torch
+from ..common.spelling import option
+from ..errors import LoraBridgeError
+from ..storage.blocks import Block, Stack
+from ..storage.documents import to_json
+from ..storage.raw import contiguous
+from ..storage.safetensors_writer import write_safetensors
+from ..storage.staging import Stage
+from ..storage.tasks import Progress
+from . import marker
+from .fidelity import Fidelity
+from .fit import fit
+from .slots import Slot
+from .source import CONFIG_FILE, WEIGHTS_FILE
+
+
+class Output(NamedTuple):
+    """Tensors to write, and how to take their values from a slot's factors, which have every expert."""
+
+    stack: Stack
+    take: Callable[[Lora], torch.Tensor]
+
+
+class Container(Protocol):
+    """The kind of files that a plan's tensors and config go into."""
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether the tensors make sense as one state dict, with no files."""
+
+    def save(self, stage: Stage, plan: Plan, blocks: Sequence[Block], progress: Progress | None) -> None:
+        """Write them, with the plan's config and marker."""
+
+
+@dataclass(frozen=True)
+class SafetensorsFolder:
+    """Safetensors files, an adapter_config.json, and any further `documents`, as names and bytes."""
+
+    files: Sequence[str] = (WEIGHTS_FILE,)
+    documents: Callable[[], Iterable[tuple[str, bytes]]] = tuple
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether there is one file."""
+        return len(self.files) == 1
+
+    def save(self, stage: Stage, plan: Plan, blocks: Sequence[Block], progress: Progress | None) -> None:
+        """The marker goes into each file's header."""
+        config = to_json(plan.config)
+        if len(config) > limits.CONFIG_BYTES:
+            raise LoraBridgeError(
+                f"its config would be larger than the limit of {limits.CONFIG_BYTES:,} bytes",
+                f"Pass {option('rank')} and {option('alpha')}, so that it need not list each module's own.",
+            )
+        write_safetensors(stage, dict.fromkeys(self.files, marker.as_metadata(plan.marker)), blocks, progress)
+        stage.create(CONFIG_FILE, config)
+        for name, data in self.documents():
+            stage.create(name, data)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What a format makes of an adapter.
+
+    Attributes:
+        adapter: The source of the values.
+        outputs: The tensors of each slot. The slots of one site are next to each other.
+        config: What tells the consumer the rank, the scale and the modules.
+        marker: What tells our reader the format and its layout.
+        container: The kind of files.
+        copies: Tensors that pass through as they are.
+        notes: For the user.
+        next_step: What to run or paste, given the destination.
+        marks_config: With no file, the marker goes into the config. False if the consumer takes no unknown field.
+    """
+
+    adapter: Adapter
+    outputs: Mapping[Slot, Sequence[Output]]
+    config: dict[str, Any]
+    marker: dict[str, Any]
+    container: Container = SafetensorsFolder()
+    copies: Sequence[Block] = ()
+    notes: Sequence[str] = ()
+    next_step: Callable[[str], str] | None = None
+    marks_config: bool = True
+
+    def blocks(self, fidelity: Fidelity) -> list[Block]:
+        """One for each site. Computing them fills in `fidelity`."""
+        blocks = []
+        for _, group in groupby(self.outputs, lambda slot: slot.site):
+            slots = list(group)
+            stacks = [output.stack for slot in slots for output in self.outputs[slot]]
+            blocks.append(Block.of_tensors(stacks, partial(self._compute, slots, fidelity)))
+        return [*blocks, *self.copies]
+
+    def save(self, stage: Stage, fidelity: Fidelity, progress: Progress | None) -> None:
+        """Write the files."""
+        self.container.save(stage, self, self.blocks(fidelity), progress)
+
+    def state_dict(self, fidelity: Fidelity, views: bool) -> dict[str, torch.Tensor]:
+        """Without `views`, tensors are contiguous and share no memory with the source: a server may scale them."""
+        if not self.container.is_whole:
+            advice = "For a live model, see load_into_megatron."
+            raise LoraBridgeError("shards and checkpoints need a destination", advice)
+        tensors: dict[str, torch.Tensor] = {}
+        for block in self.blocks(fidelity):
+            for stack, values in block.tensors():
+                shape = (len(stack.names), *stack.info.shape)
+                if not values.is_contiguous() and not (views and values.shape == shape):
+                    values = contiguous(values)
+                elif not views:
+                    values = values.clone()
+                tensors.update(zip(stack.names, values.reshape(shape).unbind(), strict=True))
+        return tensors
+
+    def _compute(self, slots: Sequence[Slot], fidelity: Fidelity) -> Iterator[torch.Tensor]:
+        site = slots[0].site
+        updates = load_updates(site, self.adapter.pieces.get(site, ()))
+        device = updates[0].lora.a.device if updates else self.adapter.origin.device or torch.device("cpu")
+        for slot, lora in zip(slots, fit(updates, slots, fidelity, device), strict=True):
+            for output in self.outputs[slot]:
+                yield output.take(lora.expand(site.batch))

@@ -1,0 +1,212 @@
+"""What all readers share: they gather pieces, findings and evidence, and end with an Adapter or with every finding."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+from ..adapter import Adapter, Change, Extra, LeftOut, Origin, Piece, StoredLayout
+from ..adapter.adapter import Evidence
+from ..adapter.piece import in_model_order
+from ..algebra.lora import all_finite
+from ..common import dtypes
+from ..common.lazy import torch
+from ..common.spelling import as_flags, flag, option
+from ..common.text import listing
+from ..errors import FindingKind, Findings, LoraBridgeError, warn
+from ..models.site import Site
+from ..storage.copies import find_copies
+from ..storage.raw import SourceFile
+from ..storage.tensors import Info
+from .base_model import BaseModel
+from .exclusions import Exclusions
+from .options import ReadOptions, is_alpha
+
+
+class Statement(NamedTuple):
+    """A value that an option or the source itself states. `by` says which, and is None for the option."""
+
+    keyword: str
+    value: Any
+    by: str | None
+
+    @property
+    def evidence(self) -> str:
+        """For `Adapter.describe`, which is the same in Python as in the command."""
+        return f"stated by {self.by or flag(self.keyword)}"
+
+    def __str__(self) -> str:
+        return f"stated by {self.by or option(self.keyword)}"
+
+
+class Reading:
+    """The state of one reader at work.
+
+    Attributes:
+        spec: The model that shapes are held against.
+        options: What the user has stated.
+        excluded: Tells whether the user has left a name out.
+        findings: What is wrong so far.
+        pieces: What is right so far.
+        extras: What is no LoRA pair of the language model.
+        stored: How the source holds its factors.
+        evidence: How we know that.
+        unchecked: Tensors of which the spec knows no shape.
+        changes: What loading does to values, besides moving them.
+        left_out: What exclusions have taken.
+        is_aside: It reads only what exclusions have taken, so gaps are expected.
+    """
+
+    def __init__(
+        self, base: BaseModel, options: ReadOptions, origin: Origin | None = None, one_of_several: bool = False
+    ) -> None:
+        self._base, self._origin, self._one_of_several = base, origin or Origin(), one_of_several
+        self._notes: list[Callable[[], str]] = []
+        self.spec, self.options = base.spec, options
+        self.excluded = Exclusions(options.exclude)
+        self.findings = Findings()
+        self.pieces: dict[Site, list[Piece]] = defaultdict(list)
+        self.extras: list[Extra] = []
+        self.stored = StoredLayout()
+        self.evidence: dict[str, Evidence] = {}
+        self.unchecked: list[str] = []
+        self.changes: set[Change] = set()
+        self.left_out = LeftOut()
+        self.is_aside = False
+
+    def note(self, text: str | Callable[[], str]) -> None:
+        """Give a function for a note that names an option: it is spelled both as a keyword and as a flag."""
+        self._notes.append(text if callable(text) else lambda: text)
+
+    def stated(self, keyword: str, recorded: Any, where: str) -> Statement | None:
+        """What the option of this name says, or else what the source has `recorded`."""
+        given = getattr(self.options, keyword)
+        if given is None or given == recorded:
+            return None if recorded is None else Statement(keyword, recorded, where)
+        if recorded is not None and self._one_of_several:
+            self.note(lambda: f"{option(keyword, given)} is not applied to an adapter in which {where} says {recorded}")
+            return Statement(keyword, recorded, where)
+        if recorded is not None:
+            self.note(lambda: f"{option(keyword, given)} overrides {where}, which says {recorded}")
+        return Statement(keyword, given, None)
+
+    def alpha(self, recorded: Any, where: str) -> Any:
+        """What is no alpha is passed on as it is, for the reader to refuse, unless an option takes its place."""
+        stated = self.stated("source_alpha", recorded if is_alpha(recorded) else None, where)
+        if stated is None:
+            return recorded
+        self.evidence["alpha"] = Evidence(f"{stated.value:g}", stated.evidence)
+        return stated.value
+
+    def read_keys(self, keys: Collection[str], read: Callable[[Reading, Collection[str]], None]) -> None:
+        """Read the keys that no exclusion matches. The others are read aside, only to learn what they would add."""
+        excluded = dict.fromkeys(filter(self.excluded, keys)) if self.excluded else {}
+        read(self, [key for key in keys if key not in excluded] if excluded else keys)
+        if not excluded:
+            return
+        aside = Reading(self._base, replace(self.options, exclude=None), one_of_several=self._one_of_several)
+        aside.is_aside = True
+        read(aside, excluded)
+        for site, pieces in aside.pieces.items():
+            self.left_out.updates += [partial(piece.load_all, site) for piece in pieces]
+        self.left_out.updates += aside.left_out.updates
+        self.left_out.unmeasured |= bool(aside.findings.all() or aside.extras)
+
+    def add(self, site: Site, piece: Piece) -> None:
+        """Keep the rows of the piece that no exclusion names in transformers' terms."""
+        if gone := self._excluded_parts(site, piece):
+            self.left_out.updates.append(partial(piece.only(gone).load_all, site))
+            if gone.issuperset(piece.layout.parts):
+                return
+            piece = piece.only(set(piece.layout.parts) - gone)
+        for other in self.pieces[site]:
+            if other.layout.shares(piece.layout):
+                problem = f"{piece.name} and {other.name} adapt the same rows"
+                self.findings.add(FindingKind.TWICE, problem, f"Leave one out with {option('exclude')}.")
+        self.pieces[site].append(piece)
+
+    def _excluded_parts(self, site: Site, piece: Piece) -> set[str]:
+        parts = set[str]()
+        for leaf, rows in {**site.modules, **site.separate}.items() if self.excluded else ():
+            if rows.shares(piece.layout) and self.excluded(self.spec.names.name(site, leaf)):
+                parts.update(rows.parts)
+        return parts
+
+    def dtype_of(self, found: Mapping[str, str]) -> str | None:
+        """The dtype that holds these factors, or None and a finding."""
+        for key, dtype in found.items():
+            if dtype not in dtypes.EPSILON:
+                advice = "Save the adapter unquantised, in float32, bfloat16 or float16."
+                self.findings.add(FindingKind.DTYPE, f"{key} has dtype {dtype}", advice)
+                return None
+        if len(set(found.values())) > 1:
+            self.changes.add("cast")
+        return dtypes.widest(found.values())
+
+    def is_empty(self, key: str, info: Info) -> bool:
+        """Whether the tensor has no elements, which is then a finding."""
+        if not info.nbytes:
+            self.findings.add(
+                FindingKind.EMPTY,
+                f"{key} is empty: its shape is {list(info.shape)}",
+                "DeepSpeed ZeRO-3 leaves such tensors when an adapter is saved before its weights are gathered.",
+                "Save it again with stage3_gather_16bit_weights_on_model_save, or recover it from DeepSpeed's own "
+                "checkpoint with zero_to_fp32.py.",
+            )
+        return not info.nbytes
+
+    def note_copies(self, starts: Mapping[SourceFile, int], exception: str = "") -> None:
+        """These files hold different parts of the adapter, each from its offset on."""
+        if copies := find_copies(starts):
+            self.note(
+                f"{copies[0].name} and {copies[1].name} hold different parts of the adapter, but identical values: "
+                f"{exception}one was copied over the other"
+            )
+
+    def finish(self, format: str, config: Mapping[str, Any]) -> Adapter:
+        """The adapter, or an error with every finding."""
+        self.findings.raise_any()
+        pieces = in_model_order(self.spec, self.pieces)
+        if not pieces:
+            raise LoraBridgeError(
+                "the adapter has no LoRA pair for the language model",
+                *(f"It has {extra.name}, which is {extra.kind.value}." for extra in self.extras[:1]),
+                *self.excluded.notes(),
+                "Was it saved before its weights were gathered from the ranks, as under DeepSpeed ZeRO-3?",
+            )
+        notes = self._spell_notes()
+        warn(notes)
+        with as_flags():
+            notes_with_flags = self._spell_notes()
+        return Adapter(
+            format=format,
+            spec=self.spec,
+            pieces=pieces,
+            config={**config, **self._base.naming},
+            extras=self.extras,
+            stored=self.stored,
+            evidence=self.evidence,
+            notes=notes,
+            notes_with_flags=notes_with_flags,
+            left_out=self.left_out,
+            changes=frozenset(self.changes),
+            origin=self._origin,
+        )
+
+    def _spell_notes(self) -> list[str]:
+        notes = [*dict.fromkeys(note() for note in self._notes), *self.excluded.notes()]
+        if self.unchecked:
+            notes.append(f"{listing(self.unchecked, 1)}: outside the language model, so the shape is not checked")
+        return notes
+
+
+def finite(stack: torch.Tensor, keys: Sequence[str]) -> torch.Tensor:
+    """The tensor, unless it has NaN or infinity. `keys` names the whole, or each entry of its first axis."""
+    if all_finite(stack):
+        return stack
+    key = keys[0] if len(keys) == 1 else next(k for k, entry in zip(keys, stack, strict=True) if not all_finite(entry))
+    advice = "Training diverged or overflowed: use an earlier checkpoint."
+    raise LoraBridgeError(f"{key} holds NaN or infinity", advice, kind=FindingKind.NOT_FINITE)

@@ -1,0 +1,47 @@
+"""Modules that a consumer cannot adapt in any layout. Its writer refuses them, and its verdict names them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+from ..adapter import Adapter, Piece
+from ..adapter.extras import report_extras
+from ..common.spelling import operation, option
+from ..errors import FindingKind, Findings
+from ..models.site import Site
+from ..models.spec import ModelSpec
+from .verdict import Problem, Verdict
+
+# Given a module of a site: what the consumer does with its adapter, unless it applies it.
+Unsupported = Callable[[ModelSpec, Site, str], Problem | None]
+
+
+def refuse_unsupported(adapter: Adapter, consumer: str, unsupported: Unsupported) -> None:
+    """Before writing for a consumer: everything in the adapter must be something that it will apply."""
+    findings = Findings()
+    report_extras(adapter.extras, consumer, findings)
+    for site, piece in adapter.each_piece():
+        for leaf, (_, reason) in _problems(adapter, site, piece, unsupported):
+            pattern = site.name_in_layer(leaf)
+            findings.add(
+                FindingKind.UNSUPPORTED,
+                f"{consumer} cannot apply {site.name(leaf)}: {reason}",
+                f"Leave it out with {option('exclude', pattern)}, or use merged weights ({operation('merge')}).",
+                group=pattern,
+            )
+    findings.raise_any()
+
+
+def add_unsupported(verdict: Verdict, adapter: Adapter, site: Site, piece: Piece, unsupported: Unsupported) -> bool:
+    """Add what the piece has of such modules to the verdict. Returns whether it has any."""
+    problems = list(_problems(adapter, site, piece, unsupported))
+    for leaf, problem in problems:
+        verdict.add_problem(piece.key, problem)
+        verdict.excludes.add(site.name_in_layer(leaf))
+    return bool(problems)
+
+
+def _problems(adapter: Adapter, site: Site, piece: Piece, unsupported: Unsupported) -> Iterator[tuple[str, Problem]]:
+    for leaf in site.leaves(piece.layout):
+        if problem := unsupported(adapter.spec, site, leaf):
+            yield leaf, problem

@@ -1,0 +1,150 @@
+"""The one exception that users see, and the findings that it carries."""
+
+import functools
+import logging
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from typing import ParamSpec, TypeVar
+
+from .common.spelling import option
+from .common.text import printable
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+class FindingKind(StrEnum):
+    """What sort of problem a finding is."""
+
+    OTHER = ""
+    # A tensor that does not fit the model.
+    SHAPE = "shape"
+    RANK = "rank"
+    FUSED_SHAPE = "fused shape"
+    FUSED_RANK = "fused rank"
+    DTYPE = "dtype"
+    EMPTY = "empty"
+    NOT_FINITE = "not finite"
+    # A key that does not fit the model.
+    LAYER = "layer"
+    LAYER_COUNT = "layers"
+    EXPERT = "expert"
+    MODULE = "module"
+    PATH = "path"  # a module that the model has, under a parent that it lacks
+    UNKNOWN_KEY = "unknown key"
+    UNLISTED = "unlisted"
+    OTHER_STATE = "state"
+    # Tensors that are missing, or there twice.
+    UNPAIRED = "unpaired"
+    MISSING_EXPERT = "missing expert"
+    MISSING_SLICE = "missing slice"
+    NESTING = "nesting"
+    COVERAGE = "coverage"
+    TWICE = "twice"
+    SEVERAL_ADAPTERS = "several"
+    # A layout that nothing settles, or that is stated wrongly.
+    ORIENTATION = "orientation"
+    PACKING = "packing"
+    ROW_ORDER = "row order"
+    PARALLELISM = "parallelism"
+    MANIFEST = "manifest"
+    SLICES = "slices"
+    COMPONENTS = "components"
+    # What a target cannot hold, and what a consumer does with the adapter.
+    UNSUPPORTED = "unsupported"
+    REFUSED = "refused"
+    MISREAD = "misread"
+    DROPPED = "dropped"
+    UNPROVED = "unproved"
+    ROUND_TRIP = "round trip"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One problem, shown by its first example.
+
+    Attributes:
+        problem: What is wrong, and where.
+        advice: The likely cause and the way out, a line each.
+        count: How many places have this problem.
+        kind: What sort of problem it is.
+    """
+
+    problem: str
+    advice: tuple[str, ...] = ()
+    count: int = 1
+    kind: FindingKind = FindingKind.OTHER
+
+    def __str__(self) -> str:
+        more = [f"{self.count - 1} more have the same problem."] if self.count > 1 else []
+        return "\n  ".join(printable(line) for line in (self.problem, *self.advice, *more))
+
+
+class LoraBridgeError(Exception):
+    """Input that cannot be converted correctly. Its `findings` name each cause and its way out."""
+
+    def __init__(self, problem: str | Sequence[Finding], *advice: str, kind: FindingKind = FindingKind.OTHER) -> None:
+        self.findings = (Finding(problem, advice, kind=kind),) if isinstance(problem, str) else tuple(problem)
+        super().__init__(self.findings)
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.findings))
+
+
+class Findings:
+    """Collects problems, so that one run reports them all and a repeated one takes one line."""
+
+    def __init__(self) -> None:
+        self._groups: dict[tuple[FindingKind, Hashable], Finding] = {}
+
+    def add(self, kind: FindingKind, problem: str, *advice: str, group: Hashable = None) -> None:
+        """Problems of one kind count as repeats of the first, unless they are in different groups."""
+        first = self._groups.get((kind, group))
+        finding = replace(first, count=first.count + 1) if first else Finding(problem, advice, kind=kind)
+        self._groups[kind, group] = finding
+
+    def absorb(self, error: LoraBridgeError) -> None:
+        """Add the findings of an error, so that work can go on."""
+        for finding in error.findings:
+            self.add(finding.kind, finding.problem, *finding.advice, group=finding.advice)
+
+    def has(self, kind: FindingKind) -> bool:
+        """Whether there is a finding of this kind."""
+        return any(finding.kind is kind for finding in self._groups.values())
+
+    def all(self) -> tuple[Finding, ...]:
+        """In the order in which they were found."""
+        return tuple(self._groups.values())
+
+    def raise_any(self) -> None:
+        """Raise them all as one error, if there are any."""
+        if self._groups:
+            raise LoraBridgeError(self.all())
+
+
+def wrong_model() -> str:
+    """The advice for a tensor that does not fit the model."""
+    return f"Was this adapter trained on another model? Check {option('model')}."
+
+
+def warn(notes: Iterable[str]) -> None:
+    """Notes reach stderr unless the program that calls us has set up logging to do something else."""
+    for note in notes:
+        logging.getLogger("lora_bridge").warning("%s", printable(note))
+
+
+def explain_os_errors(function: Callable[P, R]) -> Callable[P, R]:
+    """A full disk or an unreadable file is bad input like any other."""
+
+    @functools.wraps(function)
+    def explained(*args: P.args, **kwargs: P.kwargs) -> R:
+        try:
+            return function(*args, **kwargs)
+        except OSError as error:
+            where = f"{error.filename}: " if error.filename else ""
+            raise LoraBridgeError(
+                f"{where}{error.strerror or error}", "Check the path, its permissions and the free space."
+            ) from error
+
+    return explained

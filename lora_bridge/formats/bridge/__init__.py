@@ -1,1 +1,0 @@
-"""Megatron-Bridge's adapter-only `torch_dist` checkpoints, which verl and NeMo-RL save too."""

@@ -1,0 +1,13 @@
+"""Megatron-Bridge's adapter-only `torch_dist` checkpoints, which verl and NeMo-RL save too."""
+
+from ....conversion.format import Format, Reader
+from .. import topology
+from .read import read
+from .run import TRACKER, find_iteration
+from .write import plan
+
+FORMAT = Format(
+    plan=plan,
+    write_options=(*topology.OPTIONS, "layer_keys"),
+    reader=Reader(find_iteration, read, "Bridge's iter_N folder", hub_files=(TRACKER, "iter_*")),
+)

@@ -1,0 +1,81 @@
+"""What Bridge's LoRA modules mean, on disk and in memory alike."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from ....algebra.layout import Layout
+from ....algebra.lora import Lora
+from ....common.spelling import option
+from ....conversion.options import ExpertFc2
+from ....errors import FindingKind, LoraBridgeError
+from ....models.site import Role, Site
+from ..names import EXPERT_BIAS, module_name, row_order
+
+EXPERT_BIAS_NOTE = (
+    f"holds router.{EXPERT_BIAS}, which no adapter can carry. If training moved it "
+    "(moe_router_bias_update_rate above 0), the served model will route differently"
+)
+
+
+def refuse_interleaved(setting: Callable[[str], Any]) -> None:
+    """`setting` gives a field of Megatron's config."""
+    for name in ("moe_mlp_glu_interleave_size", "moe_shared_expert_glu_interleave_size"):
+        if setting(name):
+            raise LoraBridgeError(f"the model sets {name}, which reorders the rows of gate and up", "Train without it.")
+
+
+def rows_of(site: Site, part: str | None, ranks: int) -> Layout:
+    """B's rows over all ranks. `part` is that of a CanonicalLoRA adapter, which has one for q, k, v, gate and up."""
+    parts = site.outputs.parts
+    if part is None:
+        return row_order(site, ranks)
+    if part not in parts or len(parts) == 1 or "q_gate" in parts:
+        raise LoraBridgeError(
+            f"CanonicalLoRA's adapter_{part} does not fit {module_name(site)} of this model",
+            f"It cannot adapt gated attention. Use LoRA, or check {option('model')}.",
+            kind=FindingKind.UNSUPPORTED,
+        )
+    if site.role is Role.QKV and ranks > site.groups:
+        raise LoraBridgeError(
+            f"CanonicalLoRA at TP {ranks} has fewer key-value heads ({site.groups}) than ranks, and then adds "
+            f"its output to the wrong rows of {module_name(site)}: no LoRA of q, k and v computes what it does",
+            f"Train with LoRA, or at a TP of at most {site.groups}.",
+            kind=FindingKind.UNSUPPORTED,
+        )
+    return site.outputs.only([part])
+
+
+def fc2_fault(site: Site, ranks: int, shared_expert_overlaps: bool) -> str | None:
+    """Where Bridge 0.8 does not compute `B · A`: what it computes. A release may mend that, and no file tells."""
+    if ranks > 1 and site.role is Role.EXPERTS_OUT:
+        return f"at expert TP {ranks}, Bridge 0.8 computes {module_name(site)} as {ranks} · blockdiag(Bᵢ Aᵢ)"
+    if ranks > 1 and site.role is Role.SHARED_EXPERT_OUT and shared_expert_overlaps:
+        return f"with moe_shared_expert_overlap at TP {ranks}, Bridge 0.8 computes {module_name(site)} as {ranks} · B A"
+    return None
+
+
+def follows_fc2_fault(site: Site, ranks: int, shared_expert_overlaps: bool, choice: ExpertFc2 | None) -> bool:
+    """Whether the module means what that fault computes. Where it can matter, the user must choose."""
+    fault = fc2_fault(site, ranks, shared_expert_overlaps)
+    if fault and choice is None:
+        raise LoraBridgeError(
+            f"{fault}, and not as B A",
+            f"Pass {option('expert_fc2', 'as-trained')} for what Bridge 0.8 computes, or "
+            f"{option('expert_fc2', 'as-stored')} for B A, if your release has mended this.",
+            kind=FindingKind.PARALLELISM,
+        )
+    return fault is not None and choice == "as-trained"
+
+
+def as_trained(site: Site, lora: Lora, ranks: int) -> Lora:
+    """The update that `fc2_fault` describes. For routed experts it has `ranks` times the rank."""
+    if not site.experts:
+        return Lora(lora.a, lora.b, lora.scale * ranks)
+    a = lora.a.new_zeros((len(lora.a), ranks * lora.rank, lora.a.shape[2]))
+    b = lora.b.new_zeros((len(lora.b), lora.b.shape[1], ranks * lora.rank))
+    for rank in range(ranks):
+        a.chunk(ranks, 1)[rank].chunk(ranks, 2)[rank].copy_(lora.a.chunk(ranks, 2)[rank])
+        b.chunk(ranks, 2)[rank].chunk(ranks, 1)[rank].copy_(lora.b.chunk(ranks, 1)[rank])
+    return Lora(a, b, lora.scale * ranks)

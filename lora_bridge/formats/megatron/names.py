@@ -1,0 +1,205 @@
+"""Megatron's name table: its module for each site, how tensor parallelism cuts that, and its row order.
+
+This is also the one place that numbers layers, in checkpoints and in live models alike.
+"""
+
+from __future__ import annotations
+
+import re
+from enum import Enum, auto
+from typing import NamedTuple
+
+from ...algebra.layout import Layout
+from ...common.spelling import option
+from ...errors import FindingKind, LoraBridgeError
+from ...models.site import Role, Site
+from ...models.spec import ModelSpec
+
+
+class Split(Enum):
+    """What a tensor-parallel rank holds of a matrix."""
+
+    ROWS = auto()  # one of equal blocks of rows
+    PARTS = auto()  # a slice of each part's rows
+    COLUMNS = auto()
+    NONE = auto()  # all of it
+
+
+class _Module(NamedTuple):
+    """A module's name within its layer, and its split."""
+
+    name: str
+    split: Split
+
+
+_MODULES = {
+    Role.EMBEDDING: _Module("embedding.word_embeddings", Split.COLUMNS),
+    Role.QKV: _Module("self_attention.linear_qkv", Split.ROWS),
+    Role.ATTENTION_OUT: _Module("self_attention.linear_proj", Split.COLUMNS),
+    Role.LATENT_Q: _Module("self_attention.linear_q_proj", Split.ROWS),
+    Role.LATENT_Q_DOWN: _Module("self_attention.linear_q_down_proj", Split.NONE),
+    Role.LATENT_Q_UP: _Module("self_attention.linear_q_up_proj", Split.ROWS),
+    Role.LATENT_KV_DOWN: _Module("self_attention.linear_kv_down_proj", Split.NONE),
+    Role.LATENT_KV_UP: _Module("self_attention.linear_kv_up_proj", Split.ROWS),
+    Role.DELTA_NET_IN: _Module("self_attention.in_proj", Split.PARTS),
+    Role.DELTA_NET_OUT: _Module("self_attention.out_proj", Split.COLUMNS),
+    Role.MLP_IN: _Module("mlp.linear_fc1", Split.PARTS),
+    Role.MLP_OUT: _Module("mlp.linear_fc2", Split.COLUMNS),
+    Role.ROUTER: _Module("mlp.router", Split.NONE),
+    Role.EXPERTS_IN: _Module("mlp.experts.linear_fc1", Split.PARTS),
+    Role.EXPERTS_OUT: _Module("mlp.experts.linear_fc2", Split.COLUMNS),
+    Role.SHARED_EXPERT_IN: _Module("mlp.shared_experts.linear_fc1", Split.PARTS),
+    Role.SHARED_EXPERT_OUT: _Module("mlp.shared_experts.linear_fc2", Split.COLUMNS),
+    Role.SHARED_EXPERT_GATE: _Module("mlp.shared_experts", Split.NONE),  # its gate_weight
+    Role.HEAD: _Module("output_layer", Split.ROWS),
+}
+# The model types that Megatron is known to build from these modules.
+FAMILIES = frozenset(
+    {
+        *("deepseek_v3", "glm4_moe", "gpt_oss", "llama", "mistral", "mixtral", "olmoe"),
+        *("qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "qwen3_next", "qwen3_vl_moe"),
+        *("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_5_text"),
+    }
+)
+EXPERT_BIAS = "expert_bias"  # a buffer of the router
+FACTOR_PARAMETERS = ("linear_in.weight", "linear_out.weight")  # A and B, within one of Bridge's adapters
+
+_LAYERS, _EXPERTS, _TOWER = "decoder.layers", "mlp.experts.", "language_model."
+_KEY = re.compile(
+    r"(?:(?:module|model|language_model)\.)*(?:(?P<layers>decoder\.layers)\.(?:(?P<position>\d{1,9})\.)?)?"
+    r"(?P<module>.+)\.adapter\.(?:adapter_(?P<part>\w+)\.)?(?P<factor>linear_(?:in|out)\.weight)"
+)
+_LIVE = re.compile(r"(?:module\.)*(?:language_model\.)?(?:(?P<layer>decoder\.layers\.\d+)(?:\.|$))?(?P<module>.*)")
+_LOCAL_EXPERT = re.compile(r"local_experts\.(\d+)\.")
+
+
+class FactorKey(NamedTuple):
+    """What a key of a checkpoint says.
+
+    Attributes:
+        a, b: The keys of its pair.
+        module: The module's name within its layer.
+        position: The layer's number in Megatron, if the key has one.
+        stacked: It has none, as the tensor has a first axis of layers.
+        part: For one of CanonicalLoRA's adapters, which has one each for q, k, v, gate and up.
+    """
+
+    a: str
+    b: str
+    module: str
+    position: int | None
+    stacked: bool
+    part: str | None
+
+    @property
+    def adapter(self) -> str:
+        """The name of the module that holds both factors."""
+        return self.a.removesuffix(f".{FACTOR_PARAMETERS[0]}")
+
+
+class LiveName(NamedTuple):
+    """What the name of a live module says.
+
+    Attributes:
+        layer: The name of the layer that it is in, if any. The number there counts within a pipeline stage.
+        module: Its name within that layer. It is empty for the layer itself.
+        local_expert: Its expert's number on this rank, if each expert is a module of its own.
+    """
+
+    layer: str | None
+    module: str
+    local_expert: int | None
+
+
+class MegatronNames:
+    """The names of one model's sites in Megatron's own modules."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        if spec.family not in FAMILIES:
+            raise LoraBridgeError(
+                f"how Megatron's own modules hold {spec.family} is not established",
+                f"Use {option('to', 'megatron')} for plain shards.",
+            )
+        self._tower = _TOWER if spec.multimodal else ""
+        self._sites = {(self.position(site), module_name(site)): site for site in spec.sites if site.role in _MODULES}
+        self.positions = range(spec.layers)
+
+    def position(self, site: Site) -> int | None:
+        """The number that Megatron gives the site's layer."""
+        return site.layer
+
+    def parse(self, position: int | None, module: str) -> Site | None:
+        """The site of a module in the layer of this number."""
+        return self._sites.get((position, module))
+
+    def name(self, site: Site) -> str:
+        """The inverse of `parse`, as one name within the language model."""
+        position = self.position(site)
+        return module_name(site) if position is None else f"{_LAYERS}.{position}.{module_name(site)}"
+
+    def factor_keys(self, site: Site, stacked: bool) -> tuple[str, str]:
+        """The keys of its A and B in a checkpoint: the inverse of `parse_key`."""
+        module = f"{_LAYERS}.{module_name(site)}" if stacked and site.layer is not None else self.name(site)
+        module = module.replace(_EXPERTS, f"{_EXPERTS}experts.")
+        a, b = (f"{self._tower}{module}.adapter.{parameter}" for parameter in FACTOR_PARAMETERS)
+        return a, b
+
+    def target_pattern(self, site: Site) -> str:
+        """For Bridge's `target_modules`: the site's like in every layer, but none in a vision tower or an MTP layer."""
+        if site.layer is None:
+            return self._tower + module_name(site)
+        # Where each expert is a module, its number follows.
+        return f"{self._tower}{_LAYERS}.*.{module_name(site).replace(_EXPERTS, f'{_EXPERTS}*')}"
+
+
+def parse_key(key: str) -> FactorKey | None:
+    """None for a key that is no LoRA factor."""
+    if not (match := _KEY.fullmatch(key)):
+        return None
+    a, b = (key[: match.start("factor")] + parameter for parameter in FACTOR_PARAMETERS)
+    position = None if match["position"] is None else int(match["position"])
+    module = match["module"].replace("experts.experts.", "experts.")
+    return FactorKey(a, b, module, position, bool(match["layers"]) and position is None, match["part"])
+
+
+def parse_live(name: str) -> LiveName:
+    """For a name from `named_modules`."""
+    match = _LIVE.match(name)
+    assert match  # every part is optional
+    expert = _LOCAL_EXPERT.search(match["module"])
+    layer = name[: match.end("layer")] if match["layer"] else None
+    return LiveName(layer, _LOCAL_EXPERT.sub("", match["module"]), int(expert[1]) if expert else None)
+
+
+def weight_name(site: Site, grouped_expert: int | None) -> str:
+    """The attribute of the site's module that holds its base weight, or that of one of its grouped experts."""
+    if grouped_expert is not None:
+        return f"weight{grouped_expert}"
+    return "gate_weight" if site.role is Role.SHARED_EXPERT_GATE else "weight"
+
+
+def module_name(site: Site) -> str:
+    """Within its layer."""
+    return _module(site).name
+
+
+def split_of(site: Site) -> Split:
+    """How tensor parallelism cuts the site's matrix."""
+    return _module(site).split
+
+
+def row_order(site: Site, ranks: int = 1) -> Layout:
+    """The rows of the one matrix that Megatron makes of the site: those of each tensor-parallel rank in turn."""
+    if ranks > 1 and split_of(site) is Split.PARTS:
+        return site.outputs.interleaved(ranks)
+    return site.outputs.interleaved(site.groups)
+
+
+def _module(site: Site) -> _Module:
+    if site.role not in _MODULES:
+        raise LoraBridgeError(
+            f"how Megatron holds {site.name(site.leaf)} is not known",
+            f"Leave it out with {option('exclude', site.name_in_layer(site.leaf))}.",
+            kind=FindingKind.UNSUPPORTED,
+        )
+    return _MODULES[site.role]

@@ -1,0 +1,24 @@
+"""The names in shards: PEFT's keys for a text model, with a module for each expert."""
+
+from __future__ import annotations
+
+from ....models.names import EXPERTS, Prefixes, TransformersNames
+from ....models.spec import ModelSpec
+
+# With one expert on each rank, ART leaves this in a key, and only the order of the files tells the number.
+UNNUMBERED = f".{EXPERTS}.{{expert}}."
+
+
+def shard_names(spec: ModelSpec) -> TransformersNames:
+    """A multimodal model's have no tower in them."""
+    return TransformersNames(spec.sites, Prefixes(), {})
+
+
+def numbered(key: str, expert: int | None) -> str:
+    """With this in the place of the number that ART has left out. For None, without that segment."""
+    return key.replace(UNNUMBERED, f".{EXPERTS}." if expert is None else f".{EXPERTS}.{expert}.")
+
+
+def cut_axis(key: str) -> int:
+    """Ranks share the columns of an A, and the rows of a B."""
+    return 1 if ".lora_A" in key else 0

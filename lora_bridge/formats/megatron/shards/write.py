@@ -1,0 +1,132 @@
+"""Writing a shard and a manifest for each rank of any layout that divides the model."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from ....adapter import Adapter
+from ....adapter.extras import refuse_extras
+from ....algebra.layout import Layout
+from ....algebra.lora import Lora
+from ....common.lazy import torch
+from ....conversion import marker
+from ....conversion.options import WriteOptions
+from ....conversion.plan import Output, Plan, SafetensorsFolder
+from ....conversion.slots import Slot, at_one_rank, slots_of
+from ....models.names import for_each_expert
+from ....models.site import Role, Site
+from ....models.spec import ModelSpec
+from ....storage.blocks import Stack
+from ....storage.tensors import Info
+from ...peft.names import factor_keys
+from ...peft.outputs import plain_config
+from ..names import Split, row_order, split_of
+from ..topology import Topology
+from .files import file_names
+from .manifest import ManifestEntry, Slicing, encode_manifest
+from .names import shard_names
+
+
+@dataclass(frozen=True)
+class _Share:
+    """What one rank writes of one factor of a slot."""
+
+    global_rank: int
+    keys: Sequence[str]
+    info: Info
+    is_a: bool
+    experts: range
+    slicing: Slicing | None
+    slice_number: int
+
+    def take(self, lora: Lora) -> torch.Tensor:
+        """Its values, from the slot's."""
+        factor = (lora.a if self.is_a else lora.b)[self.experts.start : self.experts.stop]
+        return factor.chunk(self.slicing.ranks, 1 + self.slicing.axis)[self.slice_number] if self.slicing else factor
+
+
+def megatron_modules(site: Site) -> Mapping[str, Layout]:
+    """transformers' modules, with their rows in Megatron's order."""
+    return {leaf: row_order(site).only(rows.parts) for leaf, rows in site.separate.items()}
+
+
+def plan(adapter: Adapter, options: WriteOptions) -> Plan:
+    """The modules that the adapter has."""
+    refuse_extras(adapter.extras, "the megatron format")
+    return plan_shards(adapter, options, "megatron", megatron_modules)
+
+
+def plan_shards(
+    adapter: Adapter,
+    options: WriteOptions,
+    format: str,
+    modules: Callable[[Site], Mapping[str, Layout]],
+    required: Callable[[Site], bool] = lambda _: False,
+) -> Plan:
+    """`modules` and `required` are as for `slots_of`."""
+    topology, names = Topology.of(options, adapter.spec), shard_names(adapter.spec)
+
+    def modules_by_rank(site: Site) -> dict[str, Layout]:
+        """With each rank's rows in one block."""
+        for rows in modules(site).values():
+            topology.require_even_cut(site, rows)
+        if split_of(site) is not Split.PARTS:
+            return dict(modules(site))
+        return {leaf: rows.interleaved(topology.ranks_sharing(site)) for leaf, rows in modules(site).items()}
+
+    slots, rank, alpha = at_one_rank(slots_of(adapter, modules_by_rank, options, required), options)
+    files = [file_names(index, topology.world) for index in range(topology.world)]
+    entries: list[list[tuple[Sequence[str], ManifestEntry]]] = [[] for _ in files]
+    outputs: dict[Slot, list[Output]] = {slot: [] for slot in slots}
+    for slot in slots:
+        for share in _shares(slot, names.name(slot.site, slot.leaf), adapter.spec, topology):
+            outputs[slot].append(Output(Stack(share.keys, share.info, files[share.global_rank].weights), share.take))
+            entry = ManifestEntry.of(share.slicing, share.slice_number, of_experts=bool(slot.site.experts))
+            entries[share.global_rank].append((share.keys, entry))
+
+    def manifests() -> Iterator[tuple[str, bytes]]:
+        return ((own.manifest, encode_manifest(listed)) for own, listed in zip(files, entries, strict=True))
+
+    # A shard from another save has another tag, and so cannot pass as one of this set.
+    tag = {"save": secrets.token_hex(8)} if topology.world > 1 else {}
+    return Plan(
+        adapter,
+        outputs,
+        plain_config(adapter, rank, alpha, [slot.leaf for slot in slots]),
+        marker.make(format, row_order="megatron", **tag),
+        SafetensorsFolder([own.weights for own in files], manifests),
+    )
+
+
+def _shares(slot: Slot, module: str, spec: ModelSpec, topology: Topology) -> Iterator[_Share]:
+    site, ranks = slot.site, topology.ranks_sharing(slot.site)
+    layer = spec.layers - 1 if site.role is Role.HEAD else site.layer or 0
+    first_rank = layer // (spec.layers // topology.pp) * topology.stage_size
+    groups = topology.ep if site.experts else 1
+    for group in range(groups):
+        experts = range(group * site.batch // groups, (group + 1) * site.batch // groups)
+        a_keys, b_keys = zip(
+            *map(factor_keys, for_each_expert(module, experts) if site.experts else [module]), strict=True
+        )
+        for is_a, keys, shape in (
+            (True, a_keys, [slot.rank, site.inputs]),
+            (False, b_keys, [slot.layout.rows, slot.rank]),
+        ):
+            slicing = _slicing(slot, is_a, ranks)
+            if slicing:
+                shape[slicing.axis] //= ranks
+            for number in range(ranks if slicing else 1):  # the factor that is not cut is written once
+                global_rank = first_rank + group * ranks + number
+                yield _Share(global_rank, keys, Info(slot.dtype, tuple(shape)), is_a, experts, slicing, number)
+
+
+def _slicing(slot: Slot, is_a: bool, ranks: int) -> Slicing | None:
+    split = split_of(slot.site)
+    if is_a:
+        return Slicing(ranks, axis=1) if split is Split.COLUMNS else None
+    # The rows of an expert's gate and up are interleaved too, but ART both joins and cuts them as plain blocks.
+    if split is Split.PARTS and len(slot.layout.parts) > 1 and not slot.site.experts:
+        return Slicing(ranks, axis=0, components=slot.layout.sizes)
+    return Slicing(ranks, axis=0) if split in (Split.ROWS, Split.PARTS) else None

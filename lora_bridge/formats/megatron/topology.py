@@ -1,0 +1,71 @@
+"""A parallel layout that divides the model."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from ...algebra.layout import Layout
+from ...common import limits
+from ...common.spelling import option
+from ...conversion.options import WriteOptions
+from ...errors import LoraBridgeError
+from ...models.site import Site
+from ...models.spec import ModelSpec
+from .names import Split, split_of
+
+OPTIONS = ("tp", "ep", "pp", "etp")
+
+
+@dataclass(frozen=True)
+class Topology:
+    """Megatron's rank order: within a pipeline stage, TP is fastest; for experts, expert TP and then EP."""
+
+    tp: int = 1
+    ep: int = 1
+    pp: int = 1
+    etp: int = 1
+
+    @staticmethod
+    def of(options: WriteOptions, spec: ModelSpec) -> Topology:
+        """The one that the options ask for."""
+        topology = Topology(options.tp or 1, options.ep or 1, options.pp or 1, options.etp or 1)
+        _require_divisor("tp", topology.tp, spec.heads, "attention heads")
+        _require_divisor("pp", topology.pp, spec.layers, "layers")
+        if not spec.experts and topology.ep * topology.etp > 1:
+            problem = f"{option('ep')} and {option('etp')} need experts, and this {spec.family} model has none"
+            raise LoraBridgeError(problem)
+        _require_divisor("ep", topology.ep, spec.experts, "experts")
+        if topology.world > limits.SHARDS:
+            raise LoraBridgeError(f"{topology.world} ranks are more than the limit of {limits.SHARDS}")
+        return topology
+
+    @property
+    def stage_size(self) -> int:
+        """How many ranks a pipeline stage has."""
+        return math.lcm(self.tp, self.ep * self.etp)
+
+    @property
+    def world(self) -> int:
+        """How many ranks there are."""
+        return self.stage_size * self.pp
+
+    def ranks_sharing(self, site: Site) -> int:
+        """How many ranks the site's matrix is cut among."""
+        if split_of(site) is Split.NONE:
+            return 1
+        return self.etp if site.experts else self.tp
+
+    def require_even_cut(self, site: Site, rows: Layout) -> None:
+        """Raise unless those ranks can share these rows of the site, or its inputs."""
+        keyword, ranks, name = "etp" if site.experts else "tp", self.ranks_sharing(site), site.name(site.leaf)
+        if split_of(site) is Split.COLUMNS:
+            _require_divisor(keyword, ranks, site.inputs, f"inputs of {name}")
+            return
+        for size in rows.sizes if split_of(site) is Split.PARTS else [rows.rows]:
+            _require_divisor(keyword, ranks, size, f"rows of {name}")
+
+
+def _require_divisor(keyword: str, count: int, size: int, what: str) -> None:
+    if size % count:
+        raise LoraBridgeError(f"{option(keyword, count)} does not divide the {size} {what}", "Choose a divisor.")

@@ -1,0 +1,96 @@
+"""Opening whatever a user gives as an adapter: a path, a hub id, a state dict, a PeftModel or an open adapter."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TypeAlias
+
+from ..adapter import Adapter
+from ..common.lazy import torch
+from ..common.spelling import option
+from ..common.text import listing
+from ..conversion.format import Reader
+from ..conversion.options import ConfigLike, ReadOptions
+from ..conversion.source import CONFIG_FILE, Source
+from ..errors import LoraBridgeError, explain_os_errors
+from ..storage.hub import locate
+from .peft.in_memory import PeftModelLike, is_peft_model, read_peft_model, read_state_dict
+from .table import FORMATS
+
+AdapterLike: TypeAlias = str | os.PathLike[str] | Adapter | PeftModelLike
+
+_DEFAULT = "peft"  # for a file that no format claims, and for a marker that names none
+
+
+@explain_os_errors
+def open_one(
+    source: AdapterLike | Mapping[str, torch.Tensor],
+    options: ReadOptions,
+    config: ConfigLike | None = None,
+    one_of_several: bool = False,
+) -> Adapter:
+    """Hold its shapes against the model. No value is read yet."""
+    if isinstance(source, Adapter):
+        for keyword in options.given():
+            problem = f"the adapter is already open, so {option(keyword)} has no effect"
+            raise LoraBridgeError(problem, "Give it to open_adapter.")
+        return source
+    if isinstance(source, str | os.PathLike):
+        hub_files = [pattern for reader in _readers() for pattern in reader.hub_files]
+        path = locate(source, hub_files, "the adapter")
+        reader, found = _detect(path.parent if path.name == CONFIG_FILE else path)
+        adapter = reader.read(Source(path, found, options, config, one_of_several))
+    elif is_peft_model(source):
+        adapter = read_peft_model(source, options, one_of_several)
+    elif isinstance(source, Mapping):
+        adapter = read_state_dict(source, config, options)
+    else:
+        advice = "Give a path, a hub id, a PeftModel, or a state dict with its config."
+        raise LoraBridgeError(f"a {type(source).__name__} is no adapter", advice)
+    if adapter.format not in FORMATS:
+        return replace(adapter, format=_DEFAULT)
+    restore = FORMATS[adapter.format].restore
+    return restore(adapter) if restore else adapter
+
+
+def open_several(sources: Sequence[AdapterLike], options: ReadOptions) -> list[Adapter]:
+    """One set of options serves them all. With more than one adapter, they fill in only what it does not state."""
+    # What an open adapter cannot honour is passed to it, and so refused. The others may be meant for its neighbours.
+    all_open = all(isinstance(source, Adapter) for source in sources)
+    unmet = replace(options, model=None) if all_open else ReadOptions(exclude=options.exclude)
+    return [
+        open_one(source, unmet if isinstance(source, Adapter) else options, one_of_several=len(sources) > 1)
+        for source in sources
+    ]
+
+
+def as_list(sources: AdapterLike | Sequence[AdapterLike]) -> Sequence[AdapterLike]:
+    """For an argument that takes one adapter or several."""
+    return sources if isinstance(sources, Sequence) and not isinstance(sources, str) else [sources]
+
+
+def _readers() -> list[Reader]:
+    return [format.reader for format in FORMATS.values() if format.reader]
+
+
+def _detect(path: Path) -> tuple[Reader, Path]:
+    matches = [(reader, found) for reader in _readers() if (found := reader.detect(path))]
+    if len(matches) > 1:
+        (_, one), (_, other) = matches[:2]
+        raise LoraBridgeError(
+            f"{path} has both {one.name} and {other.name}, which may be from different steps",
+            f"Name the one to read: {one} or {other}.",
+        )
+    if matches:
+        return matches[0]
+    if not path.is_dir() and (default := FORMATS[_DEFAULT].reader):
+        return default, path
+    inner = sorted((config.parent for config in path.glob(f"*/{CONFIG_FILE}")), key=lambda p: (len(p.name), p.name))
+    if inner:
+        names = listing(folder.name for folder in reversed(inner))
+        raise LoraBridgeError(f"{path} is no adapter, but holds some: {names}", f"Choose one, such as {inner[-1]}.")
+    expected = "; or ".join(reader.description for reader in _readers())
+    raise LoraBridgeError(f"{path} holds no adapter", f"Expected {expected}.")

@@ -1,0 +1,104 @@
+"""Settling the orientation and the packing of fused experts, once for a whole file."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ...adapter.adapter import Evidence, Orientation, Packing
+from ...common.spelling import option
+from ...conversion import marker as markers
+from ...conversion.options import CHOICES
+from ...conversion.reading import Reading, Statement
+from ...errors import FindingKind
+from .fused_layout import orientation_of
+from .settings import Settings, parse_version
+
+_UNSLOTH_PACKINGS = {"rank_major": "rank-major", "grouped_by_expert": "by-expert"}
+
+
+def settle_orientation(
+    reading: Reading, settings: Settings, marker: Mapping[str, Any], allowed: Mapping[str, Sequence[Orientation]]
+) -> Orientation | None:
+    """`allowed` has the orientations that the shape of each A fits. Returns None after adding a finding."""
+    witnesses: dict[Orientation, str] = {}
+    for key, orientations in allowed.items():
+        if len(orientations) == 1:
+            witnesses.setdefault(orientations[0], key)
+    stamp = settings.fields.get("peft_version")
+    version = parse_version(stamp)
+    stamped = orientation_of(version, reading.spec.storage) if version else None
+    stated = _stated(reading, FindingKind.ORIENTATION, "orientation", marker.get("orientation"), markers.NAME)
+    if len(witnesses) > 1:
+        reading.findings.add(
+            FindingKind.ORIENTATION,
+            f"the file mixes orientations: {witnesses['standard']} is standard, {witnesses['transposed']} transposed",
+            "A tool transposed only some tensors. Go back to its input.",
+        )
+        return None
+    proved = next(iter(witnesses), None)
+    if stated and proved and stated.value != proved:
+        problem = f"the orientation {stated.value} is {stated}, but the shape of {witnesses[proved]} proves {proved}"
+        reading.findings.add(FindingKind.ORIENTATION, problem, f"Do not state it, or check {option('model')}.")
+        return None
+    orientation: Orientation
+    if stated:
+        orientation, why = stated.value, stated.evidence
+    elif proved:
+        against = "" if stamped in (None, proved) else f", against the stamp {stamp}"
+        orientation, why = proved, f"proved by the shape of {witnesses[proved]}{against}"
+    elif stamped:
+        orientation, why = stamped, f"taken from the stamp {stamp} on transformers 5: every shape is square"
+        reading.note(lambda: f"the orientation {stamped} is {why}. If that is not so, pass {option('orientation')}")
+    else:
+        oldest = orientation_of((0, 17, 0), reading.spec.storage, transformers=4)
+        reading.findings.add(
+            FindingKind.ORIENTATION,
+            f"nothing settles the orientation of {next(iter(allowed))}: it is square, and the config has no "
+            "peft_version",
+            f"Pass {option('orientation')}. PEFT 0.17 wrote no version, and on this family wrote {oldest}.",
+        )
+        return None
+    reading.stored.orientation, reading.evidence["orientation"] = orientation, Evidence(str(orientation), why)
+    return orientation
+
+
+def settle_packing(
+    reading: Reading, settings: Settings, marker: Mapping[str, Any], ranks: Mapping[str, int]
+) -> Packing | None:
+    """`ranks` has the rank of each B. No shape tells the packing. Returns None after adding a finding."""
+    auto_mapping = _table(settings.fields, "auto_mapping")
+    places = [settings.fields, auto_mapping]
+    places += [_table(place, "unsloth_fused_expert_lora") for place in places]
+    said = sorted({str(place["lora_B_layout"]) for place in places if place.get("lora_B_layout") is not None})
+    if "packing" in marker or not said:
+        recorded, where = marker.get("packing"), markers.NAME
+    else:
+        recorded, where = _UNSLOTH_PACKINGS.get(said[0], said) if len(said) == 1 else said, "Unsloth's lora_B_layout"
+    packing: Packing
+    if stated := _stated(reading, FindingKind.PACKING, "packing", recorded, where):
+        packing, why = stated.value, stated.evidence
+    elif auto_mapping.get("unsloth_fixed") and max(ranks.values()) > 1:
+        reading.findings.add(
+            FindingKind.PACKING,
+            f"nothing settles how {next(iter(ranks))} is packed: Unsloth saved it with no lora_B_layout",
+            f"Pass {option('packing', 'by-expert')} if Unsloth's own expert kernels trained it (February 2026 to "
+            f"unsloth_zoo 2026.9.5), or {option('packing', 'rank-major')} if PEFT's did. The shapes are the same.",
+        )
+        return None
+    else:
+        packing, why = "rank-major", "PEFT's own, and no other writer left a mark"
+    reading.stored.packing, reading.evidence["packing"] = packing, Evidence(str(packing), why)
+    return packing
+
+
+def _stated(reading: Reading, kind: FindingKind, keyword: str, recorded: Any, where: str) -> Statement | None:
+    stated = reading.stated(keyword, recorded, where)
+    if stated and stated.value not in CHOICES[keyword]:
+        reading.findings.add(kind, f"{where} gives the unknown {keyword} {recorded!r}", f"Pass {option(keyword)}.")
+    return stated
+
+
+def _table(holder: Mapping[str, Any], key: str) -> Mapping[str, Any]:
+    value = holder.get(key)
+    return value if isinstance(value, dict) else {}

@@ -1,0 +1,55 @@
+"""How PEFT packs the factors of fused experts into two matrices, and which way round each release holds them.
+
+Standard: the stored A spans the input. Transposed: it spans the output, so each expert's A is Bᵀ and its B is Aᵀ.
+"""
+
+from __future__ import annotations
+
+from einops import rearrange
+
+from ...adapter.adapter import Orientation, Packing
+from ...common.lazy import torch
+from ...models.spec import ExpertStorage
+
+Version = tuple[int, int, int]
+
+CURRENT = "0.19.1"  # the first release with today's orientation
+
+_PACKED_B = {"rank-major": "n (rank expert)", "by-expert": "n (expert rank)"}  # PEFT's own, and Unsloth's
+
+
+def unpack_a(stored: torch.Tensor, rank: int) -> torch.Tensor:
+    """A view with an axis of experts. Unlike in B, the expert is the slower index."""
+    return rearrange(stored, "(expert rank) n -> expert rank n", rank=rank)
+
+
+def unpack_b(stored: torch.Tensor, rank: int, packing: Packing) -> torch.Tensor:
+    """A view with an axis of experts. Here are the two columns of each of three experts:
+
+    >>> unpack_b(torch.arange(6)[None], 2, "rank-major")[:, 0].tolist()
+    [[0, 3], [1, 4], [2, 5]]
+    """
+    return rearrange(stored, f"{_PACKED_B[packing]} -> expert n rank", rank=rank)
+
+
+def pack_b(b: torch.Tensor) -> torch.Tensor:
+    """A view whose row-major order is PEFT's. Joining its last two axes would copy it, and slowly."""
+    return rearrange(b, "expert n rank -> n rank expert")
+
+
+def orient(a: torch.Tensor, b: torch.Tensor, orientation: Orientation) -> tuple[torch.Tensor, torch.Tensor]:
+    """Between unpacked stored factors and true ones, in either direction."""
+    return (a, b) if orientation == "standard" else (b.mT, a.mT)
+
+
+def orientation_of(peft: Version, storage: ExpertStorage, transformers: int = 5) -> Orientation:
+    """What this PEFT reads and writes. It is standard where PEFT assumes the axes that the model really has."""
+    flagged = storage.flagged and transformers == 5
+    if peft < (0, 19, 0):
+        assumes_in_out = True
+    elif peft == (0, 19, 0):  # it read the flag the wrong way round
+        assumes_in_out = not flagged
+    else:
+        assumes_in_out = flagged
+    holds_in_out = storage.transposed if transformers == 5 else storage.hub_transposed
+    return "standard" if assumes_in_out == holds_in_out else "transposed"

@@ -1,0 +1,61 @@
+"""Functions that load a pair's factors for a run of experts, by how the source holds them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+
+from ...algebra.lora import Lora
+from ...common import dtypes
+from ...common.lazy import torch
+from ...conversion.reading import finite
+from ...storage.tensors import Tensors
+from .names import Pair
+from .settings import Scaling
+
+Loader = Callable[[range], Lora]
+Scalings = Mapping[int | None, Scaling]  # by expert
+
+
+def whole_loader(tensors: Tensors, pair: Pair, scale: float, dtype: str) -> Loader:
+    """For one A and one B, which may have an axis of experts."""
+
+    def factor(key: str, experts: range) -> torch.Tensor:
+        shape = tensors.infos[key].shape
+        if len(shape) == 2:
+            return _stack(tensors, [key])
+        return finite(tensors.read(key, experts if shape[0] > 1 else None), [key])
+
+    def load(experts: range) -> Lora:
+        return Lora(factor(pair.a[None], experts), factor(pair.b[None], experts), scale).to(dtypes.to_torch(dtype))
+
+    return load
+
+
+def stack_loader(tensors: Tensors, pair: Pair, scale: float, dtype: str) -> Loader:
+    """For a pair of the same shapes and scale in every expert."""
+
+    def load(experts: range) -> Lora:
+        a, b = (_stack(tensors, [keys[expert] for expert in experts]) for keys in (pair.a, pair.b))
+        return Lora(a, b, scale).to(dtypes.to_torch(dtype))
+
+    return load
+
+
+def ragged_loader(tensors: Tensors, pair: Pair, matrix: tuple[int, int], scalings: Scalings, dtype: str) -> Loader:
+    """For experts that are absent, or differ in rank or scale. They are batched at the highest rank, and its scale."""
+    (rows, inputs), (rank, scale) = matrix, max(scalings.values())
+
+    def load(experts: range) -> Lora:
+        like = tensors.read(pair.keys[0]).to(dtypes.to_torch(dtype))
+        a, b = like.new_zeros((len(experts), rank, inputs)), like.new_zeros((len(experts), rows, rank))
+        for index, expert in enumerate(experts):
+            if own := scalings.get(expert):
+                a[index, : own.rank] = _stack(tensors, [pair.a[expert]])[0]
+                b[index, :, : own.rank] = _stack(tensors, [pair.b[expert]])[0].to(b.dtype) * (own.scale / scale)
+        return Lora(a, b, scale)
+
+    return load
+
+
+def _stack(tensors: Tensors, keys: Sequence[str]) -> torch.Tensor:
+    return finite(tensors.stack(keys), keys)

@@ -1,0 +1,144 @@
+"""PEFT's name table: between its keys and transformers' modules, and the names that it treats specially."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import lru_cache
+from itertools import pairwise
+from typing import NamedTuple
+
+from ...models.names import EMBEDDING, HEAD, split_expert, start_of_experts, with_expert, without_wrappers
+from ...models.spec import ModelSpec
+
+PREFIX = "base_model.model."
+INNER = ".base_layer"  # ends the name of what one of PEFT's wrappers holds
+DEFAULT_TARGETS = ("q_proj", "v_proj")
+FUSED_GATE_AND_UP = "gate_up_proj"
+
+_FACTOR = re.compile(r"(embedding_)?([AB])(?:\.(?!weight$|bias$)([^.]+))?(?(1)(?:\.weight)?|\.weight)")
+
+
+@dataclass
+class Pair:
+    """A module's keys.
+
+    Attributes:
+        module: Its name. If each expert has keys of its own, this is without the expert's number.
+        a: The key of A, by that number, or under None.
+        b: The same for B.
+    """
+
+    module: str
+    a: dict[int | None, str] = field(default_factory=dict)
+    b: dict[int | None, str] = field(default_factory=dict)
+
+    @property
+    def per_expert(self) -> bool:
+        """Whether each expert has keys of its own."""
+        return None not in (self.a or self.b)
+
+    @property
+    def keys(self) -> list[str]:
+        """All of them."""
+        return [*self.a.values(), *self.b.values()]
+
+    def of_expert(self, expert: int | None) -> str:
+        """One expert's module."""
+        return with_expert(self.module, expert)
+
+
+class ParsedKeys(NamedTuple):
+    """Some keys, sorted out.
+
+    Attributes:
+        pairs: The LoRA factors.
+        others: The keys that are none.
+        clashes: Couples of keys that cannot be of one adapter.
+    """
+
+    pairs: list[Pair]
+    others: list[str]
+    clashes: list[tuple[str, str]]
+
+
+class _Factor(NamedTuple):
+    """What a key says."""
+
+    module: str
+    expert: int | None
+    is_a: bool
+    adapter_name: str | None
+
+
+def factor_keys(module: str, embedding: bool = False) -> tuple[str, str]:
+    """The keys of a module's A and B, given its name in transformers.
+
+    >>> factor_keys("lm_head")
+    ('base_model.model.lm_head.lora_A.weight', 'base_model.model.lm_head.lora_B.weight')
+    """
+    if embedding:
+        return f"{PREFIX}{module}.lora_embedding_A", f"{PREFIX}{module}.lora_embedding_B"
+    return f"{PREFIX}{module}.lora_A.weight", f"{PREFIX}{module}.lora_B.weight"
+
+
+def parse_keys(keys: Iterable[str]) -> ParsedKeys:
+    """The inverse of `factor_keys`, which also takes the keys of a raw state dict."""
+    pairs: dict[tuple[str, str, bool], Pair] = {}
+    key_by_adapter: dict[str | None, str] = {}
+    others, repeats = [], []
+    for key in keys:
+        start = start_of_experts(key)
+        factor = _parse_ending(key[start:])
+        if factor is None:
+            others.append(key)
+            continue
+        key_by_adapter[factor.adapter_name] = key
+        identity = key[:start], factor.module, factor.expert is None
+        if identity not in pairs:
+            pairs[identity] = Pair(key[:start] + factor.module)
+        by_expert = pairs[identity].a if factor.is_a else pairs[identity].b
+        if by_expert.setdefault(factor.expert, key) is not key:
+            repeats.append((by_expert[factor.expert], key))
+    return ParsedKeys(list(pairs.values()), others, [*pairwise(key_by_adapter.values()), *repeats])
+
+
+@lru_cache(maxsize=2**13)  # every layer has the same endings
+def _parse_ending(ending: str) -> _Factor | None:
+    module, _, rest = ending.rpartition(".lora_")
+    match = _FACTOR.fullmatch(rest) if module else None
+    return _Factor(*split_expert(module), match[2] == "A", match[3]) if match else None
+
+
+def in_model(module: str) -> str:
+    """The name that PEFT matches its patterns against."""
+    return without_wrappers(module).removeprefix(PREFIX)
+
+
+def has_adapter_name(key: str) -> bool:
+    """Whether the key of an A still holds `.default`, as those of a raw state dict do."""
+    return not key.endswith((".lora_A.weight", ".lora_embedding_A"))
+
+
+def is_embedding_weight(key: str) -> bool:
+    """Whether this is the weight of the embedding or the head, bare or within a wrapper."""
+    segments = key.split(".")
+    return segments[-1] == "weight" and not {EMBEDDING, HEAD}.isdisjoint(segments[-3:])
+
+
+def is_megatron_trainers_key(key: str) -> bool:
+    """Only Megatron trainers give each expert one module for gate and up."""
+    return key.endswith(f".experts.0.{FUSED_GATE_AND_UP}.lora_A.weight")
+
+
+def renamed_targets(spec: ModelSpec) -> dict[str, str]:
+    """For a model whose experts were modules in transformers 4: the parameter that PEFT takes each target for."""
+    parameters = {"gate_proj": FUSED_GATE_AND_UP, "up_proj": FUSED_GATE_AND_UP, "down_proj": "down_proj"}
+    return {"gate": "gate.weight"} | {spec.legacy_names.get(old, old): new for old, new in parameters.items()}
+
+
+def ambiguous_targets(spec: ModelSpec, separate_experts: bool) -> set[str]:
+    """Endings that PEFT could take for more than is meant."""
+    names = {"weight", FUSED_GATE_AND_UP}
+    return names | {"down_proj"} if spec.experts and not separate_experts else names

@@ -1,0 +1,158 @@
+"""What PEFT 0.22, on transformers 5, does with an adapter."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+
+from ...adapter import Adapter, ExtraKind, ExtraTensor, Piece, TowerFactor
+from ...conversion.consumer_files import add_if_another_file, add_if_not_utf8, add_if_not_whole
+from ...conversion.source import CONFIG_FILE
+from ...conversion.verdict import Outcome, Problem, Verdict
+from ...models.quantisation import quantisation_method
+from ...models.site import Site
+from .config_faults import config_faults
+from .fused_layout import CURRENT, orientation_of
+from .injection import Injection, inject
+from .model_class import class_name, wrapped_spec
+from .models import MODELS, PeftFacts
+from .names import INNER, PREFIX, has_adapter_name, in_model
+from .read import WEIGHTS_FILES
+from .read_extras import is_as_peft_saves_it
+from .settings import Settings, parse_version
+from .write import quantisation_notes
+
+
+def predict(adapter: Adapter) -> Verdict:
+    """What `PeftModel.from_pretrained` does with the adapter's folder."""
+    verdict = Verdict("PEFT", carries_extras=True)
+    if add_if_not_whole(verdict, adapter):
+        return verdict
+    adapter = replace(adapter, spec=wrapped_spec(adapter))
+    if adapter.spec.family not in MODELS:
+        verdict.add_unproved(adapter.spec.family)
+    add_if_not_utf8(verdict, adapter)
+    add_if_another_file(verdict, adapter, WEIGHTS_FILES)
+    tensors = [extra for extra in adapter.extras if isinstance(extra, ExtraTensor)]
+    filled = {extra.module for extra in tensors if isinstance(extra, TowerFactor)}
+    injection = inject(adapter.spec, MODELS.get(adapter.spec.family, PeftFacts()), adapter.config, filled)
+    for field, reason in config_faults(adapter.config, injection.adapts_parameters):
+        verdict.add("refused", f"{field} in {CONFIG_FILE}", reason)
+    for reason in injection.refusals:
+        verdict.add("refused", CONFIG_FILE, reason)
+    for extra in tensors:
+        verdict.add_problem(extra.name, _extra_problem(adapter, extra, injection))
+    for site, piece in adapter.each_piece():
+        problem = (
+            _key_problem(adapter, site, piece)
+            or _target_problem(adapter, site, piece, injection)
+            or _layout_problem(adapter, site, piece)
+        )
+        verdict.add_problem(piece.key, problem)
+        if not problem or problem[0] != "dropped":
+            filled.add(_target_of(adapter, site, piece))
+    for outcome, subject, reason in _absent_tensors(adapter, tensors, injection, filled):
+        verdict.add(outcome, subject, reason)
+    if quantisation_method(adapter.spec.config) == "mxfp4" and adapter.adapts_experts:
+        reason = "they are no parameters in an MXFP4 model. Load the base with Mxfp4Config(dequantize=True)"
+        verdict.add("dropped", "the experts' adapters", reason)
+        verdict.mendable = False
+    else:
+        verdict.notes += quantisation_notes(adapter)
+    return verdict
+
+
+def _target_of(adapter: Adapter, site: Site, piece: Piece) -> str:
+    """The module or parameter that PEFT must have adapted for this piece."""
+    return adapter.spec.names.name(site, site.leaf if site.experts else piece.leaf)
+
+
+def _key_problem(adapter: Adapter, site: Site, piece: Piece) -> Problem | None:
+    spec, fused = adapter.spec, piece.form == "fused"
+    fusable = piece.form == "per-expert" and spec.storage.separate_in_v4 and len(piece.layout.parts) == 1
+    if site.experts and not (fused or fusable):
+        return "dropped", "it has no way to load these keys onto this model's fused experts"
+    leaf = site.leaf if fused else piece.leaf
+    names = {PREFIX + spec.names.name(site, leaf, legacy=legacy) for legacy in (False, not fused)}
+    stored = f"{piece.name.removesuffix(INNER)}.{leaf}" if fused else piece.name
+    if stored not in names or has_adapter_name(piece.key):
+        return "dropped", f"{class_name(spec)} has no parameter with that key"
+    if not site.experts and leaf not in site.modules:
+        return "dropped", "the model has no such module"
+    return None
+
+
+def _target_problem(adapter: Adapter, site: Site, piece: Piece, injection: Injection) -> Problem | None:
+    """Whether the config makes a place for the piece, of its rank and scale."""
+    own, rank = _target_of(adapter, site, piece), piece.rank
+    if piece.form == "fused":
+        # Keys name no parameter. The outer wrapper is the last targeted one's, and base_layer is the one before.
+        siblings = (adapter.spec.names.name(other, other.leaf) for other in adapter.spec.siblings(site))
+        wrappers = [name for name in siblings if name in injection.scalings][::-1]
+        depth = int(piece.name.endswith(INNER))
+        if depth >= len(wrappers):
+            return "dropped", "the config does not target it"
+        if wrappers[depth] != own:
+            return "refused", f"by the config, that key is {wrappers[depth].rpartition('.')[2]}'s"
+    if own not in injection.scalings:
+        return "dropped", "the config does not target it"
+    if piece.form == "per-expert":
+        if piece.absent_experts:
+            return "refused", "it fuses per-expert pairs only if all experts have them"
+        if not adapter.has_all_parts_beside(site):
+            return "dropped", "it fuses per-expert pairs only if gate, up and down are all there"
+        rank = sum(other.rank for other in adapter.pieces[site])
+    expected_rank, scale = injection.scalings[own]
+    if rank != expected_rank:
+        return "refused", f"by the config, as it reads it for this model, the rank is {expected_rank} and not {rank}"
+    if not scale:
+        return "dropped", "the config's alpha is 0"
+    if not math.isclose(scale, piece.scale):
+        return "misread", f"by the config, as it reads it for this model, the scale is {scale:g}, not {piece.scale:g}"
+    return None
+
+
+def _layout_problem(adapter: Adapter, site: Site, piece: Piece) -> Problem | None:
+    spec = adapter.spec
+    if piece.form == "fused":
+        current = orientation_of(parse_version(CURRENT) or (0, 0, 0), spec.storage)
+        if adapter.stored.orientation != current:
+            return "misread" if site.inputs == piece.layout.rows else "refused", f"it expects the {current} orientation"
+        if adapter.stored.packing == "by-expert" and piece.rank > 1:
+            return "misread", "its B is packed by expert"
+    if adapter.is_reordered(site, piece):
+        return "misread", "its rows are not in transformers' order"
+    return None
+
+
+def _extra_problem(adapter: Adapter, extra: ExtraTensor, injection: Injection) -> Problem | None:
+    if not is_as_peft_saves_it(extra):
+        return "refused" if extra.kind is ExtraKind.SAVED_MODULE else "dropped", "that key is a raw state dict's"
+    if extra.resized:
+        return "refused", "the model's vocabulary has another size. Resize the model first"
+    if isinstance(extra, TowerFactor) and extra.module not in injection.scalings:
+        return "dropped", "the config does not target it"
+    if unset := [field for field in extra.settings if not adapter.config.get(field)]:
+        return "dropped", f"the config does not set {unset[0]}"
+    return None
+
+
+def _absent_tensors(
+    adapter: Adapter, tensors: Collection[ExtraTensor], injection: Injection, filled: set[str]
+) -> Iterator[tuple[Outcome, str, str]]:
+    """What the config asks for, and the file lacks."""
+    config, present = adapter.config, {extra.kind for extra in tensors}
+    if not config.get("init_lora_weights", True):
+        for name in sorted(injection.scalings.keys() - filled):
+            yield "misread", name, "it has no tensors, and init_lora_weights leaves it random"
+        if config.get("lora_bias") and ExtraKind.LORA_BIAS not in present:
+            yield "misread", "lora_bias", "it has no tensors, and init_lora_weights leaves them random"
+    if config.get("use_dora") and ExtraKind.DORA_MAGNITUDE not in present:
+        yield "misread", "use_dora", "the file has no magnitudes"
+    if config.get("trainable_token_indices") is not None and ExtraKind.TRAINED_TOKENS not in present:
+        yield "refused", "trainable_token_indices", "the file has no tensor for those tokens"
+    for saved in sorted(Settings(config, alpha=1).saved_modules):
+        in_file = any(f"{saved}." in in_model(extra.name) for extra in tensors)
+        if not in_file and any(name.endswith(saved) for name in injection.modules):
+            yield "refused", f"{saved} in modules_to_save", "the file has no tensor for it"

@@ -1,0 +1,117 @@
+"""Reading fused experts. Their keys name neither the parameter nor the layout, so both are settled from evidence."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ...adapter import Piece
+from ...adapter.adapter import Evidence, Orientation, Packing
+from ...algebra.lora import Lora
+from ...common import dtypes
+from ...conversion.reading import Reading, finite
+from ...errors import FindingKind, wrong_model
+from ...models.site import Role, Site
+from ...storage.tensors import Tensors
+from .fused_evidence import settle_orientation, settle_packing
+from .fused_layout import orient, unpack_a, unpack_b
+from .names import INNER, Pair, in_model
+from .settings import Settings
+
+
+@dataclass(frozen=True)
+class _FusedPair:
+    """A pair whose shapes fit one of the experts' parameters, in these `orientations`."""
+
+    a: str
+    b: str
+    module: str
+    site: Site
+    rank: int
+    scale: float
+    orientations: list[Orientation]
+
+
+def read_fused(
+    reading: Reading,
+    tensors: Tensors,
+    settings: Settings,
+    marker: Mapping[str, Any],
+    pairs: Sequence[tuple[Pair, Sequence[Site]]],
+) -> None:
+    """`pairs` come with the expert sites of their layer."""
+    fused = [found for pair, sites in pairs if (found := _identify(reading, tensors, settings, pair, sites))]
+    if not fused:
+        return
+    _check_nesting(reading, fused)
+    orientation = settle_orientation(reading, settings, marker, {pair.a: pair.orientations for pair in fused})
+    packing = settle_packing(reading, settings, marker, {pair.b: pair.rank for pair in fused})
+    for pair in fused:
+        dtype = reading.dtype_of({key: tensors.infos[key].dtype for key in (pair.a, pair.b)})
+        if orientation and packing and dtype:
+            reading.add(pair.site, _piece(tensors, pair, orientation, packing, dtype))
+
+
+def _piece(tensors: Tensors, pair: _FusedPair, orientation: Orientation, packing: Packing, dtype: str) -> Piece:
+    rank = pair.rank
+
+    def load(experts: range) -> Lora:
+        a = finite(tensors.read(pair.a, range(experts.start * rank, experts.stop * rank)), [pair.a])
+        b = tensors.read(pair.b)  # experts are interleaved in it, so none can be read alone
+        own = unpack_b(b, rank, packing)[experts.start : experts.stop]
+        finite(b if len(experts) > 1 else own, [pair.b])
+        return Lora(*orient(unpack_a(a, rank), own, orientation), pair.scale).to(dtypes.to_torch(dtype))
+
+    return Piece(pair.module, pair.site.modules[pair.site.leaf], rank, pair.scale, dtype, load, "fused", pair.a)
+
+
+def _identify(
+    reading: Reading, tensors: Tensors, settings: Settings, pair: Pair, sites: Sequence[Site]
+) -> _FusedPair | None:
+    """Find the parameter by its shapes: none fits both of a layer's parameters, in either orientation."""
+    a_key, b_key = pair.a[None], pair.b[None]
+    a, b = tensors.infos[a_key].shape, tensors.infos[b_key].shape
+    found = f"{a_key} has shape {list(a)} and its B {list(b)}"
+    parent, expectations = in_model(pair.module).removesuffix(INNER), []
+    for site in sites:
+        rank, scale = settings.rank_and_scale(f"{parent}.{site.leaf}")
+        packed, ends = site.experts * rank, (site.inputs, site.outputs.rows)
+        spans: dict[Orientation, tuple[int, int]] = {"standard": ends, "transposed": ends[::-1]}
+        fitting = [name for name, span in spans.items() if len(a) == len(b) == 2 and (a[1], b[0]) == span]
+        if fitting and a[0] == b[1] == packed:
+            listed = {name.rpartition(".")[2] for name in settings.parameters}
+            if site.leaf not in listed and any(other.leaf in listed for other in sites):
+                problem = f"{a_key} has the shape of {site.leaf}, which target_parameters does not name"
+                reading.findings.add(FindingKind.UNLISTED, problem, wrong_model())
+            return _FusedPair(a_key, b_key, pair.module, site, rank, scale, fitting)
+        if fitting:
+            reading.findings.add(
+                FindingKind.FUSED_RANK,
+                f"{found}, but the config's rank {rank} and the model's {site.experts} experts need {packed} rows in "
+                "A and columns in B",
+                "Check r and rank_pattern in adapter_config.json.",
+                wrong_model(),
+            )
+            return None
+        shapes = " or ".join(f"{[packed, n]} and {[m, packed]} ({name})" for name, (n, m) in spans.items())
+        expectations.append(f"expected for {site.leaf} at rank {rank}: {shapes}")
+    reading.findings.add(
+        FindingKind.FUSED_SHAPE,
+        f"{found}, which fit neither orientation of this model",
+        *expectations,
+        f"The model has {sites[0].experts} experts, hidden size {sites[0].inputs}, expert width {sites[-1].inputs}.",
+        wrong_model(),
+    )
+    return None
+
+
+def _check_nesting(reading: Reading, fused: Sequence[_FusedPair]) -> None:
+    modules = {pair.module for pair in fused}
+    for pair in (pair for pair in fused if pair.module.endswith(INNER)):
+        reading.stored.nesting_reversed |= pair.site.role is Role.EXPERTS_OUT
+        reading.evidence["nesting"] = Evidence(f"base_layer is {pair.site.leaf}", "proved by the shapes")
+        outer = pair.module.removesuffix(INNER)
+        if outer not in modules and not reading.findings.all():
+            advice = "PEFT writes base_layer only beneath another wrapper, so tensors are missing. Save it again."
+            reading.findings.add(FindingKind.NESTING, f"{pair.a} is there, but {outer}.lora_A is not", advice)

@@ -1,0 +1,206 @@
+"""Reading any set of PEFT-like keys into pieces, with every shape held against the model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from difflib import get_close_matches
+from typing import Any
+
+from ...adapter import Piece
+from ...adapter.piece import Form
+from ...algebra.layout import Layout
+from ...common import dtypes
+from ...common.spelling import option
+from ...common.text import listing
+from ...conversion.reading import Reading
+from ...errors import FindingKind, wrong_model
+from ...models.names import Module, layer_of, other_tower, with_expert
+from ...models.site import Site
+from ...storage.tensors import Tensors
+from .loaders import Scalings, ragged_loader, stack_loader, whole_loader
+from .names import INNER, Pair, in_model, parse_keys
+from .read_extras import read_extra, read_other_tower
+from .read_fused import read_fused
+from .settings import Settings
+
+# From the row order that transformers gives a module to the one that its B has in this source.
+StoredRows = Callable[[Site, Layout, Pair], Layout]
+
+
+def read_pairs(
+    reading: Reading, tensors: Tensors, settings: Settings, stored_rows: StoredRows, marker: Mapping[str, Any]
+) -> None:
+    """Add every tensor to the reading, as a piece, an extra or a finding."""
+
+    def read(own: Reading, keys: Collection[str]) -> None:
+        _PairReader(own, tensors, settings, stored_rows).read(keys, marker)
+
+    reading.extras += settings.variants()
+    reading.read_keys(tensors.infos, read)
+
+
+class _PairReader:
+    """Reads some keys of a set of tensors."""
+
+    def __init__(self, reading: Reading, tensors: Tensors, settings: Settings, stored_rows: StoredRows) -> None:
+        self._reading, self._tensors, self._settings, self._stored_rows = reading, tensors, settings, stored_rows
+        self._spec, self._findings, self._infos = reading.spec, reading.findings, tensors.infos
+        self._leaves = {leaf for site in self._spec.sites for leaf in site.modules}
+        self._roots = {site.path.partition(".")[0] for site in self._spec.sites}
+
+    def read(self, keys: Collection[str], marker: Mapping[str, Any]) -> None:
+        """Sort each key into what it is."""
+        pairs, others, clashes = parse_keys(keys)
+        for key in others:
+            read_extra(self._reading, self._tensors, self._settings, key)
+        for first, second in clashes:
+            advice = f"The file holds several adapters. Leave the others out with {option('exclude', 'NAME')}."
+            self._findings.add(FindingKind.SEVERAL_ADAPTERS, f"{first} and {second} are not of one adapter", advice)
+        fused = []
+        for pair in pairs:
+            module = self._spec.names.parse(pair.module)
+            if self._is_placeholder(pair, module) or not self._is_complete(pair):
+                continue
+            if other_tower(pair.module):
+                read_other_tower(self._reading, self._tensors, self._settings, pair)
+            elif not pair.per_expert and (sites := self._spec.names.experts_under(pair.module.removesuffix(INNER))):
+                fused.append((pair, sites))
+            elif module and module.expert is None:
+                self._read_pair(pair, module.site, module.rows)
+            else:
+                self._report_unknown(pair)
+        read_fused(self._reading, self._tensors, self._settings, marker, fused)
+
+    def _is_placeholder(self, pair: Pair, module: Module | None) -> bool:
+        """Tinker saves empty factors for a projection of the experts that it did not train."""
+        if module is None or not module.site.experts or pair.per_expert:
+            return False
+        return not any(self._infos[key].nbytes for key in pair.keys)
+
+    def _is_complete(self, pair: Pair) -> bool:
+        if pair.a.keys() == pair.b.keys():
+            examples = {self._infos[key]: key for key in reversed(pair.keys)}
+            empty = [key for info, key in reversed(examples.items()) if self._reading.is_empty(key, info)]
+            return not empty
+        for own, other, missing in ((pair.a, pair.b, "B"), (pair.b, pair.a, "A")):
+            for key in (key for expert, key in own.items() if expert not in other):
+                advice = "The file is incomplete. Save it again."
+                self._findings.add(FindingKind.UNPAIRED, f"{key} has no lora_{missing}", advice)
+        return False
+
+    def _report_unknown(self, pair: Pair) -> None:
+        names, key = self._spec.names, pair.keys[0]
+        name = names.canonical(pair.module)
+        root, leaf, layer = name.partition(".")[0], name.rpartition(".")[2], None
+        if root in self._roots:  # and so not in another stack of layers
+            layer = layer_of(name)
+        if layer is not None and layer >= self._spec.layers:
+            problem = f"{key} is in layer {layer}, but the model has {self._spec.layers} layers"
+            self._findings.add(FindingKind.LAYER, problem, wrong_model())
+            return
+        # Consumers tell these two apart: a known leaf under another path is what they skip in silence.
+        kind = FindingKind.PATH if leaf in self._leaves else FindingKind.MODULE
+        advice = []
+        if not self._findings.has(kind):  # only the first is shown, and finding the nearest is slow
+            nearby = [known for known, module in names.modules.items() if module.site.layer == layer is not None]
+            advice = [f"The nearest is {near}." for near in get_close_matches(name[:200], nearby, 1)]
+        pattern = root if layer is None else leaf
+        advice.append(f"Check {option('model')}, or leave it out with {option('exclude', pattern)}.")
+        self._findings.add(kind, f"{key} names no module of this {self._spec.family} model", *advice)
+
+    def _read_pair(self, pair: Pair, site: Site, rows: Layout) -> None:
+        form: Form = "per-expert" if pair.per_expert else "stacked" if site.experts else "plain"
+        if pair.per_expert and not self._experts_fit(pair, site):
+            return
+        scalings = self._scalings(pair)
+        samples = {}  # one expert for each combination of shapes, dtypes and rank
+        for expert, a in pair.a.items():
+            samples[self._infos[a], self._infos[pair.b[expert]], scalings[expert].rank] = expert
+        keys = [key for expert in samples.values() for key in (pair.a[expert], pair.b[expert])]
+        dtype = self._reading.dtype_of({key: self._infos[key].dtype for key in keys})
+        fitting = [self._shapes_fit(pair, expert, site, rows, scalings[expert].rank) for expert in samples.values()]
+        if not dtype or not all(fitting):
+            return
+        rank, scale = max(scalings.values())
+        absent = site.experts - len(pair.a) if pair.per_expert else 0
+        if not pair.per_expert:
+            load = whole_loader(self._tensors, pair, scale, dtype)
+        elif len(samples) == len(set(scalings.values())) == 1 and not absent:
+            load = stack_loader(self._tensors, pair, scale, dtype)
+        else:
+            dtype = self._note_ragged(scalings, absent, dtype)
+            load = ragged_loader(self._tensors, pair, (rows.rows, site.inputs), scalings, dtype)
+        layout = self._stored_rows(site, rows, pair)
+        self._reading.add(site, Piece(pair.module, layout, rank, scale, dtype, load, form, keys[0], absent))
+
+    def _scalings(self, pair: Pair) -> Scalings:
+        settings = self._settings
+        if not settings.patterned:
+            return dict.fromkeys(pair.a, settings.rank_and_scale(""))
+        name = in_model(pair.module)
+        if settings.fields.get("task_type") != "FEATURE_EXTRACTION":  # AutoModel's names have no prefix
+            name = self._spec.names.with_prefix(name)
+        if settings.targets_parameter(f"{name}.weight"):
+            name += ".weight"
+        return {expert: settings.rank_and_scale(with_expert(name, expert)) for expert in pair.a}
+
+    def _note_ragged(self, scalings: Scalings, absent: int, dtype: str) -> str:
+        """Record what batching unlike experts does to them. Returns the dtype that holds the result."""
+        if absent:
+            self._reading.changes.add("filled with zeros")
+        if len({scaling.rank for scaling in scalings.values()}) > 1:
+            self._reading.changes.add("padded")
+        if len({scaling.scale for scaling in scalings.values()}) > 1:
+            dtype = dtypes.widest([dtype, "float32"])
+            self._reading.changes.add("rescaled")
+            self._reading.note(f"experts differ in scale: the ratios are folded into B, in {dtype}")
+        return dtype
+
+    def _experts_fit(self, pair: Pair, site: Site) -> bool:
+        last = max(expert or 0 for expert in pair.a)
+        if last >= site.experts:
+            problem = f"{pair.a[last]} is for expert {last}, but the model has {site.experts} experts"
+            self._findings.add(FindingKind.EXPERT, problem, wrong_model())
+            return False
+        if len(pair.a) == site.experts or self._reading.is_aside:
+            return True
+
+        def is_targeted(expert: int) -> bool:
+            return self._settings.targets_module(in_model(pair.of_expert(expert)))
+
+        absent = [e for e in range(site.experts) if e not in pair.a and not self._reading.excluded(pair.of_expert(e))]
+        # A gap is on purpose only if the config picks out the experts that are there, and not the others.
+        lost = list(filter(is_targeted, absent)) if is_targeted(last) else absent
+        if lost:
+            pattern = ".".join(pair.of_expert(lost[0]).split(".")[-3:-1])
+            self._findings.add(
+                FindingKind.MISSING_EXPERT,
+                f"{pair.of_expert(lost[0])} is missing: experts {listing(lost)} of {site.experts} have no tensors",
+                f"An expert-parallel rank's files were probably lost. Restore them, or check {option('model')}.",
+                f"If the gap is on purpose, say so with {option('exclude', pattern)} and so on.",
+            )
+        return not lost
+
+    def _shapes_fit(self, pair: Pair, expert: int | None, site: Site, rows: Layout, rank: int) -> bool:
+        stacked = bool(site.experts) and expert is None
+        a_fits = self._shape_fits(pair.a[expert], (rank, site.inputs), 0, site.experts if stacked else 0)
+        b_fits = self._shape_fits(pair.b[expert], (rows.rows, rank), 1, site.experts if stacked else 0)
+        return a_fits and b_fits
+
+    def _shape_fits(self, key: str, expected: tuple[int, int], rank_axis: int, experts: int) -> bool:
+        """With `experts`, the factor may have a first axis of that length, or of 1 if they share it."""
+        shape = self._infos[key].shape
+        matrix = shape[1:] if experts and len(shape) == 3 and shape[0] in (1, experts) else shape
+        if matrix == expected:
+            return True
+        if len(matrix) == 2 and matrix[1 - rank_axis] == expected[1 - rank_axis]:
+            self._findings.add(
+                FindingKind.RANK,
+                f"{key} has rank {matrix[rank_axis]}, but the adapter's config says {expected[rank_axis]}",
+                "The scale depends on the rank. Check r and rank_pattern in adapter_config.json.",
+            )
+        else:
+            needed = [experts, *expected] if experts else list(expected)
+            problem = f"{key} has shape {list(shape)}, but this model needs {needed}"
+            self._findings.add(FindingKind.SHAPE, problem, wrong_model())
+        return False

@@ -1,0 +1,27 @@
+"""Every format. `convert`, `check`, `open_adapter` and the command's help know those that are in this table."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+from ..conversion.format import Format
+from . import peft, sglang, vllm
+from .megatron import art, bridge, shards
+
+FORMATS: dict[str, Format] = {
+    "peft": peft.FORMAT,
+    "megatron": shards.FORMAT,
+    "art": art.FORMAT,
+    "megatron-bridge": bridge.FORMAT,
+    "vllm": vllm.FORMAT,
+    "sglang": sglang.FORMAT,
+}
+
+# For type checkers, which cannot read the table. A test holds these against it.
+FormatName = Literal["peft", "megatron", "art", "megatron-bridge", "vllm", "sglang"]
+ConsumerName = Literal["peft", "art", "vllm", "sglang"]
+
+
+def consumers() -> list[str]:
+    """The formats whose consumer's verdict we can predict."""
+    return [name for name, format in FORMATS.items() if format.predict]

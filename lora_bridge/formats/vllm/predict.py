@@ -1,0 +1,144 @@
+"""What vLLM does with an adapter as it stands."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+from ...adapter import Adapter, Extra, ExtraKind, ExtraTensor, Piece, TowerFactor
+from ...conversion.consumer_files import add_if_another_file, add_if_not_utf8, add_if_not_whole
+from ...conversion.source import CONFIG_FILE
+from ...conversion.unsupported import add_unsupported
+from ...conversion.verdict import Outcome, Problem, Verdict
+from ...errors import FindingKind
+from ...models.names import for_each_expert
+from ...models.site import Site
+from ...models.spec import ModelSpec
+from ..peft.names import INNER, PREFIX, has_adapter_name
+from ..peft.read import WEIGHTS_FILES
+from .models import MODELS, vllm_model
+from .names import has_text_prefix, known_parents, parent_of
+from .rotary import is_reordered
+from .settings import KNOWN_VARIANTS, VllmSettings
+from .support import MAX_LORA_RANKS, caveats, serve_flags, unsupported
+
+ON_INVALID: Mapping[FindingKind, Outcome] = {
+    FindingKind.RANK: "misread",
+    FindingKind.FUSED_RANK: "misread",
+    FindingKind.LAYER: "dropped",
+    FindingKind.PATH: "dropped",
+    FindingKind.NESTING: "dropped",
+    FindingKind.MISSING_EXPERT: "refused",
+    FindingKind.UNKNOWN_KEY: "refused",
+}
+
+
+def predict(adapter: Adapter) -> Verdict:
+    """Given the flags in the verdict's notes."""
+    verdict, settings = Verdict("vLLM"), VllmSettings(adapter.config)
+    if add_if_not_whole(verdict, adapter):
+        return verdict
+    if adapter.spec.family not in MODELS:
+        verdict.add_unproved(adapter.spec.family)
+        return verdict
+    add_if_not_utf8(verdict, adapter)
+    add_if_another_file(verdict, adapter, [*WEIGHTS_FILES, "adapter_model.pt"])
+    if adapter.origin.folder and not (adapter.origin.folder / CONFIG_FILE).is_file():  # ours came from elsewhere
+        verdict.add("refused", "this folder", f"it needs {CONFIG_FILE}")
+    for reason in settings.refusals():
+        verdict.add("refused", "the config", reason)
+    for extra in adapter.extras:
+        _add_extra(verdict, extra)
+    for site, piece in adapter.each_piece():
+        _add_piece(verdict, adapter, site, piece, settings)
+    rank = max(settings.highest_rank, *(piece.rank for _, piece in adapter.each_piece()))
+    if rank > MAX_LORA_RANKS[-1]:
+        verdict.add("refused", f"rank {rank}", f"it stops at {MAX_LORA_RANKS[-1]}")
+    elif verdict.outcome == "applied":
+        verdict.notes.append(f"serve it with {serve_flags(adapter, rank)}")
+    if settings.patterned or adapter.config.get("use_rslora"):
+        verdict.notes.append("vLLM 0.19 and 0.20 ignore rank_pattern, alpha_pattern and rsLoRA on experts")
+    verdict.notes = list(dict.fromkeys([*verdict.notes, *caveats(adapter)]))
+    return verdict
+
+
+def _add_extra(verdict: Verdict, extra: Extra) -> None:
+    if isinstance(extra, TowerFactor):
+        verdict.add("dropped", extra.name, "it adapts the language model alone")
+    elif isinstance(extra, ExtraTensor) and extra.kind is ExtraKind.BASE_COPY and extra.under_lora:
+        verdict.notes.append(f"vLLM ignores {extra.name}, which is right unless it was trained")
+    elif isinstance(extra, ExtraTensor):
+        verdict.add("refused", extra.name, f"it does not take {extra.kind.value}")
+    elif KNOWN_VARIANTS.isdisjoint(extra.settings):
+        verdict.add("misread", extra.name, f"it does not know {extra.kind.value}, and runs a plain LoRA")
+    elif extra.kind is ExtraKind.BASE_CHANGING_INIT and verdict.outcome != "refused":
+        verdict.notes.append(f"with {extra.name}, training may have changed the base: serve the base as it left it")
+
+
+def _add_piece(verdict: Verdict, adapter: Adapter, site: Site, piece: Piece, settings: VllmSettings) -> None:
+    misnamed = _key_problem(adapter.spec, site, piece)
+    verdict.add_problem(piece.key, misnamed)
+    # Even under a wrong name, since the command that mends the adapter must leave these out.
+    add_unsupported(verdict, adapter, site, piece, unsupported)
+    if misnamed:
+        return
+    verdict.add_problem(piece.key, _layout_problem(adapter, site, piece) or _scale_problem(site, piece, settings))
+    if adapter.spec.multimodal and has_text_prefix(site, parent_of(piece)):
+        verdict.notes.append("vLLM 0.19 and 0.20 silently drop keys without language_model on this model class")
+
+
+def _key_problem(spec: ModelSpec, site: Site, piece: Piece) -> Problem | None:
+    """It refuses a leaf that it does not know, and skips a known one whose path leads nowhere."""
+    if has_adapter_name(piece.key):
+        return "refused", "its keys hold the adapter's name"
+    if site.experts and piece.form != "fused":
+        if piece.form == "stacked" or vllm_model(spec).fused_experts:
+            return "refused", _wanted_experts(spec)
+        if piece.leaf not in (*site.separate, *map(spec.legacy_names.get, site.separate)):
+            return "refused", "it wants a module each for an expert's gate, up and down"
+    elif not site.experts and piece.leaf not in site.modules:
+        return "refused", "it wants transformers' own modules"
+    if parent_of(piece) not in known_parents(spec, site):
+        return "dropped", "this model class has no module at that path"
+    return None
+
+
+def _layout_problem(adapter: Adapter, site: Site, piece: Piece) -> Problem | None:
+    spec, stored = adapter.spec, adapter.stored
+    takes_fused = vllm_model(spec).fused_experts and stored.orientation == "standard" and not stored.nesting_reversed
+    if piece.form == "fused" and not takes_fused:
+        return "refused", _wanted_experts(spec)
+    if site.experts and (piece.absent_experts or not adapter.has_all_parts_beside(site)):
+        return "refused", "every expert of a layer needs gate, up and down"
+    if piece.form == "fused" and stored.packing == "by-expert" and piece.rank > 1:
+        return "misread", "its B is packed by expert"
+    if piece.rotary_reordered:
+        return None
+    if adapter.is_reordered(site, piece):
+        return "misread", "its rows are in Megatron's order"
+    if is_reordered(spec, site, piece.layout):
+        return "misread", "it reorders the base rows of q and k, but not the adapter's"
+    return None
+
+
+def _scale_problem(site: Site, piece: Piece, settings: VllmSettings) -> Problem | None:
+    """It knows nothing of a stated alpha, and holds patterns against a key's name, which is not always PEFT's."""
+    if not settings.has_alpha:
+        return None
+    names = [piece.name.removeprefix(PREFIX)]
+    if piece.form == "fused":
+        names = [f"{names[0].removesuffix(INNER)}.{site.leaf}"]
+    elif site.experts and settings.patterned:
+        names = for_each_expert(names[0], range(site.experts))
+    scalings = set(map(settings.rank_and_scale, names))
+    if len({rank for rank, _ in scalings}) > 1:
+        return "refused", "it wants one rank for all the experts of a projection"
+    _, scale = max(scalings)  # as in a piece whose experts differ
+    if math.isclose(scale, piece.scale, rel_tol=1e-9):
+        return None
+    return "misread" if scale else "dropped", "the config, as it reads it, gives another scale"
+
+
+def _wanted_experts(spec: ModelSpec) -> str:
+    form = "fused, in the standard orientation" if vllm_model(spec).fused_experts else "as a pair for each expert"
+    return f"this model class wants experts {form}"

@@ -1,0 +1,62 @@
+"""Writing a folder that vLLM applies whole, and the line that serves it."""
+
+from __future__ import annotations
+
+import json
+import shlex
+from functools import partial
+
+from ...adapter import Adapter
+from ...common.spelling import option
+from ...conversion import marker
+from ...conversion.base_model import base_argument
+from ...conversion.options import WriteOptions
+from ...conversion.plan import Plan
+from ...conversion.slots import at_one_rank, slots_of
+from ...conversion.unsupported import refuse_unsupported
+from ...errors import LoraBridgeError
+from ..peft.outputs import as_fused, as_pairs, nested_slots, plain_config
+from .models import vllm_model
+from .names import FUSED_EXPERTS_TARGET
+from .rotary import is_reordered, to_vllm_order
+from .support import MAX_LORA_RANKS, caveats, serve_flags, unsupported
+
+
+def plan(adapter: Adapter, options: WriteOptions) -> Plan:
+    """One rank, a plain scale, and the experts in the form that the model's class takes."""
+    spec, fused = adapter.spec, vllm_model(adapter.spec).fused_experts
+    refuse_unsupported(adapter, "vLLM", unsupported)
+    slots = slots_of(
+        adapter,
+        lambda site: site.modules if fused else site.separate,
+        options,
+        required=lambda site: bool(site.experts and adapter.pieces_beside(site)),  # gate, up and down, or none
+    )
+    slots, rank, alpha = at_one_rank(slots, options)
+    if rank > (most := MAX_LORA_RANKS[-1]):
+        advice = f"Merge, or pass {option('rank', most)} with {option('lossy', True)}."
+        raise LoraBridgeError(f"this needs rank {rank}, and vLLM stops at {most}", advice)
+    nested, outputs, targets = nested_slots(slots), {}, []
+    for slot in slots:
+        name, is_fused = spec.names.name(slot.site, slot.leaf, legacy=True), fused and slot.site.experts
+        a, b = as_fused(slot, name, "standard", slot in nested) if is_fused else as_pairs(slot, name)
+        if is_reordered(spec, slot.site, slot.layout):
+            b = b._replace(take=partial(to_vllm_order, spec, slot.site))
+        outputs[slot] = [a, b]
+        targets.append(FUSED_EXPERTS_TARGET if is_fused else slot.leaf)
+    serve = f"vllm serve {base_argument(adapter.config)} {serve_flags(adapter, rank)} --lora-modules"
+    return Plan(
+        adapter,
+        outputs,
+        plain_config(adapter, rank, alpha, targets),
+        marker.make("vllm", orientation="standard", packing="rank-major", row_order="hf"),
+        notes=list(caveats(adapter)),
+        next_step=lambda path: f"{serve} {shlex.quote(_lora_module(path))}",
+    )
+
+
+def _lora_module(path: str) -> str:
+    """The value of `--lora-modules`. vLLM parses one with a comma as JSON, which can also spell any character."""
+    if "," in path or not path.isprintable():
+        return json.dumps({"name": "adapter", "path": path})
+    return f"adapter={path}"

@@ -1,0 +1,152 @@
+"""The LoRA modules on this rank, Bridge's and ART's, in one form."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from ..algebra.layout import Layout
+from ..common.lazy import torch
+from ..conversion.options import ExpertFc2
+from ..errors import LoraBridgeError
+from ..formats.megatron.bridge.modules import follows_fc2_fault, rows_of
+from ..formats.megatron.names import FACTOR_PARAMETERS, row_order
+from ..formats.megatron.shards.names import numbered
+from ..models.site import Role, Site
+from .local_slice import LocalSlice, find_slice
+from .model import LocalModel, Place, TensorGroup
+
+
+@dataclass(frozen=True)
+class LoraSignature:
+    """What a LoRA module computes. It is the same on every rank that has a share of it.
+
+    Attributes:
+        site: What it adapts.
+        layout: The rows of its B, over all ranks.
+        rows: How many those are, with any padding of the vocabulary.
+        rank: The rank of its factors.
+        scale: What their product is multiplied by.
+        fc2_fault_ranks: If it follows Bridge's fault in the second linear, the size of the group that causes that.
+    """
+
+    site: Site
+    layout: Layout
+    rows: int
+    rank: int
+    scale: float
+    fc2_fault_ranks: int | None = None
+
+
+@dataclass(frozen=True)
+class Factor:
+    """This rank's A or B.
+
+    Attributes:
+        values: A view of the parameter, `[experts, rows, columns]`.
+        slice: Which slice of each expert's matrix that is.
+        shared: All the site's experts have this one, on every rank.
+    """
+
+    values: torch.Tensor
+    slice: LocalSlice
+    shared: bool
+
+
+@dataclass(frozen=True)
+class LoraModule:
+    """This rank's share of a LoRA module. `experts` has global numbers, or is `range(1)`."""
+
+    name: str
+    signature: LoraSignature
+    experts: range
+    a: Factor
+    b: Factor
+
+    @property
+    def shares_a_factor(self) -> bool:
+        """Whether all the site's experts have one A or one B."""
+        return self.a.shared or self.b.shared
+
+
+def find_lora_modules(model: LocalModel, expert_fc2: ExpertFc2 | None) -> tuple[list[LoraModule], list[str]]:
+    """Those of the language model, and the names of any outside it."""
+    others = {id(module): name for _, name, module in model.modules if _is_bridge(module) or _is_art(module)}
+    found: list[LoraModule] = []
+    if any(_is_bridge(module) for _, _, module in model.modules):
+        for place in (place for place in model.places() if _is_bridge(place.module)):
+            found += _of_bridge(model, place, expert_fc2)
+            others.pop(id(place.module), None)
+    for _, _, module in model.modules:
+        if _is_art(module) and (lora := _of_art(model, module)):
+            found.append(lora)
+            others.pop(id(module), None)
+    return found, list(others.values())
+
+
+def _is_bridge(module: Any) -> bool:
+    return hasattr(module, "to_wrap") and hasattr(module, "adapter")
+
+
+def _is_art(module: Any) -> bool:
+    return hasattr(module, "A_T") and hasattr(module, "adapter_model_prefix")
+
+
+def _of_bridge(model: LocalModel, place: Place, expert_fc2: ExpertFc2 | None) -> Iterator[LoraModule]:
+    site, holder, group = place.site, place.module.adapter, model.tensor_group(place.site)
+    adapters: dict[str, Any] = dict(holder.items()) if isinstance(holder, torch.nn.ModuleDict) else {"": holder}
+    for key, adapter in adapters.items():
+        if adapter is None:
+            continue
+        name, parameters = f"{place.name}.adapter.{key}".rstrip("."), dict(adapter.named_parameters())
+        if parameters.keys() != set(FACTOR_PARAMETERS):
+            problem = f"{name} is a {type(adapter).__name__}, not a plain LoRA"
+            raise LoraBridgeError(problem, "Use LoRA or CanonicalLoRA.")
+        overlaps = getattr(model.config, "moe_shared_expert_overlap", False)
+        faulty = follows_fc2_fault(site, group.size, overlaps, expert_fc2)
+        layout = rows_of(site, key.removeprefix("adapter_") or None, group.size)
+        a, b = (parameters[parameter].data for parameter in FACTOR_PARAMETERS)
+        signature = LoraSignature(
+            site=site,
+            layout=layout,
+            rows=max(layout.rows, b.shape[-2] * group.size) if site.role is Role.HEAD else layout.rows,
+            rank=adapter.dim,
+            scale=float(getattr(adapter, "scale", None) or adapter.alpha / adapter.dim),
+            fc2_fault_ranks=group.size if faulty else None,
+        )
+        yield _checked(name, signature, place.experts, (a, b), group, place.grouped)
+
+
+def _of_art(model: LocalModel, module: Any) -> LoraModule | None:
+    name = module.adapter_model_prefix
+    parsed = model.spec.names.parse(numbered(name, None))
+    if parsed is None:
+        return None
+    group = model.tensor_group(parsed.site)
+    layout = row_order(parsed.site, group.size).only(parsed.rows.parts)
+    signature = LoraSignature(parsed.site, layout, layout.rows, module.A_T.shape[-1], float(module.scale))
+    first = module._expert_offset if parsed.site.experts else 0
+    experts = range(first, first + module.num_local_experts)
+    return _checked(name, signature, experts, (module.A_T.data.mT, module.B_T.data.mT), group, grouped=False)
+
+
+def _checked(
+    name: str,
+    signature: LoraSignature,
+    experts: range,
+    factors: tuple[torch.Tensor, torch.Tensor],
+    group: TensorGroup,
+    grouped: bool,
+) -> LoraModule:
+    """In a `grouped` module, a factor with no axis of experts serves them all."""
+    site = signature.site
+
+    def factor(values: torch.Tensor, whole: tuple[int, int]) -> Factor:
+        own = find_slice(name, values, whole, group)
+        return Factor(values[None], own, shared=grouped) if values.ndim == 2 else Factor(values, own, shared=False)
+
+    a, b = factor(factors[0], (signature.rank, site.inputs)), factor(factors[1], (signature.rows, signature.rank))
+    if experts.stop > site.batch or any(not own.shared and len(own.values) != len(experts) for own in (a, b)):
+        raise LoraBridgeError(f"{name} does not hold experts {experts.start} to {experts.stop - 1} of {site.batch}")
+    return LoraModule(name, signature, experts, a, b)

@@ -1,0 +1,1 @@
+"""What matrices a model has, and what transformers calls them. Knows no trainer and no server."""

@@ -1,0 +1,21 @@
+"""Models with attention and routed experts in every layer."""
+
+from ..blocks import attention, model, moe
+from ..config import Config
+from ..site import Site
+from ..spec import ModelSpec
+
+
+def _layer(config: Config) -> list[Site]:
+    return attention(config) + moe(config, config.size("intermediate_size"))
+
+
+def mixtral(config: Config) -> ModelSpec:
+    """Its checkpoints have other names than transformers 5."""
+    legacy_names = {"mlp": "block_sparse_moe", "gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
+    return model(config, lambda _: _layer(config), legacy_names=legacy_names)
+
+
+def olmoe(config: Config) -> ModelSpec:
+    """Mixtral's matrices, under transformers 5's names."""
+    return model(config, lambda _: _layer(config))

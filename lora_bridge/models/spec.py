@@ -1,0 +1,80 @@
+"""What a model looks like to an adapter."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from .names import Prefixes, TransformersNames
+from .site import Role, Site
+
+
+@dataclass(frozen=True)
+class ExpertStorage:
+    """Where the fused expert weights are held as `[E, in, out]` and not as `[E, out, in]`, and where apart.
+
+    Attributes:
+        transposed: transformers 5 holds them as `[E, in, out]`.
+        flagged: transformers 5 says so, with `is_transposed`.
+        hub_transposed: The published checkpoints and transformers 4 hold them so.
+        separate_in_v4: transformers 4 has a module for each expert.
+    """
+
+    transposed: bool = False
+    flagged: bool = False
+    hub_transposed: bool = False
+    separate_in_v4: bool = True
+
+
+@dataclass(frozen=True, eq=False)
+class ModelSpec:
+    """The matrices of a model, from its config alone. It says nothing of any trainer or server.
+
+    Attributes:
+        family: The config's `model_type`.
+        sites: Its matrices, in the model's order.
+        layers: How many layers it has.
+        heads: How many attention heads a layer has.
+        tied: The head is the embedding.
+        multimodal: The language model is one tower of a larger model.
+        prefixes: What stands before its sites' names in transformers.
+        storage: How its experts' weights are held.
+        legacy_names: Segments of the experts' and the router's names that checkpoints and transformers 4 spell
+            another way.
+        config: Its config.json.
+    """
+
+    family: str
+    sites: tuple[Site, ...]
+    layers: int
+    heads: int
+    tied: bool
+    multimodal: bool
+    prefixes: Prefixes
+    storage: ExpertStorage
+    legacy_names: Mapping[str, str]
+    config: Mapping[str, Any] = field(repr=False)
+
+    @cached_property
+    def experts(self) -> int:
+        """How many a sparse layer has, or 0."""
+        return max(site.experts for site in self.sites)
+
+    @cached_property
+    def names(self) -> TransformersNames:
+        """Between its sites and transformers' names."""
+        return TransformersNames(self.sites, self.prefixes, self.legacy_names)
+
+    def siblings(self, site: Site) -> Sequence[Site]:
+        """The sites under the same parent module, this one among them."""
+        return self.names.sites_under(site.path)
+
+    def has(self, roles: Collection[Role]) -> bool:
+        """Whether any site has one of these roles."""
+        return not self._roles.isdisjoint(roles)
+
+    @cached_property
+    def _roles(self) -> frozenset[Role]:
+        return frozenset(site.role for site in self.sites)

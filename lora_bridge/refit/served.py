@@ -1,0 +1,138 @@
+"""A plan of weights as vLLM's `load_weights` takes it: under its names, and with the experts as it wants them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+from ..common.lazy import torch
+from ..common.spelling import option
+from ..errors import LoraBridgeError
+from ..formats.vllm.models import vllm_model
+from ..formats.vllm.names import expert_weight_name, served_module, weight_name
+from ..models.names import start_of_experts, with_expert
+from ..models.spec import ModelSpec
+from ..storage.blocks import Band, Block, Stack
+from ..storage.tensors import Info
+from ..weights.fp8 import Scales
+from ..weights.matrices import Matrix
+from ..weights.plan import WeightPlan
+
+
+@dataclass(frozen=True)
+class ServedWeights:
+    """`WeightStream` describes the last three fields."""
+
+    plan: WeightPlan
+    spec: ModelSpec
+    keep_stacked: bool
+    only_changed: bool
+    lora_enabled: bool
+
+    def blocks(self) -> list[Block]:
+        """First the tensors that are no matrices. Then site by site, so that each block of an adapter loads once."""
+        plan, keys = self.plan, self._wanted_keys()
+        self._require_stacked_is_taken()
+        scales = {key: plan.scales(matrix) for key, matrix in plan.matrices.items()}
+        of_matrices = {*scales, *(own.key for own in scales.values() if own)}
+        blocks = [self._as_it_is(key) for key in plan.base.infos if key in keys and key not in of_matrices]
+        order = {site: index for index, site in enumerate(self.spec.sites)}
+        for matrix in sorted((m for m in plan.matrices.values() if m.key in keys), key=lambda m: order[m.site]):
+            if matrix.stacked and not (self.keep_stacked or self._alternates):
+                blocks += (self._by_projection(matrix, scales[matrix.key], own) for own in plan.matrix_blocks(matrix))
+            else:
+                blocks.append(self._whole(matrix, scales[matrix.key]))
+        return blocks
+
+    @cached_property
+    def _alternates(self) -> bool:
+        """Then the server has no names for gate and up apart."""
+        return any(site.alternates for site in self.spec.sites)
+
+    def _wanted_keys(self) -> Collection[str]:
+        """vLLM's reload zeroes what is left unsent of a module, so each is sent whole or not at all."""
+        if not self.only_changed:
+            return self.plan.base.infos
+        modules = set(map(served_module, self.plan.changed))
+        return {key for key in self.plan.base.infos if served_module(key) in modules}
+
+    def _require_stacked_is_taken(self) -> None:
+        if not (self.keep_stacked and any(matrix.stacked for matrix in self.plan.matrices.values())):
+            return
+        model = vllm_model(self.spec)
+        if not model.stacked_weights or (self.lora_enabled and model.wraps_weights):
+            problem = f"vLLM does not take stacked experts for {self.spec.family} here"
+            raise LoraBridgeError(problem, f"Drop {option('keep_stacked')}.")
+
+    def _served(self, key: str, info: Info) -> Stack:
+        """A tensor of the base, under the server's name."""
+        name = weight_name(self.spec, key, self.lora_enabled)
+        if self.lora_enabled and start_of_experts(key) and self._alternates:
+            # Its layerwise reload loses these unless each expert comes alone.
+            names = [with_expert(name, expert) for expert in range(info.shape[0])]
+            return Stack(names, Info(info.dtype, info.shape[1:]))
+        return Stack([name], info)
+
+    def _as_it_is(self, key: str) -> Block:
+        stack = self._served(key, self.plan.base.infos[key])
+        return Block([stack], lambda: (band._replace(stack=stack) for band in self.plan.copy_block(key).bands()))
+
+    def _whole(self, matrix: Matrix, scales: Scales | None) -> Block:
+        """Stacked experts leave in the orientation of the published checkpoints."""
+        turn = matrix.stacked and matrix.transposed != self.spec.storage.hub_transposed
+        turns = {matrix.key: turn}
+        if scales:  # block scales turn with their weight, and per-channel ones do not
+            turns[scales.key] = turn and scales.kind == "block"
+        if not turn and matrix.key not in self.plan.changed:
+            return Block.joined([self._as_it_is(key) for key in turns])
+        stacks = {}
+        for key in turns:
+            dtype, shape = self.plan.base.infos[key]
+            stacks[key] = self._served(key, Info(dtype, (*shape[:-2], shape[-1], shape[-2]) if turns[key] else shape))
+
+        def compute() -> Iterator[Band]:
+            for number, block in enumerate(self.plan.matrix_blocks(matrix)):
+                for own, values in block.tensors():
+                    key, values = own.names[0], values.reshape(own.info.shape)
+                    yield Band(stacks[key], number * own.elements, values.mT if turns[key] else values)
+
+        return Block(list(stacks.values()), compute)
+
+    def _by_projection(self, matrix: Matrix, scales: Scales | None, of_expert: Block) -> Block:
+        """One expert of a stacked tensor, as a matrix `[out, in]` for each projection."""
+        site, weight = matrix.site, of_expert.stacks[0]
+        leaves = [leaf for leaf, rows in site.separate.items() if rows.shares(matrix.layout)]
+        infos = {"weight": Info(weight.info.dtype, (matrix.layout.rows // len(leaves), site.inputs))}
+        if scales:
+            grid = _grid_of_a_projection(matrix, scales, len(leaves))
+            infos["weight" + scales.key.removeprefix(matrix.key)] = Info(of_expert.stacks[1].info.dtype, grid)
+        expert = weight.entry.number if weight.entry else 0
+        stacks = [
+            self._served(expert_weight_name(matrix.key, expert, leaf, parameter), info)
+            for leaf in leaves
+            for parameter, info in infos.items()
+        ]
+
+        def compute() -> Iterator[torch.Tensor]:
+            values = dict(of_expert.tensors())
+            held = [values[weight].reshape(matrix.shape)]
+            if scales:
+                held.append(values[of_expert.stacks[1]].reshape(scales.grid))
+            by_rows = [tensor.mT if matrix.transposed else tensor for tensor in held]
+            if scales and scales.kind == "tensor":
+                by_rows[1] = by_rows[1].expand(len(leaves), 1)
+            for index in range(len(leaves)):
+                yield from (tensor.chunk(len(leaves))[index] for tensor in by_rows)
+
+        return Block.of_tensors(stacks, compute)
+
+
+def _grid_of_a_projection(matrix: Matrix, scales: Scales, projections: int) -> tuple[int, ...]:
+    if scales.kind == "tensor":
+        return ()
+    rows, columns = scales.grid[::-1] if matrix.transposed else scales.grid
+    if not scales.parts_have_their_own(matrix):
+        problem = f"a block of {scales.key} spans both gate and up, so they cannot part"
+        raise LoraBridgeError(problem, f"Pass {option('keep_stacked', True)}.")
+    return rows // projections, columns

@@ -1,0 +1,41 @@
+"""What rounding to the base's dtype costs of an update."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+_WORTH_A_NOTE = 0.1
+
+
+class Rounding(NamedTuple):
+    """Squared norms, for some rows of a matrix.
+
+    Attributes:
+        update: Of the update.
+        gap: Of what the weights changed by, minus the update.
+    """
+
+    update: float
+    gap: float
+
+    @staticmethod
+    def total(shares: Iterable[Rounding]) -> Rounding:
+        """Of all these rows, whatever their order."""
+        listed: Collection[Rounding] = list(shares)
+        return Rounding(math.fsum(share.update for share in listed), math.fsum(share.gap for share in listed))
+
+    @property
+    def lost(self) -> float:
+        """The norm of the rounding error over the norm of the update."""
+        return math.sqrt(self.gap / self.update) if self.update else 0.0
+
+    @property
+    def notes(self) -> list[str]:
+        """A note, if that is much."""
+        if self.lost <= _WORTH_A_NOTE:
+            return []
+        return [
+            f"rounding to the base's dtype is off by {self.lost:.0%} of the update: serving the adapter is more exact"
+        ]

@@ -1,0 +1,32 @@
+"""Whatever a release wrote opens, whole, in this one."""
+
+import pytest
+
+import lora_bridge
+from lora_bridge.conversion.marker import VERSION
+from tests.fixtures.make_written import WRITTEN
+from tests.judges import peft_loader
+from tests.support import FIXTURES, assert_same_update, case
+
+
+@pytest.mark.parametrize("version", range(1, VERSION + 1))
+@pytest.mark.parametrize("folder", WRITTEN)
+def test_it_gives_the_update_that_peft_computed(version, folder, tmp_path):
+    found = case(WRITTEN[folder][0])
+    adapter = lora_bridge.open_adapter(FIXTURES / "written" / f"v{version}" / folder, model=found.base)
+    assert (adapter.format, adapter.notes) == (WRITTEN[folder][1]["to"], [])
+    lora_bridge.convert(adapter, tmp_path / "peft", to="peft")
+    assert_same_update(peft_loader.updates(found.base, tmp_path / "peft"), found.update)
+
+
+def test_a_later_version_is_refused(tmp_path, cli):
+    source = case("qwen3_moe-all").copy(tmp_path / "source", lora_bridge={"format": "peft", "version": VERSION + 1})
+    done = cli("inspect", source)
+    assert (done.status, "Upgrade lora-bridge" in done.err) == (1, True)
+
+
+@pytest.mark.parametrize("folder", WRITTEN)
+def test_raising_the_version_keeps_the_old_one_readable(folder, monkeypatch):
+    monkeypatch.setattr("lora_bridge.conversion.marker.VERSION", VERSION + 1)
+    found = case(WRITTEN[folder][0])
+    assert lora_bridge.diff(found, FIXTURES / "written" / "v1" / folder, model=found.base).same

@@ -1,0 +1,155 @@
+"""The Python interface as an editor, a type checker and a newcomer meet it."""
+
+import inspect
+import re
+import subprocess
+import sys
+from dataclasses import fields
+from importlib.metadata import version
+
+import peft
+import pytest
+import torch
+
+import lora_bridge
+from lora_bridge import LoraBridgeError, refit
+from lora_bridge.cli.flags import READING, WRITING
+from lora_bridge.conversion.options import ReadOptions, WriteOptions
+from tests.checkpoints import load_checkpoint, published_tensors, save_checkpoint
+from tests.judges import megatron_model, peft_loader, ranks, tiny_models
+from tests.support import ROOT, assert_identical, assert_same_update, case, files, without
+
+QWEN, LLAMA = case("qwen3_moe-all"), case("llama-all")
+EXPORTED = [getattr(module, name) for module in (lora_bridge, refit) for name in module.__all__]
+FUNCTIONS = [*filter(inspect.isfunction, EXPORTED), refit.WeightStream, refit.LiveWeights, refit.BlockMajorK]
+
+
+@pytest.mark.parametrize("function", FUNCTIONS, ids=lambda function: function.__name__)
+def test_every_argument_is_spelled_out_and_described_and_there_is_an_example(function):
+    parameters = inspect.signature(function).parameters
+    assert all(parameter.kind is not parameter.VAR_KEYWORD for parameter in parameters.values())
+    described = re.findall(
+        r"^    ([\w, ]+):", inspect.getdoc(function).split("Args:")[1].split("\n\n")[0], re.MULTILINE
+    )
+    assert sorted(", ".join(described).split(", ")) == sorted(parameters)
+    assert ">>> " in function.__doc__
+
+
+def test_flags_are_the_keywords():
+    for flags, options in ((READING, ReadOptions), (WRITING, WriteOptions)):
+        assert [flag.keyword for flag in flags] == [field.name for field in fields(options)]
+
+
+WRONG_LINES = """
+lora_bridge.convert("a", to="vlm")
+lora_bridge.convert("a", to="vllm", dtype="float17")
+lora_bridge.convert("a", to="vllm", tensor_parallel=2)
+lora_bridge.check("a", consumer="megatron")
+lora_bridge.convert("a", to="vllm").kept == "exact"
+lora_bridge.check("a").verdict == "fine"
+"""
+RIGHT_LINES = """
+lora_bridge.convert("a", "b", to="megatron", dtype=torch.bfloat16, tp=2, exclude=["visual"]).kept == "lossy"
+lora_bridge.check(lora_bridge.open_adapter("a", model={"model_type": "llama"}), consumer="vllm").verdict == "applied"
+"""
+
+
+def test_mypy_catches_a_misspelled_choice(tmp_path):
+    (tmp_path / "use.py").write_text(f"import lora_bridge, torch{WRONG_LINES}{RIGHT_LINES}")
+    done = subprocess.run([sys.executable, "-m", "mypy", tmp_path / "use.py"], cwd=ROOT, capture_output=True, text=True)
+    assert re.findall(r"([\w/]+)\.py:(\d+): error", done.stdout) == [
+        (re.search(r"([\w/]*use)\.py", done.stdout)[1], str(line)) for line in range(2, 8)
+    ], done.stdout
+
+
+def test_the_version(cli):
+    assert cli("--version").out.strip() == lora_bridge.__version__ == version("lora-bridge")
+
+
+@pytest.mark.parametrize("command", [[], ["inspect"], ["check"], ["convert"], ["diff"], ["merge"]], ids=str)
+def test_help_shows_no_value_for_a_switch(command, cli):
+    text = cli(*command, "--help").out
+    assert "--help" in text and "bool" not in text.lower()
+
+
+@pytest.mark.parametrize(
+    ("found", "keywords", "flags", "in_python", "in_the_command"),
+    [
+        (QWEN, {"rank": 1}, "--rank 1", "pass lossy=True", "pass --lossy"),
+        (case("qwen3_moe-all_linear"), {}, "", 'exclude=["mlp.gate"]', "--exclude mlp.gate"),
+        (QWEN, {"tp": 2}, "--tp 2", 'tp= has no meaning for to="vllm"', "--tp has no meaning for --to vllm"),
+        (QWEN, {"alpha": 1e-9, "dtype": "fp16"}, "--alpha 1e-9 --dtype fp16", 'dtype="float32"', "--dtype float32"),
+    ],
+)
+def test_advice_names_the_keyword_in_python_and_the_flag_in_the_command(
+    found, keywords, flags, in_python, in_the_command, tmp_path, cli
+):
+    with pytest.raises(LoraBridgeError) as refusal:
+        lora_bridge.convert(found, tmp_path, to="vllm", model=found.base, **keywords)
+    assert in_python in str(refusal.value) and "--" not in str(refusal.value)
+    assert in_the_command in cli("convert", found, tmp_path, "--to", "vllm", "--model", found.base, *flags.split()).err
+
+
+def test_no_message_of_the_library_spells_one_of_our_flags():
+    flags = "|".join(
+        [*(flag.keyword.replace("_", "-") for flag in READING + WRITING), "force", "to", "for", "tolerance"]
+    )
+    for path in (ROOT / "lora_bridge").rglob("*.py"):
+        text = re.sub(r'(?s)>>> .*?"""', "", path.read_text())
+        if path.parent.name != "cli" and path.name != "spelling.py":
+            assert not re.findall(rf"--(?:{flags})(?![\w-])", text), path
+
+
+def test_a_note_names_the_keyword_but_describe_is_what_the_command_prints():
+    adapter = lora_bridge.open_adapter(LLAMA, model=LLAMA.base, exclude="visual")
+    assert adapter.notes == ['exclude=["visual"] matches nothing']
+    assert adapter.describe()["notes"] == ["--exclude visual matches nothing"]
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe-all", "qwen3_5_moe_vl-all", "gpt_oss-down", "qwen3_moe-patterns"])
+def test_a_peft_model_goes_wherever_an_adapter_does(name, tmp_path):
+    found = case(name)
+    model, weights = peft_loader.load(found.base, found.folder), published_tensors(found)
+    assert lora_bridge.check(model, consumer="peft").verdict == "applied"
+    assert lora_bridge.diff(model, lora_bridge.open_adapter(found, model=found.base), tolerance=0).same
+    lora_bridge.convert(model, tmp_path / "out", to="peft")
+    assert_same_update(peft_loader.updates(found.base, tmp_path / "out"), found.update)
+    assert_identical(
+        *(
+            lora_bridge.peft_to_megatron(*given, model=found.base)[0]
+            for given in ([model], [found.tensors, found.config])
+        )
+    )
+    base = save_checkpoint(tmp_path / "base", weights, found.base)
+    merged = [lora_bridge.merge(one, tmp_path / to, model=base).path for one, to in ((model, "a"), (found, "b"))]
+    assert files(merged[0]) == files(merged[1])
+    assert_identical(dict(refit.WeightStream(weights, model, keep_stacked=True)), load_checkpoint(merged[1]))
+    assert refit.WeightStream(model=base, adapter=model).metadata == refit.WeightStream(base).metadata
+
+
+def test_of_a_peft_model_the_active_adapter_is_meant():
+    model = peft_loader.load(LLAMA.base, LLAMA.folder)
+    model.add_adapter("other", peft.LoraConfig(r=2, target_modules=["o_proj"]))
+    assert_identical(lora_bridge.convert(model, to="peft").tensors, LLAMA.tensors)
+    model.set_adapter("other")
+    assert lora_bridge.convert(model, to="peft").tensors.keys() == without(LLAMA.tensors, "^(?!.*o_proj)").keys()
+    model.base_model.set_adapter(["default", "other"])
+    with pytest.raises(LoraBridgeError, match="2 active adapters"):
+        lora_bridge.convert(model, to="peft")
+
+
+@pytest.mark.parametrize("spelling", ["model is the base", "base is the base", "model is Megatron's"])
+def test_both_names_for_the_base_of_a_live_model(spelling):
+    model = peft_loader.load(QWEN.base, QWEN.folder)
+
+    def run():
+        chunks = megatron_model.build(tiny_models.build(QWEN.base))
+        if spelling == "model is Megatron's":
+            lora_bridge.load_into_megatron(model=chunks, adapter=QWEN, base=QWEN.base, fold=True)
+        elif spelling == "base is the base":
+            lora_bridge.load_into_megatron(chunks, QWEN, base=QWEN.base, fold=True)
+        else:
+            lora_bridge.load_into_megatron(chunks, model, model=QWEN.base, fold=True)
+        return megatron_model.logits(chunks, torch.tensor(tiny_models.TOKENS)).detach()
+
+    torch.testing.assert_close(ranks.launch(run, 1)[0], tiny_models.logits(model), atol=1e-4, rtol=0)
