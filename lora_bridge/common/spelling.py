@@ -36,8 +36,10 @@ def option(keyword: str, value: object = None) -> str:
     """
     if _in_command.get():
         return flag(keyword) if value is None or value is True else f"{flag(keyword)} {value}"
+    if value is None:
+        return f"`{keyword}`"
     if not isinstance(value, str):
-        return f"{keyword}={'' if value is None else value}"
+        return f"{keyword}={value}"
     return f"{keyword}={json.dumps([value] if keyword in _TAKE_LISTS else value)}"
 
 

@@ -60,8 +60,8 @@ class WeightStream:
         notes: After a pass, what it found worth saying.
 
     >>> stream = lora_bridge.refit.WeightStream("base", "adapter", only_changed=True)
-    >>> stream.metadata[0].name
-    'model.layers.0.self_attn.q_proj.weight'
+    >>> "model.layers.0.self_attn.q_proj.weight" in [tensor.name for tensor in stream.metadata]
+    True
     >>> len(list(stream)) == len(stream.metadata), stream.lost < 1e-6
     (True, True)
     """

@@ -5,7 +5,8 @@ import shlex
 import pytest
 
 import lora_bridge
-from lora_bridge.formats.sglang.models import MODELS, sglang_model
+from lora_bridge.formats.sglang.models import MODELS as KNOWN_MODELS
+from lora_bridge.formats.sglang.models import sglang_model
 from lora_bridge.models.families import FAMILIES, spec_of
 from tests.formats.bent import export
 from tests.judges import sglang_engine, tiny_models
@@ -29,7 +30,7 @@ def assert_export_is_applied(base, trained, folder):
 def test_the_table_calls_proved_exactly_the_model_types_that_run_here():
     specs = [spec_of(config) for config in tiny_models.CONFIGS.values()]
     assert {spec.family for spec in specs} == FAMILIES.keys()
-    proved = {spec.family for spec in specs if spec.family in MODELS and sglang_model(spec).takes_lora}
+    proved = {spec.family for spec in specs if spec.family in KNOWN_MODELS and sglang_model(spec).takes_lora}
     assert proved == {tiny_models.CONFIGS[name]["model_type"] for name in MODELS}
 
 

@@ -1,9 +1,10 @@
 from types import SimpleNamespace
 
+import pytest
 import torch
 
 from tests.judges import bridge_lora, megatron_model, peft_loader, ranks, tiny_models
-from tests.snippets import blocks, furnish
+from tests.snippets import blocks, examples, furnish, run_example
 from tests.support import ROOT, assert_same_update
 
 
@@ -27,3 +28,15 @@ def test_each_snippet_fills_the_model(tmp_path, monkeypatch):
 
     ranks.launch(run, 2)
     assert_same_update(peft_loader.updates(found.base, tmp_path / "trained", strict=False), found.update)
+
+
+@pytest.mark.parametrize("name", [name for name in examples() if ".live." in name])
+def test_a_docstrings_example(name, tmp_path, monkeypatch):
+    base = tiny_models.build(furnish(tmp_path).base)
+    monkeypatch.chdir(tmp_path)
+
+    def run():
+        chunks = bridge_lora.apply(megatron_model.build(base), dim=10, alpha=20, share_expert_adapters=False)
+        run_example(examples()[name], chunks=chunks)
+
+    ranks.launch(run, 1)
