@@ -79,13 +79,13 @@ def test_with_several_adapters_a_flag_fills_in_only_what_one_does_not_state(tmp_
 def test_with_one_adapter_a_flag_overrides_and_says_so(tmp_path):
     source = LLAMA.copy(tmp_path)
     done = lora_bridge.convert(source, to="vllm", source_alpha=50)
-    assert (done.config["lora_alpha"], "--source-alpha 50 overrides the config" in done.notes[0]) == (50, True)
+    assert (done.config["lora_alpha"], "source_alpha=50 overrides the config" in done.notes[0]) == (50, True)
     assert lora_bridge.check(source, consumer="vllm", source_alpha=50).verdict == "misread"
 
 
 def test_flags_are_never_ignored_for_an_open_adapter(tmp_path):
     adapter = lora_bridge.open_adapter(LLAMA, model=LLAMA.base)
-    with pytest.raises(LoraBridgeError, match="exclude has no effect"):
+    with pytest.raises(LoraBridgeError, match="`exclude` has no effect"):
         lora_bridge.merge(adapter, tmp_path / "out", exclude=["q_proj"])
     with pytest.raises(TypeError, match="exlcude"):
         lora_bridge.diff(adapter, adapter, exlcude=["q_proj"])
@@ -140,7 +140,7 @@ def test_targets_and_tensors_that_disagree_get_a_note(tensors, fields, note, tmp
 @pytest.mark.parametrize("options", [{"rank": 8}, {"alpha": 32}])
 @pytest.mark.parametrize("name", ["lora_bias", "pissa", "dora"])
 def test_what_depends_on_rank_and_scale_is_not_carried_past_a_change(name, options):
-    with pytest.raises(LoraBridgeError, match="cannot go with --rank"):
+    with pytest.raises(LoraBridgeError, match="cannot go with `rank`"):
         lora_bridge.convert(case(f"refused/llama-{name}"), to="peft", model=LLAMA.base, **options)
 
 

@@ -57,7 +57,7 @@ def test_the_summary_gives_the_share_in_percent(tmp_path, cli):
 
 def test_leaving_out_nothing_or_zeros_loses_nothing(tmp_path):
     done = lora_bridge.convert(LLAMA, to="peft", model=LLAMA.base, exclude=["visual"])
-    assert (done.kept, done.error, done.notes) == ("bit-exact", 0, ("--exclude visual matches nothing",))
+    assert (done.kept, done.error, done.notes) == ("bit-exact", 0, ('exclude=["visual"] matches nothing',))
     untrained = {key: value * ("k_proj.lora_B" not in key) for key, value in LLAMA.tensors.items()}
     done = lora_bridge.convert(LLAMA.copy(tmp_path, untrained), to="peft", exclude=["k_proj"])
     assert (done.kept, done.error, done.left_out) == ("same update", 0, 0)

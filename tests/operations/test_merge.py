@@ -125,7 +125,7 @@ def test_several_adapters_are_summed_by_the_fold(tmp_path):
 @pytest.mark.parametrize(
     ("found", "change", "fields", "message"),
     [
-        (case("qwen3_moe-embeddings"), dict, {"tie_word_embeddings": True}, "ties lm_head"),
+        (case("qwen3_moe-embeddings"), dict, {"tie_word_embeddings": True}, "ties its head"),
         (QWEN, dict, {"quantization_config": {"quant_method": "mxfp4"}}, "quantised with mxfp4"),
         (QWEN, dict, {"quantization_config": {"quant_method": "awq"}}, "quantised with awq"),
         (QWEN, lambda tensors: without(tensors, r"1\.self_attn\.k_proj"), {}, r"layers\.1\.self_attn\.k_proj, which"),

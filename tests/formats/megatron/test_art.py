@@ -207,7 +207,7 @@ def test_the_verdict_for_art_on_other_configs_and_files(to, fields, stated, enco
 
 
 def test_what_art_cannot_train_is_refused(tmp_path):
-    with pytest.raises(LoraBridgeError, match=r"--exclude linear_attn\.in_proj_b"):
+    with pytest.raises(LoraBridgeError, match=r'exclude=\["linear_attn\.in_proj_b"\]'):
         lora_bridge.convert(HYBRID, tmp_path / "out", to="art", model=HYBRID.base)
     with pytest.raises(LoraBridgeError, match="no handler for mixtral"):
         lora_bridge.convert(case("mixtral-all"), tmp_path / "out", to="art", model=case("mixtral-all").base)

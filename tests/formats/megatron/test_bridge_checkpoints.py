@@ -59,7 +59,7 @@ def test_peft_gives_megatrons_logits(name, tmp_path):
 
 @pytest.mark.parametrize("name", ODD)
 def test_the_user_must_choose_where_the_checkpoint_cannot_tell(name, tmp_path):
-    with pytest.raises(LoraBridgeError, match="--expert-fc2 as-trained"):
+    with pytest.raises(LoraBridgeError, match='expert_fc2="as-trained"'):
         lora_bridge.open_adapter(RUNS / name, model=config_of(name))
     assert error_of(name, RUNS / name, tmp_path / "out", expert_fc2="as-stored") > 1e-2
 
@@ -67,7 +67,7 @@ def test_the_user_must_choose_where_the_checkpoint_cannot_tell(name, tmp_path):
 @pytest.mark.parametrize("name", ["qwen3_5_tp2_ep2", "canonical_sequential_tp2", "normalized"])
 def test_with_no_run_config_alpha_needs_a_flag_and_the_chunks_show_the_tp(name, tmp_path):
     (iteration_copy(name, tmp_path / "source") / "run_config.yaml").unlink()
-    with pytest.raises(LoraBridgeError, match="--source-alpha"):
+    with pytest.raises(LoraBridgeError, match="source_alpha"):
         lora_bridge.open_adapter(tmp_path / "source", model=config_of(name))
     assert error_of(name, tmp_path / "source", tmp_path / "out", source_alpha=12) < 1e-4
 
@@ -95,7 +95,7 @@ def test_state_that_an_adapter_cannot_carry_is_reported(tmp_path):
     more = {"decoder.final_layernorm.weight": torch.ones(24)}
     more |= {f"mtp.layers.0.linear_qkv.adapter.linear_{end}.weight": torch.ones(4, 4) for end in ("in", "out")}
     source = resaved("sequential", tmp_path / "source", lambda tensors: tensors | more)
-    with pytest.raises(LoraBridgeError, match=r"(?s)final_layernorm.weight is trained state.*--exclude mtp"):
+    with pytest.raises(LoraBridgeError, match=r'(?s)final_layernorm.weight is trained state.*exclude=\["mtp'):
         lora_bridge.open_adapter(source, model=config_of("sequential"))
     assert error_of("sequential", source, tmp_path / "out", exclude=["mtp", "final_layernorm"]) < 1e-4
 
@@ -122,8 +122,8 @@ def test_our_checkpoint_comes_back_at_the_original_ranks(name, tmp_path):
 
 def test_what_bridge_cannot_compute_is_not_written(tmp_path):
     for name, options, message in (
-        ("qwen3_moe-all", {"etp": 2}, "--etp 1"),
-        ("qwen3_moe-embeddings", {}, "--exclude embed_tokens"),
+        ("qwen3_moe-all", {"etp": 2}, "etp=1"),
+        ("qwen3_moe-embeddings", {}, r'exclude=\["embed_tokens"\]'),
         ("llama4-all", {}, "not established"),
     ):
         with pytest.raises(LoraBridgeError, match=message):

@@ -81,7 +81,7 @@ def test_unsloth_with_a_marker(fields, tmp_path):
 )
 def test_unsloth_with_no_usable_marker_needs_the_flag(fields, tmp_path):
     source = QWEN.copy(tmp_path, packed_by_expert(QWEN.tensors), **fields)
-    with pytest.raises(LoraBridgeError, match="--packing"):
+    with pytest.raises(LoraBridgeError, match="packing"):
         lora_bridge.open_adapter(source)
     assert_reads_as(QWEN, source, packing="by-expert")
 
@@ -96,7 +96,7 @@ def test_axolotl_nests_the_other_way(tmp_path):
 def test_stacked_files(tmp_path):
     assert_reads_as(QWEN, QWEN.copy(tmp_path / "qwen", stacked(QWEN)))
     source = OSS.copy(tmp_path / "oss", stacked(OSS))
-    with pytest.raises(LoraBridgeError, match="--row-order"):
+    with pytest.raises(LoraBridgeError, match="row_order="):
         lora_bridge.open_adapter(source)
     assert_reads_as(OSS, source, row_order="hf")
 
@@ -130,7 +130,7 @@ def test_tinker_with_shared_factors_placeholders_and_its_name_for_the_head(tmp_p
 def test_shards_joined_into_one_file_do_not_tell_their_row_order(tmp_path):
     art = lora_bridge.convert(HYBRID, to="art", model=HYBRID.base, exclude=["in_proj_[ab]", "shared_expert"])
     source = HYBRID.copy(tmp_path, art.tensors, lora_alpha=32)
-    with pytest.raises(LoraBridgeError, match="--row-order"):
+    with pytest.raises(LoraBridgeError, match="row_order="):
         lora_bridge.open_adapter(source)
     original = lora_bridge.open_adapter(HYBRID, model=HYBRID.base, exclude=["in_proj_[ab]", "shared_expert"])
     assert lora_bridge.diff(original, source, row_order="megatron").same

@@ -220,7 +220,7 @@ def test_rank_alpha_and_dtype_on_request(wishes, kept, tolerance, tmp_path):
 
 def test_lowering_the_rank_needs_consent_and_reports_its_true_error(tmp_path):
     found = case("llama-all")
-    with pytest.raises(lora_bridge.LoraBridgeError, match="--lossy"):
+    with pytest.raises(lora_bridge.LoraBridgeError, match="lossy=True"):
         lora_bridge.convert(found, tmp_path / "out", to="peft", model=found.base, rank=2)
     done = lora_bridge.convert(found, tmp_path / "out", to="peft", model=found.base, rank=2, lossy=True)
     lowered = peft_loader.updates(found.base, tmp_path / "out")

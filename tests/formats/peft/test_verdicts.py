@@ -81,8 +81,7 @@ def varied(config, chance):
 def test_the_verdict_is_what_peft_does(name, tmp_path):
     found, chance, judged, wrong = case(name), random.Random(f"{name}{os.environ.get('FUZZ_SEED')}"), set(), []
     folder = found.copy(tmp_path / "varied")
-    for _ in range(ROUNDS):
-        config, changes = varied(found.config, chance)
+    for config, changes in [(found.config, {}), *(varied(found.config, chance) for _ in range(ROUNDS))]:
         (folder / CONFIG).write_text(json.dumps(config))
         stated = {} if config.get("lora_alpha") else {"source_alpha": found.config["lora_alpha"]}
         verdict = lora_bridge.check(folder, consumer="peft", shapes_only=True, model=found.base, **stated).verdict
