@@ -13,6 +13,7 @@ ROOT = Path(__file__).resolve().parents[1]
 FIXTURES = ROOT / "tests" / "fixtures"
 LATEST = "peft0.22.0-tf5.27.1"
 WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
+DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
 
 _V4_EXPERT = re.compile(r"(.+\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
 

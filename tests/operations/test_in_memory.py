@@ -5,10 +5,9 @@ import pytest
 import torch
 
 import lora_bridge
+from tests.checkpoints import load_checkpoint, published_tensors, save_checkpoint
 from tests.judges import peft_loader, tiny_models
-from tests.support import assert_identical, case
-
-DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
+from tests.support import DEVICES, assert_identical, case
 
 
 def storages(tensors):
@@ -58,3 +57,25 @@ def test_serving_tensors_are_the_servers_to_change(name, to, device):
     assert len({value.data_ptr() for value in done.tensors.values()}) == len(done.tensors)
     assert all(value.is_contiguous() and value.device.type == device for value in done.tensors.values())
     assert lora_bridge.diff(adapter, lora_bridge.open_adapter(done.tensors, done.config, model=found.base)).error == 0
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("to", ["megatron", "vllm", "sglang"])
+def test_a_model_on_a_device_is_written_as_its_folder_is(to, device, tmp_path):
+    found = case("qwen3_moe-all")
+    model = peft_loader.load(found.base, found.folder).to(device)
+    for name, source in {"live": model, "saved": found}.items():
+        lora_bridge.convert(source, tmp_path / name, to=to, model=found.base)
+    live, saved = (load_checkpoint(tmp_path / name) for name in ("live", "saved"))
+    assert_identical(live, saved)
+    assert lora_bridge.check(model).ok
+    assert lora_bridge.diff(model, found).error == 0
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_model_on_a_device_is_merged_as_its_folder_is(device, tmp_path):
+    found = case("qwen3_moe-all")
+    base = save_checkpoint(tmp_path / "base", published_tensors(found, torch.bfloat16), found.base)
+    lora_bridge.merge(peft_loader.load(found.base, found.folder).to(device), tmp_path / "live", model=base)
+    lora_bridge.merge(found, tmp_path / "saved", model=base)
+    assert_identical(load_checkpoint(tmp_path / "live"), load_checkpoint(tmp_path / "saved"))

@@ -10,10 +10,9 @@ import lora_bridge
 from lora_bridge import LoraBridgeError, refit
 from tests.checkpoints import load_checkpoint, published_tensors, save_checkpoint
 from tests.judges import ranks, tiny_models
-from tests.support import assert_identical, case, read_json
+from tests.support import DEVICES, assert_identical, case, read_json
 
 QWEN = case("qwen3_moe-all")
-DEVICES = ["cpu", *["cuda"] * torch.cuda.is_available()]
 WEIGHTS = published_tensors(QWEN, torch.bfloat16)
 
 
