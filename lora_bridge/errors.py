@@ -99,22 +99,24 @@ class Findings:
         self._groups: dict[tuple[FindingKind, Hashable], Finding] = {}
 
     def add(self, kind: FindingKind, problem: str, *advice: str, group: Hashable = None) -> None:
-        """Problems of one kind count as repeats of the first, unless they are in different groups."""
-        first = self._groups.get((kind, group))
-        finding = replace(first, count=first.count + 1) if first else Finding(problem, advice, kind=kind)
-        self._groups[kind, group] = finding
+        """Add a problem. Those of one kind and group count as repeats of the first."""
+        self._add(Finding(problem, advice, kind=kind), group)
+
+    def _add(self, finding: Finding, group: Hashable) -> None:
+        first = self._groups.get((finding.kind, group))
+        self._groups[finding.kind, group] = replace(first, count=first.count + finding.count) if first else finding
 
     def absorb(self, error: LoraBridgeError) -> None:
         """Add the findings of an error, so that work can go on."""
         for finding in error.findings:
-            self.add(finding.kind, finding.problem, *finding.advice, group=finding.advice)
+            self._add(finding, group=finding.advice)  # those with one way out are shown as one
 
     def has(self, kind: FindingKind) -> bool:
         """Whether there is a finding of this kind."""
         return any(finding.kind is kind for finding in self._groups.values())
 
     def all(self) -> tuple[Finding, ...]:
-        """In the order in which they were found."""
+        """The findings, in the order in which they were found."""
         return tuple(self._groups.values())
 
     def raise_any(self) -> None:
@@ -129,13 +131,13 @@ def wrong_model() -> str:
 
 
 def warn(notes: Iterable[str]) -> None:
-    """Notes reach stderr unless the program that calls us has set up logging to do something else."""
+    """Log each note as a warning."""
     for note in notes:
         logging.getLogger("lora_bridge").warning("%s", printable(note))
 
 
 def explain_os_errors(function: Callable[P, R]) -> Callable[P, R]:
-    """A full disk or an unreadable file is bad input like any other."""
+    """Turn the function's OSErrors into LoraBridgeErrors: a full disk is bad input like any other."""
 
     @functools.wraps(function)
     def explained(*args: P.args, **kwargs: P.kwargs) -> R:

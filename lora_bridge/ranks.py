@@ -14,6 +14,7 @@ from .errors import Finding, LoraBridgeError, explain_os_errors
 
 T = TypeVar("T")
 
+_TAG = 0
 _GRACE = timedelta(seconds=1)  # gloo must give up first: a process that exits while it does so is aborted
 
 
@@ -51,33 +52,20 @@ class Ranks:
         self.index = self.members.index(self.own)
 
     @staticmethod
-    def of(group: Any) -> Ranks:
-        """The ranks of `group`, or all that there are."""
-        return Ranks((group or torch.distributed.group.WORLD) if is_distributed() else None)
+    def group_or_world(group: Any, timeout: float | None = None) -> Ranks:
+        """The ranks of `group`, or all that there are. Without torch.distributed, that is this process."""
+        return Ranks((group or torch.distributed.group.WORLD) if is_distributed() else None, timeout)
 
     def together(self, step: Callable[[], T]) -> list[T]:
         """Run `step` here, and return what it gave on each rank. If it raised on any, raise StepFailed on all.
 
         A process that is alone has nobody to tell, and lets the error pass as it is.
         """
-        if self._group is None:
-            return [step()]
-        result, failure = None, None
-        try:
-            result = explain_os_errors(step)()
-        except Exception as error:
-            failure = error
-        outcomes: list[Any] = self._exchange((result, _findings_of(failure) if failure else ()))
-        failures = {rank: findings for rank, (_, findings) in zip(self.members, outcomes, strict=True) if findings}
-        if failures:
-            raise StepFailed(next(iter(failures.values())), list(failures)) from failure
-        return [result for result, _ in outcomes]
+        return self._agree(step, share_results=True)
 
     def each(self, step: Callable[[], T]) -> T:
         """As `together`, but each rank keeps its own result, which need not be one that can be sent."""
-        results: list[T] = []
-        self.together(lambda: results.append(step()))
-        return results[0]
+        return self._agree(step, share_results=False)[0]
 
     @contextmanager
     def explaining(self, consequence: str) -> Iterator[None]:
@@ -90,7 +78,7 @@ class Ranks:
         except RankLost as lost:
             raise LoraBridgeError(f"a rank stopped answering: {lost}", consequence) from lost.__cause__
 
-    def share(self, value: T, source: int) -> T:
+    def broadcast_object(self, value: T, source: int) -> T:
         """The value of the global rank `source`."""
         data = self._pickled(value)
         length = torch.tensor([len(data)], device=self.device)
@@ -106,6 +94,31 @@ class Ranks:
         options = torch.distributed.BroadcastOptions()
         options.rootRank = self.members.index(source)
         self._run(self._group.broadcast, [tensor], options=options)
+
+    def send(self, tensor: torch.Tensor, destination: int) -> None:
+        """Send the tensor to the global rank `destination`, which calls `receive`."""
+        self._wait(lambda: self._group.send([tensor], self.members.index(destination), _TAG))
+
+    def receive(self, tensor: torch.Tensor, source: int) -> None:
+        """Fill the tensor with the one that the global rank `source` sends."""
+        self._wait(lambda: self._group.recv([tensor], self.members.index(source), _TAG))
+
+    def _agree(self, step: Callable[[], T], share_results: bool) -> list[T]:
+        if self._group is None:
+            return [step()]
+        result: Any = None
+        failure = None
+        try:
+            result = explain_os_errors(step)()
+        except Exception as error:
+            failure = error
+        outcomes: list[Any] = self._exchange(
+            (result if share_results else None, _findings_of(failure) if failure else ())
+        )
+        failures = {rank: findings for rank, (_, findings) in zip(self.members, outcomes, strict=True) if findings}
+        if failures:
+            raise StepFailed(next(iter(failures.values())), list(failures)) from failure
+        return [shared for shared, _ in outcomes] if share_results else [result]
 
     def _exchange(self, value: T) -> list[T]:
         data = self._pickled(value)
@@ -126,8 +139,11 @@ class Ranks:
         # NCCL aborts it. Given a limit of its own, its watchdog would end the process.
         if self._timeout and self.device == "cpu":
             options.timeout = self._timeout
+        self._wait(lambda: collective(*tensors, options))
+
+    def _wait(self, start: Callable[[], Any]) -> None:
         try:
-            work = collective(*tensors, options)
+            work = start()
             completed = work.wait(self._timeout + _GRACE) if self._timeout else work.wait()
         except RuntimeError as error:
             raise RankLost(str(error)) from error

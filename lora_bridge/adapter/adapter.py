@@ -15,7 +15,7 @@ from .extras import Extra
 from .piece import Change, Piece
 
 Orientation = Literal["standard", "transposed"]
-Packing = Literal["rank-major", "by-expert"]
+ExpertPacking = Literal["rank-major", "by-expert"]
 RowOrder = Literal["hf", "megatron"]
 
 
@@ -24,16 +24,16 @@ class StoredLayout:
     """How a source holds its factors. A field is None where nothing in the source depends on it.
 
     Attributes:
-        container: One set of whole tensors, a file for each rank, or a distributed checkpoint.
+        kind: One set of whole tensors, a file for each rank, or a distributed checkpoint.
         orientation: Of fused experts.
         packing: Of the B of fused experts.
         row_order: Of the modules whose rows transformers and Megatron order differently.
         nesting_reversed: The wrapper of the experts' first projection holds that of their second, unlike PEFT's.
     """
 
-    container: Literal["whole", "shards", "checkpoint"] = "whole"
+    kind: Literal["whole", "shards", "checkpoint"] = "whole"
     orientation: Orientation | None = None
-    packing: Packing | None = None
+    packing: ExpertPacking | None = None
     row_order: RowOrder | None = None
     nesting_reversed: bool = False
 
@@ -133,7 +133,7 @@ class Adapter:
         }
 
     def each_piece(self) -> Iterator[tuple[Site, Piece]]:
-        """In the model's order."""
+        """Every piece with its site, in the model's order."""
         return ((site, piece) for site, pieces in self.pieces.items() for piece in pieces)
 
     def pieces_beside(self, site: Site) -> list[Piece]:
@@ -148,7 +148,7 @@ class Adapter:
         """Whether every part under the site's parent module is adapted."""
         return self.parts_beside(site) == {part for other in self.spec.siblings(site) for part in other.outputs.parts}
 
-    def is_reordered(self, site: Site, piece: Piece) -> bool:
+    def is_stored_in_other_order(self, site: Site, piece: Piece) -> bool:
         """Whether the source holds the piece's rows in another order than transformers' module has them."""
         in_transformers = {**site.aliases, **site.modules}.get(piece.leaf, piece.layout)
         return piece.rotary_reordered or (self.stored.row_order == "megatron" and in_transformers != piece.layout)

@@ -17,7 +17,7 @@ from .piece import Change, Piece, in_part_order
 
 
 class SampleMisled(Exception):
-    """As that were equal for the first expert differ for a later one. Compact again, without `trust_sample`."""
+    """Factors that were equal for the first expert differ for a later one. Compact again without `trust_sample`."""
 
 
 @dataclass(frozen=True)
@@ -106,7 +106,7 @@ def _survey(pieces: Sequence[Piece], experts: range, final: bool = False) -> lis
         for strand in strands:
             own = strand.of(lora)
             for first, group in groups:
-                apart = not any(strand.layout.shares(other.layout) for other in group)
+                apart = not any(strand.layout.overlaps(other.layout) for other in group)
                 if apart and piece.dtype == group[0].piece.dtype and _same_a(first, own):
                     group.append(strand)
                     break

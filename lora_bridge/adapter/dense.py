@@ -24,7 +24,7 @@ class DenseUpdate:
     terms: Sequence[Sequence[Lora]]
 
     def tile(self, rows: slice, columns: slice, transposed: bool, device: torch.device) -> torch.Tensor:
-        """In float32. If `transposed`, it is a tile of the transposed matrix, and its rows are inputs."""
+        """A tile of the update, in float32. If `transposed`, it is of the transposed matrix, whose rows are inputs."""
 
         def product(lora: Lora) -> torch.Tensor:
             left, right = (lora.a[0].mT, lora.b[0].mT) if transposed else (lora.b[0], lora.a[0])
@@ -46,7 +46,7 @@ class SiteUpdates:
         """The update of one expert's matrix with these rows. None if it is zero by construction."""
         own = range(expert - self._experts.start, expert - self._experts.start + 1)
         terms = [
-            [regroup([Update(u.layout, on_grid(u.lora.of(own)))], layout) for u in updates if u.layout.shares(layout)]
+            [regroup([Update(u.layout, on_grid(u.lora.of(own)))], layout) for u in updates if u.layout.overlaps(layout)]
             for updates in self._updates
         ]
         return DenseUpdate([adapter for adapter in terms if adapter]) if any(terms) else None

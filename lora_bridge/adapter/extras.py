@@ -14,7 +14,7 @@ from ..storage.tensors import Info
 
 
 class ExtraKind(Enum):
-    """Each value is how messages call it."""
+    """What an adapter can hold besides LoRA pairs. Each value is how messages call it."""
 
     # Tensors.
     DORA_MAGNITUDE = "a DoRA magnitude"

@@ -17,25 +17,25 @@ from .adapter import Adapter
 class Omission:
     """What the exclusions cost."""
 
-    share: float = 0.0  # the norm of what was left out over that of the whole update, as far as it can be measured
+    fraction: float = 0.0  # the norm of what was left out over that of the whole update, as far as it can be measured
     unmeasured: bool = False  # something else was left out too
 
     def __bool__(self) -> bool:
-        return self.share > 0 or self.unmeasured
+        return self.fraction > 0 or self.unmeasured
 
     @property
     def notes(self) -> list[str]:
-        """For the user."""
+        """What to tell the user about it."""
         notes = []
-        if self.share:
-            notes.append(f"this is lossy, as asked: {percent(self.share)} of the update's norm was left out")
+        if self.fraction:
+            notes.append(f"this is lossy, as asked: {percent(self.fraction)} of the update's norm was left out")
         if self.unmeasured:
             notes.append("this counts as lossy: tensors were left out whose effect on the model cannot be measured")
         return notes
 
 
 def measure_omission(adapter: Adapter) -> Omission:
-    """It reads what was left out and, unless that is all zeros, what was kept."""
+    """Measure what exclusions took. This reads what was left out and, unless that is all zeros, what was kept."""
     lost, unmeasured = 0.0, adapter.left_out.unmeasured
     for load in adapter.left_out.updates:
         try:

@@ -76,5 +76,5 @@ def in_model_order(spec: ModelSpec, pieces: Mapping[Site, Sequence[Piece]]) -> d
 
 
 def in_part_order(site: Site, pieces: Iterable[Piece]) -> list[Piece]:
-    """In the order of the site's parts."""
+    """The pieces, sorted in the order of the site's parts."""
     return sorted(pieces, key=lambda piece: min(map(site.outputs.parts.index, piece.layout.parts)))

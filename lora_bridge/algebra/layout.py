@@ -36,16 +36,16 @@ class Layout:
         """How many there are in all."""
         return self.repeats * sum(length for _, length in self.runs)
 
-    def shares(self, other: Layout) -> bool:
+    def overlaps(self, other: Layout) -> bool:
         """Whether the two have a part in common."""
         return not set(self.parts).isdisjoint(other.parts)
 
     def only(self, parts: Container[str]) -> Layout:
-        """Without the other parts."""
+        """The layout of these parts alone."""
         return Layout.of(self.repeats, **{part: length for part, length in self.runs if part in parts})
 
     def concatenated(self) -> Layout:
-        """Each part in one run."""
+        """The layout in which each part is one run."""
         return Layout.of(**{part: length * self.repeats for part, length in self.runs})
 
     def interleaved(self, blocks: int) -> Layout:

@@ -29,7 +29,7 @@ class Lora:
         return max(len(self.a), len(self.b))
 
     def expand(self, experts: int) -> Lora:
-        """With an entry of both factors for every expert, as views."""
+        """The same update, with an entry of both factors for every expert, as views."""
         return Lora(self.a.expand(experts, -1, -1), self.b.expand(experts, -1, -1), self.scale)
 
     def of(self, experts: range) -> Lora:
@@ -38,7 +38,7 @@ class Lora:
         return Lora(a, b, self.scale)
 
     def to(self, kind: torch.dtype | torch.device) -> Lora:
-        """In another dtype, or on another device."""
+        """The same factors in another dtype, or on another device."""
         return Lora(self.a.to(kind), self.b.to(kind), self.scale)
 
     def norms(self) -> torch.Tensor:

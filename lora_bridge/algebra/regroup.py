@@ -31,7 +31,7 @@ def regroup(updates: Sequence[Update], layout: Layout, rank: int = 0, scale: flo
     >>> regroup([gate, up], Layout.of(2, gate=1, up=1)).b[0].tolist()
     [[1.0, 0.0], [0.0, 3.0], [2.0, 0.0], [0.0, 4.0]]
     """
-    touching = [update for update in updates if update.layout.shares(layout)]
+    touching = [update for update in updates if update.layout.overlaps(layout)]
     scale = touching[0].lora.scale if scale is None else scale
     touching = [Update(update.layout, _rescale(update.lora, scale)) for update in touching]
     first = touching[0]

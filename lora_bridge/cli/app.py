@@ -24,7 +24,7 @@ class _Command(TyperCommand):
     """Shows switches plainly."""
 
     def get_params(self, ctx: Any) -> list[Any]:
-        """With `--help` among them."""
+        """The parameters, with `--help` among them."""
         return _with_plain_switches(super().get_params(ctx))
 
 
@@ -32,7 +32,7 @@ class _Group(TyperGroup):
     """Shows switches plainly."""
 
     def get_params(self, ctx: Any) -> list[Any]:
-        """With `--help` among them."""
+        """The parameters, with `--help` among them."""
         return _with_plain_switches(super().get_params(ctx))
 
 
@@ -54,7 +54,7 @@ def _root(
 
 
 def build_app() -> typer.Typer:
-    """Its choices are those of the table of formats."""
+    """Build the command line. Its choices of format come from the table."""
     app = typer.Typer(
         cls=_Group,
         callback=_root,
@@ -62,7 +62,9 @@ def build_app() -> typer.Typer:
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
-    to = Flag("to", str, "The format to write.", choices=list(FORMATS), required=True)
+    to = Flag(
+        "to", str, f"The format to write: {', '.join(FORMATS)}.", choices=list(FORMATS), required=True, metavar="FORMAT"
+    )
     consumer = Flag("consumer", str, "Say what this consumer will do with it.", choices=consumers())
     app.command("inspect", cls=_Command)(with_flags(commands.inspect_command, *READING))
     app.command("check", cls=_Command)(with_flags(commands.check_command, consumer, *READING))

@@ -11,6 +11,8 @@ import typer
 from ..common.spelling import flag
 from ..conversion.options import CHOICES
 
+_METAVARS = {"model": "PATH|ID", "exclude": "PATTERN", "dtype": "DTYPE", "peft_version": "RELEASE"}
+
 
 @dataclass(frozen=True)
 class Flag:
@@ -22,12 +24,15 @@ class Flag:
     panel: str | None = None
     choices: Sequence[object] = ()
     required: bool = False
+    metavar: str | None = None
 
     def as_parameter(self) -> inspect.Parameter:
-        """As typer wants to find it in a signature."""
+        """The flag as a parameter, which is how typer wants to find it."""
         members = {str(choice): str(choice) for choice in self.choices}
         kind: Any = Enum(self.keyword, members, type=str) if members else self.kind
-        option = typer.Option(flag(self.keyword), help=self.help, rich_help_panel=self.panel, show_default=False)
+        option = typer.Option(
+            flag(self.keyword), help=self.help, metavar=self.metavar, rich_help_panel=self.panel, show_default=False
+        )
         return inspect.Parameter(
             self.keyword,
             inspect.Parameter.KEYWORD_ONLY,
@@ -38,7 +43,9 @@ class Flag:
 
 def _panel(title: str, **flags: tuple[Any, str]) -> list[Flag]:
     return [
-        Flag(keyword, kind, text, title, CHOICES.get(keyword, ()) if kind is str else ())
+        Flag(
+            keyword, kind, text, title, CHOICES.get(keyword, ()) if kind is str else (), metavar=_METAVARS.get(keyword)
+        )
         for keyword, (kind, text) in flags.items()
     ]
 
@@ -47,9 +54,9 @@ READING = _panel(
     "Reading",
     model=(str, "The base model: a folder, a config.json or a hub id. By default, the one that the adapter names."),
     exclude=(list[str], "Leave out what has these dotted segments in its name. Repeatable; * is a wildcard."),
-    orientation=(str, "Of fused experts, where the shapes do not prove it."),
-    packing=(str, "Of the B of fused experts: PEFT's is rank-major, and Unsloth's was by-expert."),
-    row_order=(str, "Of gated queries and of gpt-oss's gate and up, in a file that PEFT did not write."),
+    orientation=(str, "How the factors of fused experts are oriented, if their shapes do not prove it."),
+    packing=(str, "How the B of fused experts is packed: PEFT's is rank-major, and Unsloth's was by-expert."),
+    row_order=(str, "The row order of gated queries and gpt-oss's experts, in a file that PEFT did not write."),
     source_alpha=(float, "The alpha that training used, where the adapter does not record it."),
     source_tp=(int, "The tensor parallel size that saved a Bridge checkpoint."),
     source_etp=(int, "The expert tensor parallel size that saved a Bridge checkpoint."),
@@ -57,13 +64,13 @@ READING = _panel(
 )
 WRITING = _panel(
     "Writing",
-    tp=(int, "Tensor parallel size."),
-    ep=(int, "Expert parallel size."),
-    pp=(int, "Pipeline parallel size."),
-    etp=(int, "Expert tensor parallel size."),
+    tp=(int, "Tensor parallel size, for a Megatron format."),
+    ep=(int, "Expert parallel size, for a Megatron format."),
+    pp=(int, "Pipeline parallel size, for a Megatron format."),
+    etp=(int, "Expert tensor parallel size, for a Megatron format."),
     rank=(int, "Pad to this rank or, with --lossy, lower it."),
     alpha=(float, "Write this alpha, and fold the change of scale into B."),
-    dtype=(str, "Cast to float32, bfloat16 or float16."),
+    dtype=(str, "Cast to float64, float32, bfloat16 or float16."),
     lossy=(bool, "Allow a --rank that is too low to be exact, and report the error."),
     peft_version=(str, "Write the orientation that this PEFT release reads, such as 0.18.1."),
     transformers_version=(int, "4 writes a module per expert, for models that had them."),

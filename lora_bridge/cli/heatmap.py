@@ -42,7 +42,7 @@ def zero_report(sizes: Sizes) -> list[str]:
 
 
 def print_heatmap(sizes: Sizes) -> None:
-    """As wide as the terminal allows."""
+    """Print the sizes as a grid, as wide as the terminal allows."""
     from rich.console import Console
     from rich.text import Text
 
@@ -71,7 +71,7 @@ def print_heatmap(sizes: Sizes) -> None:
 
 @explain_os_errors
 def save_heatmap(sizes: Sizes, path: Path) -> None:
-    """As a PNG file."""
+    """Draw the sizes into a PNG file."""
     try:
         from PIL import Image, ImageDraw, ImageFont
     except ImportError:

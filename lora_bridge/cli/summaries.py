@@ -11,7 +11,7 @@ _MODULES_SHOWN = 10
 
 
 def of_adapter(facts: Mapping[str, Any]) -> Iterator[str]:
-    """From `Adapter.describe`."""
+    """What `inspect` prints, from `Adapter.describe`."""
     yield f"{facts['format']} adapter for {facts['family']}, {facts['parameters']:,} parameters"
     for question, answer in facts["layout"].items():
         yield f"{question}: {answer['value']} ({answer['evidence']})"

@@ -17,7 +17,7 @@ class NoteHandler(logging.Handler):
     """Prints the library's notes."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        """To stderr."""
+        """Print the record to stderr."""
         with suppress(OSError):  # a full log must not stop the work
             print(f"note: {record.getMessage()}", file=sys.stderr)
 
@@ -29,7 +29,7 @@ def say(*lines: str) -> None:
 
 
 def show_findings(findings: Iterable[Finding], stream: TextIO) -> None:
-    """Each as an error."""
+    """Print each finding as an error."""
     for finding in findings:
         print(f"error: {finding}", file=stream)
 
@@ -70,7 +70,7 @@ def progress_bar(title: str, unit: str = "bytes") -> Iterator[Progress | None]:
 
 
 def size(nbytes: float) -> str:
-    """In decimal units."""
+    """A number of bytes, in decimal units."""
     for unit in ("B", "kB", "MB", "GB"):
         if nbytes < 999.5 or unit == "GB":
             break

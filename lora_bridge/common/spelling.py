@@ -1,11 +1,12 @@
 """Advice names an option as its reader would type it: as a keyword in Python, and as a flag in the command."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
 _in_command = ContextVar("in_command", default=False)
+_only_in_open_adapter: ContextVar[Collection[str]] = ContextVar("only_in_open_adapter", default=())
 _FLAGS = {"consumer": "--for"}
 _TAKE_LISTS = ("exclude",)
 
@@ -18,6 +19,16 @@ def as_flags() -> Iterator[None]:
         yield
     finally:
         _in_command.reset(token)
+
+
+@contextmanager
+def through_open_adapter(keywords: Collection[str]) -> Iterator[None]:
+    """Within this, these options are spelled as a call of `open_adapter`, for a function that lacks them."""
+    token = _only_in_open_adapter.set(keywords)
+    try:
+        yield
+    finally:
+        _only_in_open_adapter.reset(token)
 
 
 def flag(keyword: str) -> str:
@@ -36,11 +47,11 @@ def option(keyword: str, value: object = None) -> str:
     """
     if _in_command.get():
         return flag(keyword) if value is None or value is True else f"{flag(keyword)} {value}"
-    if value is None:
-        return f"`{keyword}`"
-    if not isinstance(value, str):
-        return f"{keyword}={value}"
-    return f"{keyword}={json.dumps([value] if keyword in _TAKE_LISTS else value)}"
+    if isinstance(value, str):
+        value = json.dumps([value] if keyword in _TAKE_LISTS else value)
+    if keyword in _only_in_open_adapter.get():
+        return f"open_adapter(..., {keyword}={'...' if value is None else value})"
+    return f"`{keyword}`" if value is None else f"{keyword}={value}"
 
 
 def operation(name: str) -> str:

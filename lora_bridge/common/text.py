@@ -31,7 +31,7 @@ def listing(items: Iterable[object], most: int = 8) -> str:
 
 
 def percent(share: float) -> str:
-    """With enough digits that a small share does not read as none.
+    """A percentage, with enough digits that a small share does not read as none.
 
     >>> percent(0.00042)
     '0.042%'

@@ -74,7 +74,7 @@ def _naming(name: str | None) -> dict[str, Any]:
 
 
 def as_dict(config: Any) -> dict[str, Any]:
-    """From a dict, or a config object of PEFT or transformers."""
+    """The fields of a dict, or of a config object of PEFT or transformers."""
     fields = config.to_dict() if hasattr(config, "to_dict") else config
     if not isinstance(fields, Mapping):
         raise LoraBridgeError(f"a {type(config).__name__} is no config", "Pass a dict, or an object with to_dict().")

@@ -13,14 +13,14 @@ from .verdict import Verdict
 
 
 def add_if_not_whole(verdict: Verdict, adapter: Adapter) -> bool:
-    """For a consumer that reads one weights file. Returns whether the adapter is shards or a checkpoint."""
-    if adapter.stored.container != "whole":
+    """Add that the consumer refuses shards or a checkpoint, and return whether the adapter is such."""
+    if adapter.stored.kind != "whole":
         verdict.add("refused", "this folder", "it reads one adapter_model file")
-    return adapter.stored.container != "whole"
+    return adapter.stored.kind != "whole"
 
 
 def add_if_not_utf8(verdict: Verdict, adapter: Adapter) -> None:
-    """For a consumer that reads the config as UTF-8."""
+    """Add that the consumer refuses the config, if it is not UTF-8."""
     folder = adapter.origin.folder
     if folder and (folder / CONFIG_FILE).is_file():
         start = read_bounded(folder / CONFIG_FILE, limits.CONFIG_BYTES)[:4]
@@ -29,7 +29,7 @@ def add_if_not_utf8(verdict: Verdict, adapter: Adapter) -> None:
 
 
 def add_if_another_file(verdict: Verdict, adapter: Adapter, names: Sequence[str]) -> None:
-    """For a consumer that reads the first of these `names` that the folder has."""
+    """Add a problem unless the file that we read is the first of these `names` that the folder has."""
     weights = adapter.origin.weights
     if weights is None:
         return

@@ -10,7 +10,7 @@ from ..common.spelling import option
 
 
 class Exclusions:
-    """Each pattern is whole dotted segments of a name, with `*` as a wildcard.
+    """Tells which names the user has left out. A pattern is whole dotted segments, with `*` as a wildcard.
 
     >>> excluded = Exclusions(["a.b", "c*"])
     >>> excluded("x.a.b.y"), excluded("x.a.bb"), excluded("x.cc")
@@ -22,7 +22,7 @@ class Exclusions:
     """
 
     def __init__(self, patterns: Sequence[str] | None) -> None:
-        self.patterns = [patterns] if isinstance(patterns, str) else list(patterns or [])
+        self.patterns = list(patterns or [])
         self.matched: dict[str, str] = {}
         self._compiled = {pattern: re.compile(translate(f"*.{pattern}.*")) for pattern in self.patterns}
 
@@ -37,7 +37,7 @@ class Exclusions:
         return bool(hits)
 
     def notes(self) -> list[str]:
-        """One for each pattern."""
+        """A note on what each pattern has matched."""
         return [
             f"{option('exclude', pattern)} left out {self.matched[pattern]} and its like"
             if pattern in self.matched

@@ -28,7 +28,7 @@ class Fidelity:
 
     @staticmethod
     def combined(records: Iterable[Fidelity]) -> Fidelity:
-        """Of a whole, from those of its shares."""
+        """The fidelity of a whole, from those of its shares."""
         total = Fidelity()
         for record in records:
             total.changes |= record.changes
@@ -52,7 +52,7 @@ class Fidelity:
 
     @property
     def kept(self) -> Kept:
-        """In a word."""
+        """What was kept, in a word."""
         if self.lossy:
             return "lossy"
         return "same update" if self.changes else "bit-exact"

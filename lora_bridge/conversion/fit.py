@@ -31,7 +31,7 @@ def fit(updates: Sequence[Update], slots: Sequence[Slot], fidelity: Fidelity, de
 
 
 def _touching(updates: Sequence[Update], slot: Slot) -> list[Update]:
-    return [update for update in updates if update.layout.shares(slot.layout)]
+    return [update for update in updates if update.layout.overlaps(slot.layout)]
 
 
 def _changes(updates: Sequence[Update], slot: Slot) -> set[Change]:

@@ -20,7 +20,7 @@ def make(format: str, **layout: str) -> dict[str, Any]:
 
 
 def as_metadata(marker: Mapping[str, Any]) -> dict[str, str]:
-    """In a file's header, a marker travels with the tensors that it describes. Trainers copy configs forward."""
+    """A file's metadata with the marker. There it stays with its tensors, while trainers copy configs forward."""
     return {"format": "pt", KEY: json.dumps(marker, sort_keys=True)}
 
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, Literal, Protocol, Self, TypeAlias, get_args
 
-from ..adapter.adapter import Orientation, Packing, RowOrder
+from ..adapter.adapter import ExpertPacking, Orientation, RowOrder
 from ..common import dtypes, limits
 from ..common.spelling import option
 from ..errors import LoraBridgeError
@@ -33,12 +33,14 @@ TransformersVersion = Literal[4, 5]
 
 CHOICES: Mapping[str, tuple[object, ...]] = {
     "orientation": get_args(Orientation),
-    "packing": get_args(Packing),
+    "packing": get_args(ExpertPacking),
     "row_order": get_args(RowOrder),
     "expert_fc2": get_args(ExpertFc2),
     "transformers_version": get_args(TransformersVersion),
     "layer_keys": get_args(LayerKeys),
 }
+LAYOUT_OPTIONS = ("orientation", "packing", "row_order")  # for one file of whole tensors
+CHECKPOINT_OPTIONS = ("source_tp", "source_etp", "expert_fc2")  # for a distributed checkpoint
 _PARALLEL_SIZES = ("tp", "ep", "pp", "etp", "source_tp", "source_etp")
 
 
@@ -48,11 +50,11 @@ class _Options:
 
     @classmethod
     def pick(cls, keywords: Mapping[str, Any]) -> Self:
-        """From a function's arguments, which may have others too."""
+        """Pick these options out of a function's arguments."""
         return cls(**{field.name: keywords[field.name] for field in fields(cls)})
 
     def given(self) -> dict[str, Any]:
-        """Those that have a value."""
+        """The options that have a value."""
         return {keyword: value for keyword, value in vars(self).items() if value is not None}
 
     def __post_init__(self) -> None:
@@ -68,12 +70,21 @@ class ReadOptions(_Options):
     model: ModelLike | None = None
     exclude: Sequence[str] | None = None
     orientation: Orientation | None = None
-    packing: Packing | None = None
+    packing: ExpertPacking | None = None
     row_order: RowOrder | None = None
     source_alpha: float | None = None
     source_tp: int | None = None
     source_etp: int | None = None
     expert_fc2: ExpertFc2 | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(self.exclude, Iterable):  # a generator would be empty for the second adapter
+            object.__setattr__(self, "exclude", (self.exclude,) if isinstance(self.exclude, str) else (*self.exclude,))
+        super().__post_init__()
+
+
+# `load_into_megatron` and `WeightStream` take an adapter and its model, and none of these.
+OPEN_ADAPTER_OPTIONS = tuple(field.name for field in fields(ReadOptions) if field.name != "model")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,6 +118,10 @@ def _expectation(keyword: str, value: Any) -> str | None:
         return None if type(value) is int and 1 <= value <= most else f"an int from 1 to {most}"
     if keyword in ("alpha", "source_alpha") and not is_alpha(value):
         return "a number other than 0"
+    if keyword == "lossy" and value not in (True, False):
+        return "True or False"
+    if keyword == "exclude" and not (isinstance(value, tuple) and all(isinstance(pattern, str) for pattern in value)):
+        return "a list of patterns"
     if keyword == "dtype" and not dtypes.parse(value):
-        return "float32, bfloat16 or float16"
+        return "float64, float32, bfloat16 or float16"
     return None

@@ -50,7 +50,7 @@ class SafetensorsFolder:
     """Safetensors files, an adapter_config.json, and any further `documents`, as names and bytes."""
 
     files: Sequence[str] = (WEIGHTS_FILE,)
-    documents: Callable[[], Iterable[tuple[str, bytes]]] = tuple
+    documents: Callable[[], Iterable[tuple[str, bytes]]] = lambda: ()
 
     @property
     def is_whole(self) -> bool:
@@ -111,7 +111,7 @@ class Plan:
         self.container.save(stage, self, self.blocks(fidelity), progress)
 
     def state_dict(self, fidelity: Fidelity, views: bool) -> dict[str, torch.Tensor]:
-        """Without `views`, tensors are contiguous and share no memory with the source: a server may scale them."""
+        """The tensors, by key. Without `views` they are contiguous copies, since a server may scale them."""
         if not self.container.is_whole:
             advice = "For a live model, see load_into_megatron."
             raise LoraBridgeError("shards and checkpoints need a destination", advice)

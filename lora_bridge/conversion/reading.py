@@ -23,7 +23,7 @@ from ..storage.raw import SourceFile
 from ..storage.tensors import Info
 from .base_model import BaseModel
 from .exclusions import Exclusions
-from .options import ReadOptions, is_alpha
+from .options import CHOICES, ReadOptions, is_alpha
 
 
 class Statement(NamedTuple):
@@ -78,8 +78,14 @@ class Reading:
         self.is_aside = False
 
     def note(self, text: str | Callable[[], str]) -> None:
-        """Give a function for a note that names an option: it is spelled both as a keyword and as a flag."""
+        """Add a note. Give a function if it names an option, which is spelled both as a keyword and as a flag."""
         self._notes.append(text if callable(text) else lambda: text)
+
+    def note_unused(self, keywords: Sequence[str], source: str) -> None:
+        """Say so if one of these options was given, though it means nothing for this kind of source."""
+        unused = [keyword for keyword in keywords if keyword in self.options.given()]
+        if unused and not self._one_of_several:  # it may be meant for another
+            self.note(lambda: f"{listing(map(option, unused))}: no effect on {source}")
 
     def stated(self, keyword: str, recorded: Any, where: str) -> Statement | None:
         """What the option of this name says, or else what the source has `recorded`."""
@@ -93,8 +99,15 @@ class Reading:
             self.note(lambda: f"{option(keyword, given)} overrides {where}, which says {recorded}")
         return Statement(keyword, given, None)
 
+    def stated_choice(self, kind: FindingKind, keyword: str, recorded: Any, where: str) -> Statement | None:
+        """As `stated`, for an option with a few values. Any other that the source records is a finding."""
+        stated = self.stated(keyword, recorded, where)
+        if stated and stated.value not in CHOICES[keyword]:
+            self.findings.add(kind, f"{where} gives the unknown {keyword} {recorded!r}", f"Pass {option(keyword)}.")
+        return stated
+
     def alpha(self, recorded: Any, where: str) -> Any:
-        """What is no alpha is passed on as it is, for the reader to refuse, unless an option takes its place."""
+        """The alpha to use: `source_alpha`, or else the recorded one, which the reader must still check."""
         stated = self.stated("source_alpha", recorded if is_alpha(recorded) else None, where)
         if stated is None:
             return recorded
@@ -123,7 +136,7 @@ class Reading:
                 return
             piece = piece.only(set(piece.layout.parts) - gone)
         for other in self.pieces[site]:
-            if other.layout.shares(piece.layout):
+            if other.layout.overlaps(piece.layout):
                 problem = f"{piece.name} and {other.name} adapt the same rows"
                 self.findings.add(FindingKind.TWICE, problem, f"Leave one out with {option('exclude')}.")
         self.pieces[site].append(piece)
@@ -131,7 +144,7 @@ class Reading:
     def _excluded_parts(self, site: Site, piece: Piece) -> set[str]:
         parts = set[str]()
         for leaf, rows in {**site.modules, **site.separate}.items() if self.excluded else ():
-            if rows.shares(piece.layout) and self.excluded(self.spec.names.name(site, leaf)):
+            if rows.overlaps(piece.layout) and self.excluded(self.spec.names.name(site, leaf)):
                 parts.update(rows.parts)
         return parts
 
@@ -159,7 +172,7 @@ class Reading:
         return not info.nbytes
 
     def note_copies(self, starts: Mapping[SourceFile, int], exception: str = "") -> None:
-        """These files hold different parts of the adapter, each from its offset on."""
+        """Add a note if two files with different parts of the adapter have the same bytes from their offsets on."""
         if copies := find_copies(starts):
             self.note(
                 f"{copies[0].name} and {copies[1].name} hold different parts of the adapter, but identical values: "

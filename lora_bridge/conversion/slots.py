@@ -39,7 +39,7 @@ class Slot:
 
     @property
     def name(self) -> str:
-        """Without the model's prefix."""
+        """The module's name, without the model's prefix."""
         return self.site.name(self.leaf)
 
 
@@ -65,7 +65,7 @@ def slots_of(
         if not (pieces or is_required):
             continue
         for leaf, layout in modules(site).items():
-            touching = [piece for piece in pieces if piece.layout.shares(layout)]
+            touching = [piece for piece in pieces if piece.layout.overlaps(layout)]
             if not (touching or is_required):
                 continue
             rank, alike = sum(piece.rank for piece in touching), touching or [first_piece]
@@ -80,7 +80,7 @@ def slots_of(
 
 
 def at_one_rank(slots: Sequence[Slot], options: WriteOptions, multiple_of: int = 1) -> Uniform:
-    """For a target that has one rank and one plain alpha. Unless another is asked for, the commonest scale stays."""
+    """Bring all slots to one rank and one plain alpha. Unless another is asked for, the commonest scale stays."""
     largest = max(slots, key=lambda slot: slot.rank)
     rank = options.rank or math.ceil(largest.rank / multiple_of) * multiple_of
     if rank % multiple_of:

@@ -58,3 +58,8 @@ class Source:
         base = find_base(self.options.model, config, self.folder)
         origin = Origin(self.given, self.folder, self.found if of_one_file else None, base.folder)
         return Reading(base, self.options, origin, self.one_of_several)
+
+
+def unused_config(source: str) -> str:
+    """The note for a config that was given with a source that has its own settings."""
+    return f"`config` has no effect on {source}, which has its own settings"

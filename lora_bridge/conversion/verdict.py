@@ -12,11 +12,11 @@ from ..errors import FindingKind, Findings
 Outcome = Literal["refused", "misread", "dropped", "unproved", "applied"]
 Problem = tuple[Outcome, str]  # what a consumer does, and why
 
-_VERBS = {
-    "refused": "refuses",
-    "misread": "silently misreads",
-    "dropped": "silently drops",
-    "unproved": "is not proved to apply",
+_FINDINGS: dict[Outcome, tuple[FindingKind, str]] = {
+    "refused": (FindingKind.REFUSED, "refuses"),
+    "misread": (FindingKind.MISREAD, "silently misreads"),
+    "dropped": (FindingKind.DROPPED, "silently drops"),
+    "unproved": (FindingKind.UNPROVED, "is not proved to apply"),
 }
 
 
@@ -44,16 +44,17 @@ class Verdict:
     def add(self, outcome: Outcome, subject: str, reason: str) -> None:
         """Say what the consumer does with `subject`: a tensor, a field or a file."""
         self._outcomes.add(outcome)
-        problem = f"{self.consumer} {_VERBS[outcome]} {subject}: {reason}"
-        self.findings.add(FindingKind(outcome), problem, group=reason)
+        kind, verb = _FINDINGS[outcome]
+        self.findings.add(kind, f"{self.consumer} {verb} {subject}: {reason}", group=reason)
 
     def add_problem(self, subject: str, problem: Problem | None) -> None:
         """As `add`, if there is a problem."""
         if problem:
-            self.add(problem[0], subject, problem[1])
+            outcome, reason = problem
+            self.add(outcome, subject, reason)
 
     def add_unproved(self, family: str) -> None:
-        """For a model type on which the consumer's own code has not been run."""
+        """Say that the consumer's own code has not been run on this model type."""
         self.add("unproved", "this adapter", f"it has not been run on a {family} model")
         self.mendable = False
 
@@ -64,5 +65,5 @@ class Verdict:
 
 
 def worst(outcomes: Iterable[Outcome]) -> Outcome:
-    """Of none at all, that is "applied"."""
+    """The worst of these outcomes, or "applied" if there are none."""
     return min(outcomes, key=get_args(Outcome).index, default="applied")

@@ -12,17 +12,19 @@ from ..adapter import Adapter
 from ..common.lazy import torch
 from ..common.spelling import option
 from ..common.text import listing
+from ..conversion import marker
+from ..conversion.base_model import find_base
 from ..conversion.format import Reader
 from ..conversion.options import ConfigLike, ReadOptions
-from ..conversion.source import CONFIG_FILE, Source
-from ..errors import LoraBridgeError, explain_os_errors
+from ..conversion.source import CONFIG_FILE, Source, unused_config
+from ..errors import LoraBridgeError, explain_os_errors, warn
 from ..storage.hub import locate
 from .peft.in_memory import PeftModelLike, is_peft_model, read_peft_model, read_state_dict
 from .table import FORMATS
 
 AdapterLike: TypeAlias = str | os.PathLike[str] | Adapter | PeftModelLike
 
-_DEFAULT = "peft"  # for a file that no format claims, and for a marker that names none
+_DEFAULT = "peft"  # for a file that no format claims
 
 
 @explain_os_errors
@@ -32,11 +34,11 @@ def open_one(
     config: ConfigLike | None = None,
     one_of_several: bool = False,
 ) -> Adapter:
-    """Hold its shapes against the model. No value is read yet."""
+    """Open an adapter, and hold its shapes against the model. No value is read yet."""
     if isinstance(source, Adapter):
-        for keyword in options.given():
-            problem = f"the adapter is already open, so {option(keyword)} has no effect"
-            raise LoraBridgeError(problem, "Give it to open_adapter.")
+        _require_no_effect(source, options)
+        if config is not None:
+            warn([unused_config("an open adapter")])
         return source
     if isinstance(source, str | os.PathLike):
         hub_files = [pattern for reader in _readers() for pattern in reader.hub_files]
@@ -45,19 +47,22 @@ def open_one(
         adapter = reader.read(Source(path, found, options, config, one_of_several))
     elif is_peft_model(source):
         adapter = read_peft_model(source, options, one_of_several)
+        if config is not None:
+            warn([unused_config("a PeftModel")])
     elif isinstance(source, Mapping):
         adapter = read_state_dict(source, config, options)
     else:
         advice = "Give a path, a hub id, a PeftModel, or a state dict with its config."
         raise LoraBridgeError(f"a {type(source).__name__} is no adapter", advice)
     if adapter.format not in FORMATS:
-        return replace(adapter, format=_DEFAULT)
+        problem = f"{marker.NAME} gives the format {adapter.format!r}, which this release does not know"
+        raise LoraBridgeError(problem, "Upgrade lora-bridge.")
     restore = FORMATS[adapter.format].restore
     return restore(adapter) if restore else adapter
 
 
 def open_several(sources: Sequence[AdapterLike], options: ReadOptions) -> list[Adapter]:
-    """One set of options serves them all. With more than one adapter, they fill in only what it does not state."""
+    """Open each adapter. If there are several, the options fill in only what one does not state itself."""
     # What an open adapter cannot honour is passed to it, and so refused. The others may be meant for its neighbours.
     all_open = all(isinstance(source, Adapter) for source in sources)
     unmet = replace(options, model=None) if all_open else ReadOptions(exclude=options.exclude)
@@ -68,8 +73,19 @@ def open_several(sources: Sequence[AdapterLike], options: ReadOptions) -> list[A
 
 
 def as_list(sources: AdapterLike | Sequence[AdapterLike]) -> Sequence[AdapterLike]:
-    """For an argument that takes one adapter or several."""
+    """The adapters in an argument that takes one or several."""
     return sources if isinstance(sources, Sequence) and not isinstance(sources, str) else [sources]
+
+
+def _require_no_effect(adapter: Adapter, options: ReadOptions) -> None:
+    """An open adapter has been read, so it takes no option but the model that it already has."""
+    if options.model is not None and find_base(options.model).spec.sites == adapter.spec.sites:
+        options = replace(options, model=None)
+    if given := options.given():
+        raise LoraBridgeError(
+            f"the adapter is already open, so {option(next(iter(given)))} has no effect",
+            "Give it where the adapter was made: to open_adapter with the adapter's source, or to from_megatron.",
+        )
 
 
 def _readers() -> list[Reader]:

@@ -15,12 +15,12 @@ from ..conversion.fit import fit
 from ..conversion.slots import Slot
 from ..errors import LoraBridgeError
 from ..models.site import Site
-from .lora_modules import Factor, LoraModule
+from .lora_modules import LocalFactor, LoraModule
 from .writes import Writes
 
 
 def plan_fill(adapter: Adapter, modules: Sequence[LoraModule]) -> Writes:
-    """It reads only the sites and experts that these modules hold."""
+    """Plan filling this rank's LoRA modules. Only the sites and experts that they hold are read."""
     writes, by_site = Writes(), dict[Site, list[LoraModule]]()
     for module in modules:
         by_site.setdefault(module.signature.site, []).append(module)
@@ -33,7 +33,7 @@ def plan_fill(adapter: Adapter, modules: Sequence[LoraModule]) -> Writes:
         for module in own:
             layout = module.signature.layout
             writes.report.add_place(site, layout.parts, module.experts)
-            if touching := [update for update in updates if update.layout.shares(layout)]:
+            if touching := [update for update in updates if update.layout.overlaps(layout)]:
                 _fill(writes, module, touching, experts)
                 continue
             writes.steps.append(module.b.values.zero_)  # its A stays, so that it can still be trained
@@ -44,7 +44,7 @@ def plan_fill(adapter: Adapter, modules: Sequence[LoraModule]) -> Writes:
 
 def _names(module: LoraModule) -> str:
     site, layout = module.signature.site, module.signature.layout
-    return " + ".join(site.name(leaf) for leaf, rows in site.separate.items() if rows.shares(layout))
+    return " + ".join(site.name(leaf) for leaf, rows in site.separate.items() if rows.overlaps(layout))
 
 
 def _of_experts(module: LoraModule, experts: Sequence[int]) -> list[str]:
@@ -87,7 +87,7 @@ def _require_room(module: LoraModule, updates: Sequence[Update]) -> None:
         )
 
 
-def _local(module: LoraModule, factor: Factor, whole: torch.Tensor, own: range) -> torch.Tensor:
+def _local(module: LoraModule, factor: LocalFactor, whole: torch.Tensor, own: range) -> torch.Tensor:
     if factor.shared and not bool((whole == whole[:1]).all()):
         raise LoraBridgeError(
             f"{module.name} shares a factor among all experts, but the adapter's experts differ",

@@ -12,7 +12,7 @@ from ..algebra.lora import all_finite
 from ..common.lazy import torch
 from ..common.spelling import operation
 from ..errors import LoraBridgeError
-from ..formats.megatron.names import row_order, weight_name
+from ..formats.megatron.names import row_order, weight_attribute
 from ..models.site import EMBEDDINGS, Role, Site
 from ..weights.plan import refuse_unmergeable
 from ..weights.rounding import Rounding
@@ -80,7 +80,7 @@ class _LocalWeight:
 
 
 def plan_folding(adapter: Adapter, model: LocalModel) -> Writes:
-    """The sums have the bytes of a merge."""
+    """Plan adding the update to this rank's base weights. The sums have the bytes of a merge."""
     refuse_unmergeable(adapter, model.is_tied)
     writes, by_site = Writes(), dict[Site, list[Place]]()
     for place in model.places():
@@ -100,7 +100,7 @@ def plan_folding(adapter: Adapter, model: LocalModel) -> Writes:
 def _weights(place: Place, updates: SiteUpdates, group: TensorGroup) -> Iterator[_LocalWeight]:
     site = place.site
     for index, expert in enumerate(place.experts):
-        name = weight_name(site, index if place.grouped else None)
+        name = weight_attribute(site, index if place.grouped else None)
         weight = getattr(place.module, name, None)
         if not isinstance(weight, torch.Tensor) or weight.ndim != 2:
             raise LoraBridgeError(

@@ -27,14 +27,14 @@ from ..ranks import Ranks
 from ..storage.raw import bytes_of, empty
 from .local_slice import LocalSlice
 from .lora_modules import LoraSignature, find_lora_modules
-from .model import LocalModel, PipelineShare, chunks_of, known_bases, sort_models
+from .model import LocalModel, PipelineShare, chunks_and_base, chunks_of, known_bases
 
 FactorName = Literal["A", "B"]
 Wholes = dict[tuple[LoraSignature, FactorName], "torch.Tensor"]
 
 
 @dataclass(frozen=True)
-class _Slice:
+class _FactorSlice:
     """A slice of a factor, which one rank or several replicas hold. `experts` is None if all share it."""
 
     module: LoraSignature
@@ -52,10 +52,10 @@ class _Replica(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Share:
+class _Inventory:
     """What one rank holds. `excluded` has a name for each pattern that has matched there."""
 
-    slices: dict[_Slice, _Replica]
+    slices: dict[_FactorSlice, _Replica]
     pipeline: PipelineShare
     has_expert_bias: bool
     excluded: dict[str, str]
@@ -86,27 +86,30 @@ def from_megatron(
     >>> if adapter is not None:
     ...     done = lora_bridge.convert(adapter, "gathered", to="vllm")
     """
-    (chunks, model), ranks = sort_models(chunks, model, base), Ranks.of(group)
+    (chunks, model), ranks = chunks_and_base(chunks, model, base), Ranks.group_or_world(group)
     with torch.no_grad(), ranks.explaining("Nothing was gathered."):
         if dst not in ranks.members:
             raise LoraBridgeError(f"dst is {dst}, which is no rank of the group")
         found = ranks.each(lambda: _find_base(chunks, model))
-        share, values = ranks.each(
-            lambda: _local_share(chunks, found.spec, ReadOptions(expert_fc2=expert_fc2, exclude=exclude))
-        )
-        shares = dict(zip(ranks.members, ranks.together(lambda: share), strict=True))
-        _require_whole_pipeline(found.spec, [share.pipeline for share in shares.values()])
-        senders = _senders(shares, dst)
+        options = ranks.each(lambda: ReadOptions(expert_fc2=expert_fc2, exclude=exclude))
+        inventory, values = ranks.each(lambda: _take_inventory(chunks, found.spec, options))
+        inventories = dict(zip(ranks.members, ranks.together(lambda: inventory), strict=True))
+        _require_whole_pipeline(found.spec, [inventory.pipeline for inventory in inventories.values()])
+        senders = _senders(inventories, dst)
         wholes = ranks.each(lambda: _allocate(list(senders)) if ranks.own == dst else {})
         device = next(chunks_of(chunks)[0].parameters()).device
-        for piece, sender in senders.items():
+        for factor_slice, sender in senders.items():
             if ranks.own == dst:
-                whole = wholes[piece.module, piece.factor]
-                target = piece.slice.of(whole[piece.experts.start : piece.experts.stop] if piece.experts else whole)
-                target.copy_(values[piece] if sender == dst else _receive(target, device, sender, group))
+                whole = wholes[factor_slice.module, factor_slice.factor]
+                target = factor_slice.slice.of(
+                    whole[factor_slice.experts.start : factor_slice.experts.stop] if factor_slice.experts else whole
+                )
+                target.copy_(values[factor_slice] if sender == dst else _receive(ranks, target, device, sender))
             elif ranks.own == sender:
-                torch.distributed.send(values[piece].contiguous(), dst, group)
-    return _adapter(found, wholes, list(shares.values()), Exclusions(exclude)) if ranks.own == dst else None
+                ranks.send(values[factor_slice].contiguous(), dst)
+    return (
+        _adapter(found, wholes, list(inventories.values()), Exclusions(options.exclude)) if ranks.own == dst else None
+    )
 
 
 def _find_base(chunks: Any, model: ModelLike | None) -> BaseModel:
@@ -115,11 +118,15 @@ def _find_base(chunks: Any, model: ModelLike | None) -> BaseModel:
         return known_bases[chunk]
     model = model or getattr(getattr(chunk, "config", None), "hf_model_id", None)  # Bridge's providers record it
     if model is None:
-        raise LoraBridgeError("the model does not name its base", "Pass model=: a folder, a hub id or a config.")
+        raise LoraBridgeError(
+            "the model does not name its base", f"Pass {option('model')}: a folder, a hub id or a config."
+        )
     return find_base(model)
 
 
-def _local_share(chunks: Any, spec: ModelSpec, options: ReadOptions) -> tuple[_Share, dict[_Slice, torch.Tensor]]:
+def _take_inventory(
+    chunks: Any, spec: ModelSpec, options: ReadOptions
+) -> tuple[_Inventory, dict[_FactorSlice, torch.Tensor]]:
     """What the other ranks need to know, and the values."""
     local, excluded = LocalModel(chunks, spec), Exclusions(options.exclude)
     modules, foreign = find_lora_modules(local, options.expert_fc2)
@@ -131,10 +138,10 @@ def _local_share(chunks: Any, spec: ModelSpec, options: ReadOptions) -> tuple[_S
         factors: dict[FactorName, Any] = {"A": module.a, "B": module.b}
         for name, factor in factors.items():
             experts = None if factor.shared else module.experts
-            own = _Slice(module.signature, name, experts, factor.slice, dtypes.name_of(factor.values.dtype))
+            own = _FactorSlice(module.signature, name, experts, factor.slice, dtypes.name_of(factor.values.dtype))
             slices[own] = _Replica(module.name, zlib.crc32(bytes_of(finite(factor.values, [module.name]))))
             values[own] = factor.values
-    return _Share(slices, local.pipeline_share(), local.has_expert_bias(), excluded.matched), values
+    return _Inventory(slices, local.pipeline_share(), local.has_expert_bias(), excluded.matched), values
 
 
 def _require_whole_pipeline(spec: ModelSpec, shares: Sequence[PipelineShare]) -> None:
@@ -153,13 +160,13 @@ def _require_whole_pipeline(spec: ModelSpec, shares: Sequence[PipelineShare]) ->
         )
 
 
-def _senders(shares: Mapping[int, _Share], dst: int) -> dict[_Slice, int]:
+def _senders(inventories: Mapping[int, _Inventory], dst: int) -> dict[_FactorSlice, int]:
     """Who sends each slice. Every rank works this out from the same data, and so raises alike."""
-    senders: dict[_Slice, int] = {}
-    for rank in sorted(shares, key=lambda rank: rank != dst):
-        for piece, replica in shares[rank].slices.items():
-            first = senders.setdefault(piece, rank)
-            if shares[first].slices[piece].checksum != replica.checksum:
+    senders: dict[_FactorSlice, int] = {}
+    for rank in sorted(inventories, key=lambda rank: rank != dst):
+        for factor_slice, replica in inventories[rank].slices.items():
+            first = senders.setdefault(factor_slice, rank)
+            if inventories[first].slices[factor_slice].checksum != replica.checksum:
                 raise LoraBridgeError(
                     f"the replicas of {replica.name} on ranks {first} and {rank} disagree",
                     "Finish the optimizer step and its parameter sync first.",
@@ -169,15 +176,18 @@ def _senders(shares: Mapping[int, _Share], dst: int) -> dict[_Slice, int]:
     return senders
 
 
-def _allocate(slices: Sequence[_Slice]) -> Wholes:
-    by_factor: dict[tuple[LoraSignature, FactorName], list[_Slice]] = {}
-    for piece in slices:
-        by_factor.setdefault((piece.module, piece.factor), []).append(piece)
+def _allocate(slices: Sequence[_FactorSlice]) -> Wholes:
+    by_factor: dict[tuple[LoraSignature, FactorName], list[_FactorSlice]] = {}
+    for factor_slice in slices:
+        by_factor.setdefault((factor_slice.module, factor_slice.factor), []).append(factor_slice)
     wholes = {}
-    for (module, factor), pieces in by_factor.items():
-        site, first = module.site, pieces[0]
+    for (module, factor), of_factor in by_factor.items():
+        site, first = module.site, of_factor[0]
         experts = site.batch if first.experts else 1
-        if sum(len(piece.experts) if piece.experts else 1 for piece in pieces) != experts * first.slice.count:
+        if (
+            sum(len(factor_slice.experts) if factor_slice.experts else 1 for factor_slice in of_factor)
+            != experts * first.slice.count
+        ):
             problem = f"the ranks do not hold all of {site.name(site.leaf)}, or hold it at different ranks or scales"
             raise LoraBridgeError(problem, "Call this on every rank of the model.")
         shape = (module.rank, site.inputs) if factor == "A" else (module.rows, module.rank)
@@ -185,13 +195,13 @@ def _allocate(slices: Sequence[_Slice]) -> Wholes:
     return wholes
 
 
-def _receive(like: torch.Tensor, device: torch.device, sender: int, group: Any) -> torch.Tensor:
+def _receive(ranks: Ranks, like: torch.Tensor, device: torch.device, sender: int) -> torch.Tensor:
     values = torch.empty(like.shape, dtype=like.dtype, device=device)
-    torch.distributed.recv(values, sender, group)
+    ranks.receive(values, sender)
     return values
 
 
-def _adapter(base: BaseModel, wholes: Wholes, shares: Sequence[_Share], excluded: Exclusions) -> Adapter:
+def _adapter(base: BaseModel, wholes: Wholes, inventories: Sequence[_Inventory], excluded: Exclusions) -> Adapter:
     pieces: dict[Site, list[Piece]] = {}
     for module in dict.fromkeys(module for module, _ in wholes):
         site, lora = module.site, Lora(wholes[module, "A"], wholes[module, "B"][:, : module.layout.rows], module.scale)
@@ -199,10 +209,10 @@ def _adapter(base: BaseModel, wholes: Wholes, shares: Sequence[_Share], excluded
             lora = as_trained(site, lora, module.fc2_fault_ranks)
         name, dtype = " + ".join(map(site.name, site.leaves(module.layout))), dtypes.name_of(lora.a.dtype)
         pieces.setdefault(site, []).append(Piece(name, module.layout, lora.rank, lora.scale, dtype, lora.of))
-    for share in shares:
-        excluded.matched |= share.excluded
+    for inventory in inventories:
+        excluded.matched |= inventory.excluded
     notes = excluded.notes()
-    if any(share.has_expert_bias for share in shares):
+    if any(inventory.has_expert_bias for inventory in inventories):
         notes.append(f"the model {EXPERT_BIAS_NOTE}")
     warn(notes)
     return Adapter(

@@ -12,11 +12,11 @@ from ..adapter.compact import compact_site
 from ..adapter.extras import refuse_extras
 from ..adapter.left_out import Omission, measure_omission
 from ..common.lazy import torch
-from ..common.spelling import option
+from ..common.spelling import option, through_open_adapter
 from ..common.text import listing
 from ..conversion.base_model import find_base
 from ..conversion.fidelity import Fidelity, Kept
-from ..conversion.options import ExpertFc2, ModelLike, ReadOptions
+from ..conversion.options import OPEN_ADAPTER_OPTIONS, ExpertFc2, ModelLike, ReadOptions
 from ..errors import FindingKind, Findings, LoraBridgeError, warn
 from ..formats.megatron.names import module_name
 from ..formats.opening import AdapterLike, open_one
@@ -25,7 +25,7 @@ from ..weights.rounding import Rounding
 from .fill import plan_fill
 from .folding import plan_folding
 from .lora_modules import find_lora_modules
-from .model import LocalModel, chunks_of, known_bases, sort_models
+from .model import LocalModel, chunks_and_base, chunks_of, known_bases
 from .writes import FoldedSlice, RankReport, Writes
 
 
@@ -77,10 +77,10 @@ def load_into_megatron(
     """
     if adapter is None:
         raise TypeError("load_into_megatron needs an adapter")
-    (chunks, model), ranks = sort_models(chunks, model, base), Ranks.of(group)
+    (chunks, model), ranks = chunks_and_base(chunks, model, base), Ranks.group_or_world(group)
     with torch.no_grad():
         with ranks.explaining("The model is untouched on every rank."):
-            opened = ranks.each(lambda: open_one(adapter, ReadOptions(model=model)))
+            opened = ranks.each(lambda: _open(adapter, model))
             writes = ranks.each(lambda: _plan(chunks, opened, fold, ReadOptions(expert_fc2=expert_fc2)))
             reports = ranks.together(lambda: writes.report)
             ranks.together(lambda: _require_a_place_for_all(opened, reports, fold))
@@ -94,8 +94,14 @@ def load_into_megatron(
     return loading
 
 
+def _open(source: AdapterLike, model: ModelLike | None) -> Adapter:
+    with through_open_adapter(OPEN_ADAPTER_OPTIONS):
+        adapter = open_one(source, ReadOptions(model=model))
+        refuse_extras(adapter.extras, "Megatron")
+    return adapter
+
+
 def _plan(chunks: Any, adapter: Adapter, fold: bool, options: ReadOptions) -> Writes:
-    refuse_extras(adapter.extras, "Megatron")
     local = LocalModel(chunks, adapter.spec)
     modules, foreign = find_lora_modules(local, options.expert_fc2)
     if fold and (modules or foreign):

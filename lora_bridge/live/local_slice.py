@@ -20,12 +20,12 @@ class LocalSlice:
     count: int = 1
 
     def of(self, whole: torch.Tensor) -> torch.Tensor:
-        """As a view."""
+        """This slice of the whole, as a view."""
         return whole.chunk(self.count, self.axis)[self.index]
 
 
 def find_slice(name: str, local: torch.Tensor, whole: tuple[int, int], group: TensorGroup) -> LocalSlice:
-    """By the shapes of this rank's tensor and of the whole matrix."""
+    """Which slice this rank holds, by the shapes of its tensor and of the whole matrix."""
     is_plain = type(local.data) is torch.Tensor and not local.is_meta
     if not (is_plain and local.is_floating_point() and local.element_size() > 1):
         advice = "FSDP, FP8 and meta tensors are not supported."

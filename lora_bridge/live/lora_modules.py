@@ -40,7 +40,7 @@ class LoraSignature:
 
 
 @dataclass(frozen=True)
-class Factor:
+class LocalFactor:
     """This rank's A or B.
 
     Attributes:
@@ -61,8 +61,8 @@ class LoraModule:
     name: str
     signature: LoraSignature
     experts: range
-    a: Factor
-    b: Factor
+    a: LocalFactor
+    b: LocalFactor
 
     @property
     def shares_a_factor(self) -> bool:
@@ -142,9 +142,13 @@ def _checked(
     """In a `grouped` module, a factor with no axis of experts serves them all."""
     site = signature.site
 
-    def factor(values: torch.Tensor, whole: tuple[int, int]) -> Factor:
+    def factor(values: torch.Tensor, whole: tuple[int, int]) -> LocalFactor:
         own = find_slice(name, values, whole, group)
-        return Factor(values[None], own, shared=grouped) if values.ndim == 2 else Factor(values, own, shared=False)
+        return (
+            LocalFactor(values[None], own, shared=grouped)
+            if values.ndim == 2
+            else LocalFactor(values, own, shared=False)
+        )
 
     a, b = factor(factors[0], (signature.rank, site.inputs)), factor(factors[1], (signature.rows, signature.rank))
     if experts.stop > site.batch or any(not own.shared and len(own.values) != len(experts) for own in (a, b)):

@@ -11,7 +11,7 @@ from ..common.lazy import torch
 from ..conversion.base_model import BaseModel
 from ..errors import LoraBridgeError, wrong_model
 from ..formats.megatron.bridge.modules import refuse_interleaved
-from ..formats.megatron.names import EXPERT_BIAS, MegatronNames, parse_live
+from ..formats.megatron.names import EXPERT_BIAS, MegatronNames, local_experts_of, parse_live
 from ..models.site import Site
 from ..models.spec import ModelSpec
 from ..ranks import is_distributed
@@ -87,7 +87,7 @@ class LocalModel:
                 continue
             experts = range(1)
             if site.experts and layer is not None:
-                local = layer.mlp.local_expert_indices
+                local = local_experts_of(layer)
                 own = local if parsed.local_expert is None else [local[parsed.local_expert]]
                 experts = range(own[0], own[-1] + 1)
             yield Place(name, module, site, experts, grouped=bool(site.experts) and parsed.local_expert is None)
@@ -125,7 +125,7 @@ def chunks_of(model: Any) -> list[Any]:
     return chunks
 
 
-def sort_models(chunks: Any, model: Any, base: Any) -> tuple[Any, Any]:
+def chunks_and_base(chunks: Any, model: Any, base: Any) -> tuple[Any, Any]:
     """The Megatron model and the base model, from a public function's arguments.
 
     `model` is the base, as everywhere else, unless no chunks are given: then it is those.

@@ -42,7 +42,7 @@ class RankReport:
 
 @dataclass
 class Writes:
-    """Nothing is written until a caller runs the `steps`."""
+    """The planned writes to this rank's parameters. Nothing is written until a caller runs the `steps`."""
 
     steps: list[Callable[[], object]] = field(default_factory=list)
     report: RankReport = field(default_factory=RankReport)

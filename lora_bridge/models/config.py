@@ -20,10 +20,10 @@ class Config:
         self.fields: Mapping[str, Any] = text if isinstance(text, dict) else document
 
     def overridden(self, fields: Mapping[str, Any]) -> Config:
-        """With other values for some fields, as one layer may have."""
+        """The config with other values for some fields, as one layer may have."""
         return Config({**self.fields, **fields})
 
-    def size(self, *names: str, default: int | None = None, least: int = 1, most: int = limits.SIZE) -> int:
+    def integer(self, *names: str, default: int | None = None, least: int = 1, most: int = limits.SIZE) -> int:
         """A whole number that goes by any of these names."""
         given = [(name, self.fields[name]) for name in names if self.fields.get(name) is not None]
         if not given and default is not None:
@@ -39,7 +39,7 @@ class Config:
             raise self.invalid(name, f"the same as {given[-1][0]}")
         return int(value)
 
-    def flag(self, name: str, default: bool = False) -> bool:
+    def boolean(self, name: str, default: bool = False) -> bool:
         """A field that is true or false."""
         value = self.document.get(name, self.fields.get(name))
         if value is not None and not isinstance(value, bool):
@@ -57,7 +57,7 @@ class Config:
         """Whether this layer of a hybrid model has full attention, and not the `other` kind."""
         kinds = self.sequence("layer_types", str)
         if kinds is None:
-            return (layer + 1) % self.size("full_attention_interval", default=interval) == 0
+            return (layer + 1) % self.integer("full_attention_interval", default=interval) == 0
         if len(kinds) != self.layers or kinds[layer] not in ("full_attention", other):
             raise self.invalid("layer_types", f"full_attention or {other} for each of the {self.layers} layers")
         return bool(kinds[layer] == "full_attention")
@@ -72,22 +72,22 @@ class Config:
     @property
     def layers(self) -> int:
         """How many the model has."""
-        return self.size("num_hidden_layers", most=limits.LAYERS)
+        return self.integer("num_hidden_layers", most=limits.LAYERS)
 
     @property
     def hidden(self) -> int:
         """The size of the residual stream."""
-        return self.size("hidden_size")
+        return self.integer("hidden_size")
 
     @property
     def heads(self) -> int:
         """How many attention heads a layer has."""
-        return self.size("num_attention_heads")
+        return self.integer("num_attention_heads")
 
     @property
     def experts(self) -> int:
         """How many routed experts a sparse layer has."""
-        count = self.size("num_experts", "num_local_experts", "n_routed_experts", most=limits.EXPERTS)
+        count = self.integer("num_experts", "num_local_experts", "n_routed_experts", most=limits.EXPERTS)
         if count * self.layers > limits.EXPERTS_IN_ALL:
             problem = f"{self.layers} layers of {count} experts are more than the limit of {limits.EXPERTS_IN_ALL:,}"
             raise LoraBridgeError(problem, f"Check {option('model')}.")

@@ -38,7 +38,7 @@ class Prefixes(NamedTuple):
         return "model" not in self.body.split(".")
 
 
-class Module(NamedTuple):
+class ParsedName(NamedTuple):
     """What a name means: some rows of a site, and one of its experts if the name has a number for that."""
 
     site: Site
@@ -53,11 +53,11 @@ class TransformersNames:
         self._prefixes, self._legacy_names = prefixes, legacy_names
         self._current_names = _OTHER_SPELLINGS | {old: new for new, old in legacy_names.items()}
         self._by_path: dict[str, list[Site]] = {}
-        self.modules: dict[str, Module] = {}  # by canonical name
+        self.modules: dict[str, ParsedName] = {}  # by canonical name
         for site in sites:
             self._by_path.setdefault(site.path, []).append(site)
             for leaf, rows in {**site.aliases, **site.modules}.items():
-                self.modules[site.name(leaf)] = Module(site, rows)
+                self.modules[site.name(leaf)] = ParsedName(site, rows)
 
     def name(self, site: Site, leaf: str, expert: int | None = None, *, legacy: bool = False) -> str:
         """A module's full name. With `legacy`, as checkpoints and transformers 4 spell it."""
@@ -65,7 +65,7 @@ class TransformersNames:
         prefix = self._prefixes.head if site.role is Role.HEAD else self._prefixes.body
         return prefix + (self.as_legacy(site, name) if legacy else name)
 
-    def parse(self, name: str) -> Module | None:
+    def parse(self, name: str) -> ParsedName | None:
         """The module that a name means, with any prefix and in any spelling."""
         name, expert = split_expert(self.canonical(name))
         module = self.modules.get(name)
@@ -128,7 +128,7 @@ def layer_of(name: str) -> int | None:
 
 
 def without_wrappers(name: str) -> str:
-    """Without the segments that torch.compile, activation checkpointing, FSDP and DDP add."""
+    """The name without the segments that torch.compile, activation checkpointing, FSDP and DDP add."""
     return _TRAINING_WRAPPERS.sub("", name).removeprefix("module.")
 
 

@@ -18,7 +18,7 @@ _IN_LAYER = re.compile(rf"({LAYERS}\.\d+)\.(.+)")
 
 
 def shape_of(spec: ModelSpec, name: str) -> Shape | None:
-    """For a canonical name. None if the language model has no such tensor."""
+    """The shape of the tensor of this canonical name. None if the language model has none."""
     config, modules = Config(spec.config), spec.names.modules
     parent, _, leaf = name.rpartition(".")
     if module := modules.get(parent):
@@ -55,15 +55,14 @@ def _in_layer(spec: ModelSpec, config: Config, layer: str) -> dict[str, Shape]:
     shapes: dict[str, Shape] = {"layer_scalar": (1,), "self_attn.sinks": (spec.heads,)}
     if attention := site_of("self_attn.k_proj"):
         q, k = (attention.outputs.only([part]).rows for part in "qk")
-        by_head = spec.family != "olmoe"
-        shapes["self_attn.q_norm.weight"] = (q // spec.heads if by_head else q,)
-        shapes["self_attn.k_norm.weight"] = (q // spec.heads if by_head else k,)
+        shapes["self_attn.q_norm.weight"] = (q // spec.heads if spec.norms_each_head else q,)
+        shapes["self_attn.k_norm.weight"] = (q // spec.heads if spec.norms_each_head else k,)
     for latent in ("q", "kv"):
         if up := site_of(f"self_attn.{latent}_b_proj"):
             shapes[f"self_attn.{latent}_a_layernorm.weight"] = (up.inputs,)
     if delta_net := site_of("linear_attn.in_proj_qkvz"):
         channels, values, heads = (delta_net.outputs.only(list(parts)).rows for parts in ("qkv", "v", "a"))
-        shapes["linear_attn.conv1d.weight"] = (channels, 1, config.size("linear_conv_kernel_dim", default=4))
+        shapes["linear_attn.conv1d.weight"] = (channels, 1, config.integer("linear_conv_kernel_dim", default=4))
         shapes["linear_attn.norm.weight"] = (values // heads,)
         shapes["linear_attn.A_log"] = shapes["linear_attn.dt_bias"] = (heads,)
     if site_of("router.proj"):

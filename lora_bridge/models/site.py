@@ -103,4 +103,4 @@ class Site:
     def leaves(self, rows: Layout) -> list[str]:
         """The modules that have some of these rows. Experts' gate and up count as one if they come together."""
         modules = self.modules if rows.rows == self.outputs.rows else self.separate
-        return [leaf for leaf, own in modules.items() if own.shares(rows)]
+        return [leaf for leaf, own in modules.items() if own.overlaps(rows)]

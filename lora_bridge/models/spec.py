@@ -44,6 +44,7 @@ class ModelSpec:
         legacy_names: Segments of the experts' and the router's names that checkpoints and transformers 4 spell
             another way.
         config: Its config.json.
+        norms_each_head: Its norms of queries and keys, if it has any, have one head's size and not all heads'.
     """
 
     family: str
@@ -56,6 +57,7 @@ class ModelSpec:
     storage: ExpertStorage
     legacy_names: Mapping[str, str]
     config: Mapping[str, Any] = field(repr=False)
+    norms_each_head: bool = True
 
     @cached_property
     def experts(self) -> int:

@@ -8,14 +8,14 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from ..adapter import Adapter
-from ..adapter.adapter import Orientation, Packing, RowOrder
+from ..adapter.adapter import ExpertPacking, Orientation, RowOrder
 from ..adapter.extras import report_extras
 from ..common import shell
 from ..common.spelling import flag
 from ..conversion.exclusions import Exclusions
 from ..conversion.options import ExpertFc2, ModelLike, ReadOptions
 from ..conversion.verdict import Outcome, Verdict, worst
-from ..errors import Finding, Findings, LoraBridgeError, warn
+from ..errors import Finding, FindingKind, Findings, LoraBridgeError, warn
 from ..formats.opening import AdapterLike, open_one
 from ..formats.table import FORMATS, ConsumerName, consumers
 from ..storage.tasks import Progress
@@ -31,7 +31,7 @@ class Report:
         findings: Everything that is wrong.
         notes: What else is worth saying.
         round_trip_error: The largest relative error of a module. None if the values were not checked.
-        verdict: What the consumer does with the adapter, or "invalid" for one that is broken in itself.
+        verdict: What the consumer does with the adapter, or "invalid" for one that cannot be found or read.
         command: One that writes an adapter which the consumer applies.
     """
 
@@ -55,7 +55,7 @@ def check(
     model: ModelLike | None = None,
     exclude: Sequence[str] | None = None,
     orientation: Orientation | None = None,
-    packing: Packing | None = None,
+    packing: ExpertPacking | None = None,
     row_order: RowOrder | None = None,
     source_alpha: float | None = None,
     source_tp: int | None = None,
@@ -86,7 +86,7 @@ def check(
         options = ReadOptions.pick(keywords)
         opened = open_one(adapter, options)
         if predict:
-            verdict = predict(open_one(adapter, replace(options, exclude=None)) if exclude else opened)
+            verdict = predict(open_one(adapter, replace(options, exclude=None)) if options.exclude else opened)
     except LoraBridgeError as error:
         return Report(False, error.findings, verdict=_verdict_on_invalid(consumer, error) if consumer else None)
     findings, notes = (verdict.findings, verdict.notes) if verdict else (Findings(), [])
@@ -101,7 +101,7 @@ def check(
 
 
 def _verdict_on_invalid(consumer: str, error: LoraBridgeError) -> Outcome | Literal["invalid"]:
-    known = FORMATS[consumer].on_invalid
+    known: dict[FindingKind, Outcome] = {FindingKind.REFUSED: "refused", **FORMATS[consumer].on_invalid}
     if any(finding.kind not in known for finding in error.findings):
         return "invalid"
     return worst(known[finding.kind] for finding in error.findings)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..adapter import Adapter, Change
-from ..adapter.adapter import Orientation, Packing, RowOrder
+from ..adapter.adapter import ExpertPacking, Orientation, RowOrder
 from ..adapter.compact import SampleMisled, compact
 from ..adapter.left_out import measure_omission
 from ..common.lazy import torch
@@ -89,7 +89,7 @@ def convert(
     model: ModelLike | None = None,
     exclude: Sequence[str] | None = None,
     orientation: Orientation | None = None,
-    packing: Packing | None = None,
+    packing: ExpertPacking | None = None,
     row_order: RowOrder | None = None,
     source_alpha: float | None = None,
     source_tp: int | None = None,
@@ -146,7 +146,7 @@ def convert(
 
 
 def convert_in_memory(adapter: Adapter, to: FormatName, options: WriteOptions, views: bool) -> Conversion:
-    """With `views`, a tensor is a view of the source's wherever it can be."""
+    """Convert to a state dict. With `views`, a tensor is a view of the source's wherever it can be."""
     plan, fidelity = FORMATS[to].plan(compact(adapter), options), Fidelity()
     tensors = plan.state_dict(fidelity, views)
     done = _summarise(adapter, plan, fidelity, to)
@@ -192,5 +192,5 @@ def _summarise(source: Adapter, plan: Plan, fidelity: Fidelity, to: FormatName) 
         notes=(*notes, *omission.notes),
         next_step=None,
         config=plan.config,
-        left_out=omission.share,
+        left_out=omission.fraction,
     )

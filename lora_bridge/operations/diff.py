@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ..adapter import load_updates
-from ..adapter.adapter import Orientation, Packing, RowOrder
+from ..adapter.adapter import ExpertPacking, Orientation, RowOrder
 from ..adapter.extras import refuse_extras
 from ..algebra.distance import relative_error
 from ..algebra.regroup import Update
@@ -69,7 +69,7 @@ def diff(
     model: ModelLike | None = None,
     exclude: Sequence[str] | None = None,
     orientation: Orientation | None = None,
-    packing: Packing | None = None,
+    packing: ExpertPacking | None = None,
     row_order: RowOrder | None = None,
     source_alpha: float | None = None,
     source_tp: int | None = None,
@@ -109,9 +109,9 @@ def diff(
 
 
 def compare(site: Site, first: Sequence[Update], second: Sequence[Update]) -> Iterator[ModuleDifference]:
-    """Each of the site's modules that either side has."""
+    """Compare each of the site's modules that either side has."""
     for leaf, rows in site.separate.items():
-        in_first, in_second = (any(update.layout.shares(rows) for update in side) for side in (first, second))
+        in_first, in_second = (any(update.layout.overlaps(rows) for update in side) for side in (first, second))
         if in_first or in_second:
             errors = relative_error(first, second, rows)
             yield ModuleDifference(

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..adapter import Adapter
-from ..adapter.adapter import Orientation, Packing, RowOrder
+from ..adapter.adapter import ExpertPacking, Orientation, RowOrder
 from ..adapter.left_out import measure_omission
 from ..common.spelling import option
 from ..common.text import listing
@@ -58,7 +58,7 @@ def merge(
     model: ModelLike | None = None,
     exclude: Sequence[str] | None = None,
     orientation: Orientation | None = None,
-    packing: Packing | None = None,
+    packing: ExpertPacking | None = None,
     row_order: RowOrder | None = None,
     source_alpha: float | None = None,
     source_tp: int | None = None,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from ..adapter import Adapter
-from ..adapter.adapter import Orientation, Packing, RowOrder
+from ..adapter.adapter import ExpertPacking, Orientation, RowOrder
 from ..common.lazy import torch
 from ..conversion.options import ConfigLike, ExpertFc2, ModelLike, ReadOptions
 from ..formats.opening import AdapterLike, open_one
@@ -18,7 +18,7 @@ def open_adapter(
     model: ModelLike | None = None,
     exclude: Sequence[str] | None = None,
     orientation: Orientation | None = None,
-    packing: Packing | None = None,
+    packing: ExpertPacking | None = None,
     row_order: RowOrder | None = None,
     source_alpha: float | None = None,
     source_tp: int | None = None,

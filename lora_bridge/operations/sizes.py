@@ -29,7 +29,7 @@ class Sizes:
 
 @explain_os_errors
 def update_sizes(adapter: Adapter, progress: Progress | None = None) -> Sizes:
-    """It reads every value of the layers."""
+    """The update's norm, by layer and expert. This reads every value of the layers."""
     spec, by_expert = adapter.spec, adapter.adapts_experts
     sites = [site for site in spec.sites if site.layer is not None and bool(site.experts) == by_expert]
     squares: dict[tuple[int | None, int | Role], float] = {}

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ..adapter.adapter import Orientation, Packing, RowOrder
+from ..adapter.adapter import ExpertPacking, Orientation, RowOrder
 from ..common.lazy import torch
+from ..conversion import marker
+from ..conversion.base_model import as_dict
 from ..conversion.options import (
     ConfigLike,
     DtypeName,
@@ -41,7 +43,7 @@ def peft_to_megatron(
     model: ModelLike | None = None,
     exclude: Sequence[str] | None = None,
     orientation: Orientation | None = None,
-    packing: Packing | None = None,
+    packing: ExpertPacking | None = None,
     row_order: RowOrder | None = None,
     source_alpha: float | None = None,
     source_tp: int | None = None,
@@ -56,7 +58,7 @@ def peft_to_megatron(
         state_dict: PEFT's tensors, or a PeftModel.
         config: The tensors' LoraConfig, or a dict of its fields.
         tp, ep, pp, etp, rank, alpha, dtype, lossy, peft_version, transformers_version, layer_keys:
-            As for `convert`, where the format takes them.
+            As for `convert`. Only `rank`, `alpha`, `dtype` and `lossy` change whole pairs in memory.
         model, exclude, orientation, packing, row_order, source_alpha, source_tp, source_etp, expert_fc2:
             As for `open_adapter`.
 
@@ -85,7 +87,7 @@ def megatron_to_peft(
     model: ModelLike | None = None,
     exclude: Sequence[str] | None = None,
     orientation: Orientation | None = None,
-    packing: Packing | None = None,
+    packing: ExpertPacking | None = None,
     row_order: RowOrder | None = None,
     source_alpha: float | None = None,
     source_tp: int | None = None,
@@ -100,16 +102,18 @@ def megatron_to_peft(
         state_dict: Whole pairs, as `peft_to_megatron` gives them.
         config: A dict with their `r` and `lora_alpha`, or a LoraConfig.
         tp, ep, pp, etp, rank, alpha, dtype, lossy, peft_version, transformers_version, layer_keys:
-            As for `convert`, where the format takes them.
+            As for `convert`. PEFT takes no parallel size, and no `layer_keys`.
         model, exclude, orientation, packing, row_order, source_alpha, source_tp, source_etp, expert_fc2:
-            As for `open_adapter`, but `row_order` is "megatron" by default.
+            As for `open_adapter`, but `row_order` is "megatron" unless the config's marker gives one.
 
     >>> pairs, config = lora_bridge.peft_to_megatron(peft_model)
     >>> tensors, fields = lora_bridge.megatron_to_peft(pairs, config, model="base")
     >>> peft.set_peft_model_state_dict(peft_model, tensors).unexpected_keys
     []
     """
-    return _convert(locals() | {"row_order": row_order or "megatron"}, "peft")
+    if row_order is None and not (config and marker.read(as_dict(config), "the config").get("row_order")):
+        row_order = "megatron"
+    return _convert(locals(), "peft")
 
 
 def _convert(arguments: Mapping[str, Any], to: FormatName) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:

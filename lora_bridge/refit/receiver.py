@@ -141,7 +141,7 @@ class LiveWeights:
                 continue
             if expert is None and not site.experts and matrix.layout == rows:  # under the checkpoint's other name
                 return _Route(matrix.key + suffix)
-            in_stack = matrix.stacked and len(rows.parts) == 1 and matrix.layout.shares(rows)
+            in_stack = matrix.stacked and len(rows.parts) == 1 and matrix.layout.overlaps(rows)
             if in_stack and expert is not None and expert in matrix.experts:
                 if suffix:
                     return _Route(

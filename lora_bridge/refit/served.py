@@ -10,7 +10,7 @@ from ..common.lazy import torch
 from ..common.spelling import option
 from ..errors import LoraBridgeError
 from ..formats.vllm.models import vllm_model
-from ..formats.vllm.names import expert_weight_name, served_module, weight_name
+from ..formats.vllm.names import expert_weight_name, served_module, served_weight_name
 from ..models.names import start_of_experts, with_expert
 from ..models.spec import ModelSpec
 from ..storage.blocks import Band, Block, Stack
@@ -22,7 +22,7 @@ from ..weights.plan import WeightPlan
 
 @dataclass(frozen=True)
 class ServedWeights:
-    """`WeightStream` describes the last three fields."""
+    """The merged weights, named and grouped as a server loads them. `WeightStream` describes the last three fields."""
 
     plan: WeightPlan
     spec: ModelSpec
@@ -67,7 +67,7 @@ class ServedWeights:
 
     def _served(self, key: str, info: Info) -> Stack:
         """A tensor of the base, under the server's name."""
-        name = weight_name(self.spec, key, self.lora_enabled)
+        name = served_weight_name(self.spec, key, self.lora_enabled)
         if self.lora_enabled and start_of_experts(key) and self._alternates:
             # Its layerwise reload loses these unless each expert comes alone.
             names = [with_expert(name, expert) for expert in range(info.shape[0])]
@@ -102,7 +102,7 @@ class ServedWeights:
     def _by_projection(self, matrix: Matrix, scales: Scales | None, of_expert: Block) -> Block:
         """One expert of a stacked tensor, as a matrix `[out, in]` for each projection."""
         site, weight = matrix.site, of_expert.stacks[0]
-        leaves = [leaf for leaf, rows in site.separate.items() if rows.shares(matrix.layout)]
+        leaves = [leaf for leaf, rows in site.separate.items() if rows.overlaps(matrix.layout)]
         infos = {"weight": Info(weight.info.dtype, (matrix.layout.rows // len(leaves), site.inputs))}
         if scales:
             grid = _grid_of_a_projection(matrix, scales, len(leaves))

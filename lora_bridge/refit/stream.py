@@ -12,8 +12,9 @@ from ..adapter import Adapter
 from ..adapter.left_out import measure_omission
 from ..common import dtypes
 from ..common.lazy import torch
+from ..common.spelling import through_open_adapter
 from ..conversion.base_model import find_base
-from ..conversion.options import ModelLike, ReadOptions
+from ..conversion.options import OPEN_ADAPTER_OPTIONS, ModelLike, ReadOptions
 from ..errors import LoraBridgeError, explain_os_errors, warn
 from ..formats.opening import AdapterLike, as_list, open_several
 from ..formats.peft.in_memory import is_peft_model
@@ -89,11 +90,12 @@ class WeightStream:
             model = model or tensors.folder
         else:
             raise LoraBridgeError(
-                "a stream needs the base's weights", "Pass base=: a folder, a hub id or a state dict."
+                "a stream needs the base's weights", "Pass `base`: a folder, a hub id or a state dict."
             )
         spec = find_base(model).spec
-        self._adapters = open_several(sources, ReadOptions(model=spec.config))
-        self._plan = WeightPlan(tensors, spec, self._adapters)
+        with through_open_adapter(OPEN_ADAPTER_OPTIONS):
+            self._adapters = open_several(sources, ReadOptions(model=spec.config))
+            self._plan = WeightPlan(tensors, spec, self._adapters)
         self._blocks = ServedWeights(self._plan, spec, keep_stacked, only_changed, lora_enabled).blocks()
         self.metadata = [
             TensorInfo(name, stack.info.shape, dtypes.to_torch(stack.info.dtype))

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from ..common.lazy import torch
 from ..errors import LoraBridgeError
-from ..ranks import RankLost, Ranks, StepFailed
+from ..ranks import RankLost, Ranks, StepFailed, is_distributed
 from .receiver import Receiver
 from .stream import TensorInfo, WeightStream
 
@@ -49,7 +49,7 @@ def send(stream: WeightStream | Callable[[], WeightStream], *, group: Any = None
     ... else:
     ...     lora_bridge.refit.receive(lora_bridge.refit.LiveWeights(parameters, model="base"), timeout=60)
     """
-    transfer = _Transfer(torch.distributed.get_rank(), group, timeout)
+    transfer = _Transfer(None, group, timeout)
     with transfer.explaining_failures():
         ready = transfer.ranks.each(lambda: stream if isinstance(stream, WeightStream) else stream())
         pairs = iter(ready)
@@ -88,10 +88,14 @@ def receive(receiver: Receiver, *, src: int = 0, group: Any = None, timeout: flo
 class _Transfer:
     """One update. Sender and receivers go through the same steps, each with its own part in them."""
 
-    def __init__(self, src: int, group: Any, timeout: float) -> None:
-        self.ranks, self._src, self._timeout = Ranks(group or torch.distributed.group.WORLD, timeout), src, timeout
+    def __init__(self, src: int | None, group: Any, timeout: float) -> None:
+        """`src` is None on the sender."""
+        if not is_distributed():
+            raise LoraBridgeError("this process is no rank", "Call torch.distributed.init_process_group first.")
+        self.ranks, self._timeout = Ranks.group_or_world(group, timeout), timeout
+        self._src = self.ranks.own if src is None else src
         self._state: State = "stale"
-        if src not in self.ranks.members:
+        if self._src not in self.ranks.members:
             raise LoraBridgeError(f"src is {src}, which is no rank of the group")
 
     @contextmanager
@@ -113,7 +117,7 @@ class _Transfer:
         fill: Callable[[Pairs], None],
         load: Callable[[Pairs], None],
     ) -> None:
-        """Each bucket moves as one buffer. `fill` gets its tensors before that, and `load` after."""
+        """Move each bucket as one buffer. `fill` gets its tensors before that, and `load` after."""
 
         def prepare(infos: Sequence[TensorInfo]) -> tuple[torch.Tensor, Pairs]:
             sizes = [-(-info.nbytes // _ALIGNMENT) * _ALIGNMENT for info in infos]
@@ -123,7 +127,7 @@ class _Transfer:
             fill(bucket)
             return buffer, bucket
 
-        metadata, lengths = self.ranks.share(
+        metadata, lengths = self.ranks.broadcast_object(
             (stream.metadata, stream.bucket_lengths) if stream else ([], []), self._src
         )
         self.ranks.together(partial(check, metadata))

@@ -17,7 +17,7 @@ from ..common.lazy import torch
 from .tensors import Info
 
 
-class Entry(NamedTuple):
+class AxisPosition(NamedTuple):
     """A place on a tensor's first axis, and that axis's length."""
 
     number: int
@@ -38,16 +38,16 @@ class Stack:
     names: Sequence[str]
     info: Info
     file: str = ""
-    entry: Entry | None = None
+    entry: AxisPosition | None = None
 
     @property
     def elements(self) -> int:
-        """Of all its tensors."""
+        """How many elements its tensors have in all."""
         return len(self.names) * math.prod(self.info.shape)
 
     @property
     def nbytes(self) -> int:
-        """Of all its tensors."""
+        """The size of all its tensors."""
         return len(self.names) * self.info.nbytes
 
 
@@ -79,7 +79,7 @@ class Block:
 
     @property
     def nbytes(self) -> int:
-        """Of all its stacks."""
+        """The size of all its stacks."""
         return sum(stack.nbytes for stack in self.stacks)
 
     def bands(self) -> Iterator[Band]:

@@ -105,7 +105,7 @@ def read_yaml(path: Path) -> dict[str, Any]:
 
 
 def to_json(document: object) -> bytes:
-    """As we write every config."""
+    """The document as JSON, as we write every config."""
     return json.dumps(document, indent=2, sort_keys=True).encode() + b"\n"
 
 

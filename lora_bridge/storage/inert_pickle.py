@@ -62,7 +62,7 @@ def _check_opcodes(data: bytes) -> None:
 
 
 def load(data: bytes, allowed: Collection[str], origin: object) -> Any:
-    """`allowed` has the full names of classes."""
+    """Unpickle without running any code. `allowed` has the full names of the classes to accept."""
 
     class Unpickler(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:

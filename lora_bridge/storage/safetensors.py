@@ -18,7 +18,7 @@ from .tensors import Info
 _DTYPES = {code: name for name, code in dtypes.CODE.items()}
 
 
-class _Entry(msgspec.Struct, gc=False):
+class _HeaderEntry(msgspec.Struct, gc=False):
     """One tensor's entry in a header."""
 
     dtype: str
@@ -56,7 +56,7 @@ class SafetensorsFile:
 
     def _index(self, header: dict[str, msgspec.Raw]) -> None:
         kinds: dict[tuple[str, tuple[int, ...]], tuple[Info, int]] = {}  # thousands of experts have a handful of shapes
-        spans, decode = [], msgspec.json.Decoder(_Entry).decode
+        spans, decode = [], msgspec.json.Decoder(_HeaderEntry).decode
         for key, text in header.items():
             try:
                 entry = decode(text)
@@ -112,6 +112,6 @@ class SafetensorsFile:
         return LoraBridgeError(f"{self.path} is not a whole safetensors file: {why}", "Copy or save it again.")
 
 
-def _describe(entry: _Entry) -> tuple[Info, int]:
+def _describe(entry: _HeaderEntry) -> tuple[Info, int]:
     info = Info(_DTYPES[entry.dtype], entry.shape)
     return info, info.nbytes

@@ -19,7 +19,7 @@ from .writing import write_blocks
 def write_safetensors(
     stage: Stage, files: Mapping[str, Mapping[str, str]], blocks: Sequence[Block], progress: Progress | None
 ) -> None:
-    """`files` gives each file's metadata. What would be past our own limits on input is refused."""
+    """Write the blocks into `files`, which has each one's metadata. Output past our limits on input is refused."""
     by_file = defaultdict(list)
     for block in blocks:
         for stack in block.stacks:

@@ -30,7 +30,7 @@ class Tensors(Protocol):
 
     @property
     def infos(self) -> Mapping[str, Info]:
-        """Of every tensor."""
+        """The shape and dtype of every tensor."""
 
     def stack(self, keys: Sequence[str]) -> torch.Tensor:
         """Tensors of one shape and dtype, along a new first axis."""

@@ -47,7 +47,7 @@ class Chunk(NamedTuple):
 
 
 class TorchDist:
-    """`infos` has every tensor. Chunks are looked up and checked only for those that are asked for."""
+    """A torch_dist checkpoint. Chunks are looked up and checked only for the tensors that are asked for."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.infos = folder, dict[str, Info]()

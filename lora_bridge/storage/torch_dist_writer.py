@@ -19,7 +19,7 @@ _DATA_FILE = "__0_0.distcp"
 
 
 def write_torch_dist(stage: Stage, folder: str, blocks: Sequence[Block], progress: Progress | None) -> None:
-    """Each stack is one tensor, or one layer's entry on the leading axis of one."""
+    """Write a torch_dist checkpoint. Each stack is one tensor, or one layer's entry on the leading axis of one."""
     from torch.distributed.checkpoint import filesystem
     from torch.distributed.checkpoint import metadata as dcp
 

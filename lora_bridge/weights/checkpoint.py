@@ -35,7 +35,8 @@ class Checkpoint:
                 if self.file_of.setdefault(key, file) is not file:
                     raise LoraBridgeError(f"{key} is in both {self.file_of[key].path} and {file.path.name}")
                 self.infos[key] = file.infos[key]
-        for key in listed.keys() - self.infos.keys():
+        if missing := listed.keys() - self.infos.keys():
+            key = min(missing)
             raise LoraBridgeError(f"{INDEX} puts {key} in {listed[key]}, which lacks it", "Download the model again.")
 
     def stack(self, keys: Sequence[str]) -> torch.Tensor:

@@ -103,7 +103,7 @@ def find_scales(matrix: Matrix, infos: Mapping[str, Info], scheme: Scheme) -> Sc
     if dtype not in ("float8_e4m3fn", "float8_e5m2") or len(keys) != 1 or "float" not in infos[keys[0]].dtype:
         raise LoraBridgeError(f"the base's {matrix.key} is {dtype} with {len(keys)} scales, which is not FP8", _WAY_OUT)
     (rows, columns), found = matrix.shape, infos[keys[0]]
-    shape = found.shape[matrix.stacked :]
+    shape = found.shape[1:] if matrix.stacked else found.shape
     sizes = [size for size in shape if size != 1]
     kind: Literal["block", "channel", "tensor"]
     if scheme.block:

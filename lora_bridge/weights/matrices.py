@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ..algebra.layout import Layout
 from ..errors import FindingKind, Findings, LoraBridgeError
-from ..models.names import Module
+from ..models.names import ParsedName
 from ..models.site import Site
 from ..models.spec import ModelSpec
 from ..storage.tensors import Info
@@ -35,35 +35,35 @@ class Matrix:
 
     @property
     def shape(self) -> tuple[int, int]:
-        """Of one expert's, as it is held."""
+        """The shape of one expert's matrix, as it is held."""
         return (self.site.inputs, self.layout.rows) if self.transposed else (self.layout.rows, self.site.inputs)
 
 
-def identify(key: str, spec: ModelSpec) -> Module | None:
+def identify(key: str, spec: ModelSpec) -> ParsedName | None:
     """The module whose weight has this name."""
     return spec.names.parse(key.removesuffix(".weight"))
 
 
 def find_matrices(infos: Mapping[str, Info], spec: ModelSpec) -> dict[str, Matrix]:
-    """The orientation of stacked experts is settled once, by the model's exact shapes.
+    """The base's matrices, by key. The orientation of stacked experts is settled once, by their exact shapes.
 
     An expert's two matrices are never both square, so a whole checkpoint always proves it.
     """
     known = {key: found for key in infos if (found := identify(key, spec))}
     stacked = {key for key, (site, _, expert) in known.items() if site.experts and expert is None}
-    proofs = {}
+    proofs = {}  # by whether it is transposed, a tensor that proves so
     for key in sorted(stacked):
         site, layout, _ = known[key]
         if site.inputs != layout.rows and sorted(infos[key].shape[1:]) == sorted((site.inputs, layout.rows)):
             proofs[infos[key].shape[1] == site.inputs] = key
     if len(proofs) > 1:
         raise LoraBridgeError(f"the base mixes orientations: {proofs[True]} is transposed, and {proofs[False]} is not")
-    matrices, findings = {}, Findings()
+    matrices, findings, stacks_transposed = {}, Findings(), next(iter(proofs), False)
     for key, (site, layout, expert) in known.items():
         experts = range(site.batch) if expert is None else range(expert, expert + 1)
-        transposed = True in proofs if key in stacked else site.transposed and not site.experts
+        transposed = stacks_transposed if key in stacked else site.transposed and not site.experts
         matrix = matrices[key] = Matrix(key, site, layout, experts, key in stacked, transposed)
-        expected = (site.experts,) * matrix.stacked + matrix.shape
+        expected = (site.experts, *matrix.shape) if matrix.stacked else matrix.shape
         if infos[key].shape != expected or experts.stop > site.batch:
             problem = f"the base's {key} has shape {list(infos[key].shape)}, but its config needs {list(expected)}"
             findings.add(FindingKind.SHAPE, problem, "The weights and config.json are of different models.")

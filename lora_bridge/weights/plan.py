@@ -15,7 +15,7 @@ from ..common.spelling import option
 from ..errors import FindingKind, Findings, LoraBridgeError
 from ..models.site import EMBEDDINGS, Site
 from ..models.spec import ModelSpec
-from ..storage.blocks import Band, Block, Entry, Stack
+from ..storage.blocks import AxisPosition, Band, Block, Stack
 from ..storage.tensors import Info, Tensors
 from ..storage.writing import copy_of
 from .checkpoint import Checkpoint
@@ -27,7 +27,7 @@ _SITES_KEPT = 2  # by each thread: a checkpoint may alternate between an expert'
 
 
 class WeightPlan:
-    """Its blocks have the base's own names, shapes and dtypes. Making it checks everything, from headers alone.
+    """The merged weights, with the base's names, shapes and dtypes. Making it checks everything, from headers.
 
     Attributes:
         base: The tensors that it starts from.
@@ -88,7 +88,7 @@ class WeightPlan:
     def _stack(self, matrix: Matrix, key: str, expert: int) -> Stack:
         dtype, shape = self.base.infos[key]
         if matrix.stacked:
-            return Stack([key], Info(dtype, shape[1:]), self._file_name(key), Entry(expert, shape[0]))
+            return Stack([key], Info(dtype, shape[1:]), self._file_name(key), AxisPosition(expert, shape[0]))
         return Stack([key], Info(dtype, shape), self._file_name(key))
 
     def _bands(self, matrix: Matrix, scales: Scales | None, expert: int, stacks: Sequence[Stack]) -> Iterator[Band]:

@@ -22,7 +22,7 @@ class Rounding(NamedTuple):
 
     @staticmethod
     def total(shares: Iterable[Rounding]) -> Rounding:
-        """Of all these rows, whatever their order."""
+        """The rounding of all these rows together, whatever their order."""
         listed: Collection[Rounding] = list(shares)
         return Rounding(math.fsum(share.update for share in listed), math.fsum(share.gap for share in listed))
 

@@ -58,10 +58,10 @@ def dense_sum(some, layout):
 @seeded
 @given(st.lists(updates(), min_size=1, max_size=3), layouts(), st.integers(0, 14), st.sampled_from([None, 1.5]))
 def test_regroup_is_the_sum_on_the_new_rows(some, layout, rank, scale):
-    layout = layout if any(update.layout.shares(layout) for update in some) else some[0].layout
+    layout = layout if any(update.layout.overlaps(layout) for update in some) else some[0].layout
     result = regroup(some, layout, rank, scale)
     torch.testing.assert_close(dense(result), dense_sum(some, layout))
-    assert result.rank == max(rank, sum(update.lora.rank for update in some if update.layout.shares(layout)))
+    assert result.rank == max(rank, sum(update.lora.rank for update in some if update.layout.overlaps(layout)))
     assert scale in (None, result.scale)
 
 

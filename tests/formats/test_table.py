@@ -8,7 +8,7 @@ import pytest
 import lora_bridge
 from lora_bridge import LoraBridgeError
 from lora_bridge.formats.table import FORMATS, ConsumerName, FormatName, consumers
-from lora_bridge.models import blocks
+from lora_bridge.models import layers
 from lora_bridge.models.families import FAMILIES
 from lora_bridge.models.site import Role
 from tests.checkpoints import load_checkpoint, published_tensors, save_checkpoint
@@ -45,11 +45,11 @@ def novel(monkeypatch):
 
     def family(config):
         attention = [
-            blocks.linear(Role.OTHER, site.name(leaf), site.inputs, rows.rows, part=leaf)
-            for site in blocks.attention(config)
+            layers.linear(Role.OTHER, site.name(leaf), site.inputs, rows.rows, part=leaf)
+            for site in layers.attention(config)
             for leaf, rows in site.modules.items()
         ]
-        return blocks.model(config, lambda _: attention + blocks.moe(config, config.size("moe_intermediate_size")))
+        return layers.model(config, lambda _: attention + layers.moe(config, config.integer("moe_intermediate_size")))
 
     monkeypatch.setitem(FAMILIES, "novel", family)
     return read_json(QWEN.base / "config.json") | {"model_type": "novel"}

@@ -69,7 +69,7 @@ def test_a_model_on_a_device_is_written_as_its_folder_is(to, device, tmp_path):
     live, saved = (load_checkpoint(tmp_path / name) for name in ("live", "saved"))
     assert_identical(live, saved)
     assert lora_bridge.check(model).ok
-    assert lora_bridge.diff(model, found).error == 0
+    assert lora_bridge.diff(model, found, model=found.base).error == 0
 
 
 @pytest.mark.parametrize("device", DEVICES)

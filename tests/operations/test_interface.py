@@ -153,3 +153,75 @@ def test_both_names_for_the_base_of_a_live_model(spelling):
         return megatron_model.logits(chunks, torch.tensor(tiny_models.TOKENS)).detach()
 
     torch.testing.assert_close(ranks.launch(run, 1)[0], tiny_models.logits(model), atol=1e-4, rtol=0)
+
+
+def test_a_markers_row_order_outranks_the_default_of_megatron_to_peft():
+    found = case("qwen3_next-all")
+    served = lora_bridge.convert(found, to="vllm", model=found.base)
+    tensors, config = lora_bridge.megatron_to_peft(served.tensors, served.config, model=found.base)
+    assert lora_bridge.diff(found, lora_bridge.open_adapter(tensors, config, model=found.base), model=found.base).same
+
+
+@pytest.mark.parametrize(("field", "value"), [("row_order", "Megatron"), ("format", "of-a-later-release")])
+def test_a_marker_with_an_unknown_value_is_refused(field, value):
+    found = case("gpt_oss-all")
+    served = lora_bridge.convert(found, to="sglang", model=found.base)
+    config = served.config | {"lora_bridge": served.config["lora_bridge"] | {field: value}}
+    with pytest.raises(lora_bridge.LoraBridgeError, match=f"marker gives the .*{value}"):
+        lora_bridge.open_adapter(served.tensors, config, model=found.base)
+
+
+@pytest.mark.parametrize(("name", "consumer"), [("llama-all", "art"), ("llama4-all", "sglang")])
+def test_a_sound_adapter_for_a_model_that_the_consumer_lacks_is_refused_and_not_invalid(name, consumer):
+    report = lora_bridge.check(case(name), consumer=consumer, model=case(name).base)
+    assert (report.ok, report.verdict, report.command) == (False, "refused", None)
+
+
+def test_an_option_that_means_nothing_for_the_source_gets_a_note(tmp_path, caplog):
+    found = case("llama-all")
+    shards, checkpoint = (
+        lora_bridge.convert(found, tmp_path / to, to=to, model=found.base).path
+        for to in ("megatron", "megatron-bridge")
+    )
+    for source, options in [
+        (shards, {"row_order": "hf"}),
+        (checkpoint, {"config": {"r": 3}}),
+        (found, {"source_tp": 2}),
+    ]:
+        (note,) = lora_bridge.open_adapter(source, model=found.base, **options).notes
+        assert f"`{next(iter(options))}`" in note
+    lora_bridge.open_adapter(lora_bridge.open_adapter(found, model=found.base), {"lora_alpha": 999})
+    assert "`config` has no effect on an open adapter" in caplog.text
+
+
+def test_an_open_adapter_takes_its_own_model_and_no_other():
+    found = case("llama-all")
+    opened = lora_bridge.open_adapter(found, model=found.base)
+    assert lora_bridge.convert(opened, to="peft", model=found.base).kept == "bit-exact"
+    with pytest.raises(lora_bridge.LoraBridgeError, match="already open"):
+        lora_bridge.convert(opened, to="peft", model=case("qwen3_moe-all").base)
+
+
+@pytest.mark.parametrize("options", [{"lossy": "false", "rank": 1}, {"exclude": 5}, {"exclude": [5]}], ids=str)
+def test_a_value_of_the_wrong_type_is_refused(options):
+    with pytest.raises(lora_bridge.LoraBridgeError, match="must be"):
+        lora_bridge.convert(case("llama-all"), to="peft", model=case("llama-all").base, **options)
+
+
+def test_patterns_from_a_generator_serve_every_adapter():
+    found = case("llama-all")
+    assert lora_bridge.diff(found, found, model=found.base, exclude=(name for name in ["q_proj"])).same
+
+
+def test_a_function_that_lacks_an_option_points_to_open_adapter():
+    found = case("qwen3_moe-embeddings_with_base")
+    weights = tiny_models.build(found.base).state_dict()
+    with pytest.raises(lora_bridge.LoraBridgeError, match=r'open_adapter\(\.\.\., exclude=\["base_layer.weight"\]\)'):
+        refit.WeightStream(weights, found, model=found.base)
+    opened = lora_bridge.open_adapter(found, model=found.base, exclude=["base_layer.weight"])
+    assert refit.WeightStream(weights, opened, model=found.base, only_changed=True).metadata
+
+
+def test_a_refit_needs_a_process_group():
+    with pytest.raises(lora_bridge.LoraBridgeError, match="init_process_group"):
+        refit.send(list)

@@ -16,13 +16,13 @@ from ...conversion.plan import Plan
 from ...conversion.source import WEIGHTS_FILE
 from ...conversion.unsupported import add_unsupported, refuse_unsupported
 from ...conversion.verdict import Problem, Verdict
-from ...errors import LoraBridgeError
+from ...errors import FindingKind, LoraBridgeError
 from ...models.names import TransformersNames
 from ...models.site import DELTA_NET, Role, Site
 from ...models.spec import ModelSpec
 from ..peft.names import INNER, PREFIX, has_adapter_name
 from . import topology
-from .shards.names import shard_names
+from .shards.names import shard_names, without_tower
 from .shards.write import megatron_modules, plan_shards
 
 # Constants in art.megatron.lora. The trainer ignores the adapter's config.
@@ -68,10 +68,10 @@ def predict(adapter: Adapter) -> Verdict:
     """What its trainer does with the adapter's folder."""
     spec, verdict, names = adapter.spec, Verdict("ART"), shard_names(adapter.spec)
     _handler(spec)
-    if adapter.stored.container == "checkpoint":
+    if adapter.stored.kind == "checkpoint":
         verdict.add("refused", "this checkpoint", "it reads safetensors only")
         return verdict
-    if adapter.stored.container == "whole":  # with shards it opens no config
+    if adapter.stored.kind == "whole":  # with shards it opens no config
         add_if_not_utf8(verdict, adapter)
         add_if_another_file(verdict, adapter, [WEIGHTS_FILE])
     for extra in adapter.extras:
@@ -99,7 +99,7 @@ def predict(adapter: Adapter) -> Verdict:
 def _handler(spec: ModelSpec) -> _Handler:
     if spec.family not in _HANDLERS:
         advice = f"Use {option('to', 'megatron')} for the plain shards."
-        raise LoraBridgeError(f"ART 0.5.18 has no handler for {spec.family}", advice)
+        raise LoraBridgeError(f"ART 0.5.18 has no handler for {spec.family}", advice, kind=FindingKind.REFUSED)
     return _HANDLERS[spec.family]
 
 
@@ -127,8 +127,8 @@ def _module_that_loads(adapter: Adapter, names: TransformersNames, site: Site, p
     leaf = next((leaf for leaf, rows in modules.items() if set(rows.parts) == set(piece.layout.parts)), None)
     if leaf is None or piece.absent_experts:
         return None
-    translated = _handler(adapter.spec).fuses_experts and adapter.stored.container == "whole"
-    stored = piece.name.replace(".language_model.", ".") if translated else piece.name
+    translated = _handler(adapter.spec).fuses_experts and adapter.stored.kind == "whole"
+    stored = without_tower(piece.name) if translated else piece.name
     wanted = PREFIX + names.name(site, leaf)
     if piece.form == "fused":
         wanted = wanted.rpartition(".")[0] + (INNER if site.role is Role.EXPERTS_IN else "")
@@ -143,7 +143,7 @@ def _misreading(adapter: Adapter, site: Site, piece: Piece) -> Problem | None:
         return "misread", f"it scales by {_ALPHA} / rank, whatever the config says"
     if piece.form == "fused" and adapter.stored.packing == "by-expert":
         return "misread", "its B is packed by expert"
-    if adapter.stored.container == "whole" and adapter.is_reordered(site, piece):
+    if adapter.stored.kind == "whole" and adapter.is_stored_in_other_order(site, piece):
         return "misread", "it expects transformers' row order in a single file"
     return None
 

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 from enum import Enum, auto
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ...algebra.layout import Layout
 from ...common.spelling import option
@@ -25,7 +25,7 @@ class Split(Enum):
     NONE = auto()  # all of it
 
 
-class _Module(NamedTuple):
+class _MegatronModule(NamedTuple):
     """A module's name within its layer, and its split."""
 
     name: str
@@ -33,25 +33,25 @@ class _Module(NamedTuple):
 
 
 _MODULES = {
-    Role.EMBEDDING: _Module("embedding.word_embeddings", Split.COLUMNS),
-    Role.QKV: _Module("self_attention.linear_qkv", Split.ROWS),
-    Role.ATTENTION_OUT: _Module("self_attention.linear_proj", Split.COLUMNS),
-    Role.LATENT_Q: _Module("self_attention.linear_q_proj", Split.ROWS),
-    Role.LATENT_Q_DOWN: _Module("self_attention.linear_q_down_proj", Split.NONE),
-    Role.LATENT_Q_UP: _Module("self_attention.linear_q_up_proj", Split.ROWS),
-    Role.LATENT_KV_DOWN: _Module("self_attention.linear_kv_down_proj", Split.NONE),
-    Role.LATENT_KV_UP: _Module("self_attention.linear_kv_up_proj", Split.ROWS),
-    Role.DELTA_NET_IN: _Module("self_attention.in_proj", Split.PARTS),
-    Role.DELTA_NET_OUT: _Module("self_attention.out_proj", Split.COLUMNS),
-    Role.MLP_IN: _Module("mlp.linear_fc1", Split.PARTS),
-    Role.MLP_OUT: _Module("mlp.linear_fc2", Split.COLUMNS),
-    Role.ROUTER: _Module("mlp.router", Split.NONE),
-    Role.EXPERTS_IN: _Module("mlp.experts.linear_fc1", Split.PARTS),
-    Role.EXPERTS_OUT: _Module("mlp.experts.linear_fc2", Split.COLUMNS),
-    Role.SHARED_EXPERT_IN: _Module("mlp.shared_experts.linear_fc1", Split.PARTS),
-    Role.SHARED_EXPERT_OUT: _Module("mlp.shared_experts.linear_fc2", Split.COLUMNS),
-    Role.SHARED_EXPERT_GATE: _Module("mlp.shared_experts", Split.NONE),  # its gate_weight
-    Role.HEAD: _Module("output_layer", Split.ROWS),
+    Role.EMBEDDING: _MegatronModule("embedding.word_embeddings", Split.COLUMNS),
+    Role.QKV: _MegatronModule("self_attention.linear_qkv", Split.ROWS),
+    Role.ATTENTION_OUT: _MegatronModule("self_attention.linear_proj", Split.COLUMNS),
+    Role.LATENT_Q: _MegatronModule("self_attention.linear_q_proj", Split.ROWS),
+    Role.LATENT_Q_DOWN: _MegatronModule("self_attention.linear_q_down_proj", Split.NONE),
+    Role.LATENT_Q_UP: _MegatronModule("self_attention.linear_q_up_proj", Split.ROWS),
+    Role.LATENT_KV_DOWN: _MegatronModule("self_attention.linear_kv_down_proj", Split.NONE),
+    Role.LATENT_KV_UP: _MegatronModule("self_attention.linear_kv_up_proj", Split.ROWS),
+    Role.DELTA_NET_IN: _MegatronModule("self_attention.in_proj", Split.PARTS),
+    Role.DELTA_NET_OUT: _MegatronModule("self_attention.out_proj", Split.COLUMNS),
+    Role.MLP_IN: _MegatronModule("mlp.linear_fc1", Split.PARTS),
+    Role.MLP_OUT: _MegatronModule("mlp.linear_fc2", Split.COLUMNS),
+    Role.ROUTER: _MegatronModule("mlp.router", Split.NONE),
+    Role.EXPERTS_IN: _MegatronModule("mlp.experts.linear_fc1", Split.PARTS),
+    Role.EXPERTS_OUT: _MegatronModule("mlp.experts.linear_fc2", Split.COLUMNS),
+    Role.SHARED_EXPERT_IN: _MegatronModule("mlp.shared_experts.linear_fc1", Split.PARTS),
+    Role.SHARED_EXPERT_OUT: _MegatronModule("mlp.shared_experts.linear_fc2", Split.COLUMNS),
+    Role.SHARED_EXPERT_GATE: _MegatronModule("mlp.shared_experts", Split.NONE),  # its gate_weight
+    Role.HEAD: _MegatronModule("output_layer", Split.ROWS),
 }
 # The model types that Megatron is known to build from these modules.
 FAMILIES = frozenset(
@@ -62,6 +62,7 @@ FAMILIES = frozenset(
     }
 )
 EXPERT_BIAS = "expert_bias"  # a buffer of the router
+WITH_EXPERT_BIAS = ("deepseek_v3", "glm4_moe")  # Bridge expects it in the checkpoints of these types' adapters
 FACTOR_PARAMETERS = ("linear_in.weight", "linear_out.weight")  # A and B, within one of Bridge's adapters
 
 _LAYERS, _EXPERTS, _TOWER = "decoder.layers", "mlp.experts.", "language_model."
@@ -163,7 +164,7 @@ def parse_key(key: str) -> FactorKey | None:
 
 
 def parse_live(name: str) -> LiveName:
-    """For a name from `named_modules`."""
+    """Take apart a name from a running model's `named_modules`."""
     match = _LIVE.match(name)
     assert match  # every part is optional
     expert = _LOCAL_EXPERT.search(match["module"])
@@ -171,7 +172,7 @@ def parse_live(name: str) -> LiveName:
     return LiveName(layer, _LOCAL_EXPERT.sub("", match["module"]), int(expert[1]) if expert else None)
 
 
-def weight_name(site: Site, grouped_expert: int | None) -> str:
+def weight_attribute(site: Site, grouped_expert: int | None) -> str:
     """The attribute of the site's module that holds its base weight, or that of one of its grouped experts."""
     if grouped_expert is not None:
         return f"weight{grouped_expert}"
@@ -179,7 +180,7 @@ def weight_name(site: Site, grouped_expert: int | None) -> str:
 
 
 def module_name(site: Site) -> str:
-    """Within its layer."""
+    """Megatron's name for the site, within its layer."""
     return _module(site).name
 
 
@@ -195,7 +196,7 @@ def row_order(site: Site, ranks: int = 1) -> Layout:
     return site.outputs.interleaved(site.groups)
 
 
-def _module(site: Site) -> _Module:
+def _module(site: Site) -> _MegatronModule:
     if site.role not in _MODULES:
         raise LoraBridgeError(
             f"how Megatron holds {site.name(site.leaf)} is not known",
@@ -203,3 +204,8 @@ def _module(site: Site) -> _Module:
             kind=FindingKind.UNSUPPORTED,
         )
     return _MODULES[site.role]
+
+
+def local_experts_of(layer: Any) -> list[int]:
+    """The global numbers of the experts that a running layer holds on this rank."""
+    return list(layer.mlp.local_expert_indices)

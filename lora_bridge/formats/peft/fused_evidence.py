@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ...adapter.adapter import Evidence, Orientation, Packing
+from ...adapter.adapter import Evidence, ExpertPacking, Orientation
 from ...common.spelling import option
 from ...conversion import marker as markers
-from ...conversion.options import CHOICES
-from ...conversion.reading import Reading, Statement
+from ...conversion.reading import Reading
 from ...errors import FindingKind
 from .fused_layout import orientation_of
 from .settings import Settings, parse_version
@@ -20,7 +19,7 @@ _UNSLOTH_PACKINGS = {"rank_major": "rank-major", "grouped_by_expert": "by-expert
 def settle_orientation(
     reading: Reading, settings: Settings, marker: Mapping[str, Any], allowed: Mapping[str, Sequence[Orientation]]
 ) -> Orientation | None:
-    """`allowed` has the orientations that the shape of each A fits. Returns None after adding a finding."""
+    """The file's orientation, or None and a finding. `allowed` has those that the shape of each A fits."""
     witnesses: dict[Orientation, str] = {}
     for key, orientations in allowed.items():
         if len(orientations) == 1:
@@ -28,7 +27,7 @@ def settle_orientation(
     stamp = settings.fields.get("peft_version")
     version = parse_version(stamp)
     stamped = orientation_of(version, reading.spec.storage) if version else None
-    stated = _stated(reading, FindingKind.ORIENTATION, "orientation", marker.get("orientation"), markers.NAME)
+    stated = reading.stated_choice(FindingKind.ORIENTATION, "orientation", marker.get("orientation"), markers.NAME)
     if len(witnesses) > 1:
         reading.findings.add(
             FindingKind.ORIENTATION,
@@ -65,8 +64,8 @@ def settle_orientation(
 
 def settle_packing(
     reading: Reading, settings: Settings, marker: Mapping[str, Any], ranks: Mapping[str, int]
-) -> Packing | None:
-    """`ranks` has the rank of each B. No shape tells the packing. Returns None after adding a finding."""
+) -> ExpertPacking | None:
+    """The file's packing, which no shape tells, or None and a finding. `ranks` has the rank of each B."""
     auto_mapping = _table(settings.fields, "auto_mapping")
     places = [settings.fields, auto_mapping]
     places += [_table(place, "unsloth_fused_expert_lora") for place in places]
@@ -75,8 +74,8 @@ def settle_packing(
         recorded, where = marker.get("packing"), markers.NAME
     else:
         recorded, where = _UNSLOTH_PACKINGS.get(said[0], said) if len(said) == 1 else said, "Unsloth's lora_B_layout"
-    packing: Packing
-    if stated := _stated(reading, FindingKind.PACKING, "packing", recorded, where):
+    packing: ExpertPacking
+    if stated := reading.stated_choice(FindingKind.PACKING, "packing", recorded, where):
         packing, why = stated.value, stated.evidence
     elif auto_mapping.get("unsloth_fixed") and max(ranks.values()) > 1:
         reading.findings.add(
@@ -90,13 +89,6 @@ def settle_packing(
         packing, why = "rank-major", "PEFT's own, and no other writer left a mark"
     reading.stored.packing, reading.evidence["packing"] = packing, Evidence(str(packing), why)
     return packing
-
-
-def _stated(reading: Reading, kind: FindingKind, keyword: str, recorded: Any, where: str) -> Statement | None:
-    stated = reading.stated(keyword, recorded, where)
-    if stated and stated.value not in CHOICES[keyword]:
-        reading.findings.add(kind, f"{where} gives the unknown {keyword} {recorded!r}", f"Pass {option(keyword)}.")
-    return stated
 
 
 def _table(holder: Mapping[str, Any], key: str) -> Mapping[str, Any]:

@@ -7,13 +7,14 @@ from __future__ import annotations
 
 from einops import rearrange
 
-from ...adapter.adapter import Orientation, Packing
+from ...adapter.adapter import ExpertPacking, Orientation
 from ...common.lazy import torch
 from ...models.spec import ExpertStorage
 
 Version = tuple[int, int, int]
 
-CURRENT = "0.19.1"  # the first release with today's orientation
+CURRENT_VERSION = (0, 19, 1)  # the first release with today's orientation
+CURRENT = ".".join(map(str, CURRENT_VERSION))
 
 _PACKED_B = {"rank-major": "n (rank expert)", "by-expert": "n (expert rank)"}  # PEFT's own, and Unsloth's
 
@@ -23,7 +24,7 @@ def unpack_a(stored: torch.Tensor, rank: int) -> torch.Tensor:
     return rearrange(stored, "(expert rank) n -> expert rank n", rank=rank)
 
 
-def unpack_b(stored: torch.Tensor, rank: int, packing: Packing) -> torch.Tensor:
+def unpack_b(stored: torch.Tensor, rank: int, packing: ExpertPacking) -> torch.Tensor:
     """A view with an axis of experts. Here are the two columns of each of three experts:
 
     >>> unpack_b(torch.arange(6)[None], 2, "rank-major")[:, 0].tolist()

@@ -33,14 +33,14 @@ class PeftModelLike(Protocol):
 
 
 def is_peft_model(source: object) -> TypeGuard[PeftModelLike]:
-    """This does not import PEFT."""
+    """Whether this is a PeftModel, without importing PEFT."""
     return hasattr(source, "peft_config") and hasattr(source, "get_base_model")
 
 
 def read_state_dict(
     tensors: Mapping[str, torch.Tensor], config: ConfigLike | None, options: ReadOptions, one_of_several: bool = False
 ) -> Adapter:
-    """The tensors are not copied."""
+    """Read tensors in memory as an adapter, without copying them."""
     if config is None:
         advice = "Give open_adapter the state dict and a LoraConfig, or a dict with r and lora_alpha."
         raise LoraBridgeError("a state dict needs its adapter config", advice)

@@ -11,7 +11,7 @@ from ...conversion.options import is_alpha
 from ...models.parameters import norms_of
 from ...models.site import Role
 from ...models.spec import ModelSpec
-from .models import PeftFacts
+from .model_types import PeftFacts
 from .names import DEFAULT_TARGETS, FUSED_GATE_AND_UP, renamed_targets
 from .patterns import suffixes
 from .settings import Scaling, Settings
@@ -64,7 +64,7 @@ class _Model:
 
 
 def inject(spec: ModelSpec, facts: PeftFacts, config: Mapping[str, Any], tower_modules: Collection[str]) -> Injection:
-    """`tower_modules` are those outside the language model that the adapter has tensors for."""
+    """What PEFT wraps for this config. `tower_modules` are the adapter's modules outside the language model."""
     alpha = config.get("lora_alpha", _DEFAULT_ALPHA)
     fields = {**config, "lora_alpha": alpha if is_alpha(alpha) else 0}
     model, injection = _Model(spec, facts, tower_modules), Injection()
@@ -123,7 +123,7 @@ def _for_fused_experts(
         if leaf not in fused_names:
             modules.add(target)
             continue
-        parameter = fused_names[leaf].join(target.rsplit(leaf))
+        parameter = target.replace(leaf, fused_names[leaf])
         alone = Settings(settings.fields | {"target_modules": [target]}, zero_alpha=True)
         matched = {name for name in model.modules if name.endswith(target) and alone.targets_module(name)}
         if matched and matched <= model.adaptable:

@@ -17,7 +17,7 @@ Scalings = Mapping[int | None, Scaling]  # by expert
 
 
 def whole_loader(tensors: Tensors, pair: Pair, scale: float, dtype: str) -> Loader:
-    """For one A and one B, which may have an axis of experts."""
+    """A loader for one A and one B, which may have an axis of experts."""
 
     def factor(key: str, experts: range) -> torch.Tensor:
         shape = tensors.infos[key].shape
@@ -32,7 +32,7 @@ def whole_loader(tensors: Tensors, pair: Pair, scale: float, dtype: str) -> Load
 
 
 def stack_loader(tensors: Tensors, pair: Pair, scale: float, dtype: str) -> Loader:
-    """For a pair of the same shapes and scale in every expert."""
+    """A loader for a pair of the same shapes and scale in every expert."""
 
     def load(experts: range) -> Lora:
         a, b = (_stack(tensors, [keys[expert] for expert in experts]) for keys in (pair.a, pair.b))
@@ -42,7 +42,7 @@ def stack_loader(tensors: Tensors, pair: Pair, scale: float, dtype: str) -> Load
 
 
 def ragged_loader(tensors: Tensors, pair: Pair, matrix: tuple[int, int], scalings: Scalings, dtype: str) -> Loader:
-    """For experts that are absent, or differ in rank or scale. They are batched at the highest rank, and its scale."""
+    """A loader for experts that are absent or unlike. They are batched at the highest rank, and its scale."""
     (rows, inputs), (rank, scale) = matrix, max(scalings.values())
 
     def load(experts: range) -> Lora:

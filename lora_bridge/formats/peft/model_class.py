@@ -30,7 +30,7 @@ def has_prefix_of(spec: ModelSpec, adapter: Adapter) -> bool:
 
 
 def class_name(spec: ModelSpec) -> str:
-    """For messages."""
+    """What messages call the model's class."""
     if spec.prefixes.is_headless:
         return "AutoModel"
     return "the multimodal class" if spec.multimodal else "the causal language model's class"

@@ -63,7 +63,7 @@ class ParsedKeys(NamedTuple):
     clashes: list[tuple[str, str]]
 
 
-class _Factor(NamedTuple):
+class _ParsedKey(NamedTuple):
     """What a key says."""
 
     module: str
@@ -105,10 +105,10 @@ def parse_keys(keys: Iterable[str]) -> ParsedKeys:
 
 
 @lru_cache(maxsize=2**13)  # every layer has the same endings
-def _parse_ending(ending: str) -> _Factor | None:
+def _parse_ending(ending: str) -> _ParsedKey | None:
     module, _, rest = ending.rpartition(".lora_")
     match = _FACTOR.fullmatch(rest) if module else None
-    return _Factor(*split_expert(module), match[2] == "A", match[3]) if match else None
+    return _ParsedKey(*split_expert(module), match[2] == "A", match[3]) if match else None
 
 
 def in_model(module: str) -> str:
@@ -128,7 +128,7 @@ def is_embedding_weight(key: str) -> bool:
 
 
 def is_megatron_trainers_key(key: str) -> bool:
-    """Only Megatron trainers give each expert one module for gate and up."""
+    """Whether the key is of one module for an expert's gate and up, as only Megatron trainers have."""
     return key.endswith(f".experts.0.{FUSED_GATE_AND_UP}.lora_A.weight")
 
 
@@ -142,3 +142,8 @@ def ambiguous_targets(spec: ModelSpec, separate_experts: bool) -> set[str]:
     """Endings that PEFT could take for more than is meant."""
     names = {"weight", FUSED_GATE_AND_UP}
     return names | {"down_proj"} if spec.experts and not separate_experts else names
+
+
+def key_of_b(key_of_a: str) -> str:
+    """The key of a factor's partner."""
+    return re.sub(r"(lora_|lora_embedding_)A", r"\g<1>B", key_of_a)

@@ -13,14 +13,14 @@ from ...conversion.verdict import Outcome, Problem, Verdict
 from ...models.quantisation import quantisation_method
 from ...models.site import Site
 from .config_faults import config_faults
-from .fused_layout import CURRENT, orientation_of
+from .fused_layout import CURRENT_VERSION, orientation_of
 from .injection import Injection, inject
 from .model_class import class_name, wrapped_spec
-from .models import MODELS, PeftFacts
+from .model_types import MODELS, PeftFacts
 from .names import INNER, PREFIX, has_adapter_name, in_model
 from .read import WEIGHTS_FILES
 from .read_extras import is_as_peft_saves_it
-from .settings import Settings, parse_version
+from .settings import Settings
 from .write import quantisation_notes
 
 
@@ -116,12 +116,12 @@ def _target_problem(adapter: Adapter, site: Site, piece: Piece, injection: Injec
 def _layout_problem(adapter: Adapter, site: Site, piece: Piece) -> Problem | None:
     spec = adapter.spec
     if piece.form == "fused":
-        current = orientation_of(parse_version(CURRENT) or (0, 0, 0), spec.storage)
+        current = orientation_of(CURRENT_VERSION, spec.storage)
         if adapter.stored.orientation != current:
             return "misread" if site.inputs == piece.layout.rows else "refused", f"it expects the {current} orientation"
         if adapter.stored.packing == "by-expert" and piece.rank > 1:
             return "misread", "its B is packed by expert"
-    if adapter.is_reordered(site, piece):
+    if adapter.is_stored_in_other_order(site, piece):
         return "misread", "its rows are not in transformers' order"
     return None
 

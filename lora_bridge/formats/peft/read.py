@@ -12,6 +12,7 @@ from ...algebra.layout import Layout
 from ...common.spelling import option
 from ...common.text import listing
 from ...conversion import marker as markers
+from ...conversion.options import CHECKPOINT_OPTIONS
 from ...conversion.reading import Reading
 from ...conversion.source import CONFIG_FILE, WEIGHTS_FILE, Source
 from ...errors import FindingKind
@@ -44,9 +45,10 @@ def read(source: Source) -> Adapter:
 
 
 def read_tensors(reading: Reading, tensors: Tensors, config: Mapping[str, Any], marker: Mapping[str, Any]) -> Adapter:
-    """Its format is the one that the marker names, if we wrote it."""
+    """Read PEFT-like tensors as an adapter. Its format is the one that the marker names, if it has one."""
+    reading.note_unused(CHECKPOINT_OPTIONS, "a file of whole tensors")
     settings = Settings(config, reading.alpha(config.get("lora_alpha"), "the config"))
-    stated = reading.stated("row_order", marker.get("row_order"), markers.NAME)
+    stated = reading.stated_choice(FindingKind.ROW_ORDER, "row_order", marker.get("row_order"), markers.NAME)
     # Whoever merged a Megatron trainer's shards may not have reordered the rows.
     from_megatron = any(map(is_megatron_trainers_key, tensors.infos))
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...adapter import Piece
-from ...adapter.adapter import Evidence, Orientation, Packing
+from ...adapter.adapter import Evidence, ExpertPacking, Orientation
 from ...algebra.lora import Lora
 from ...common import dtypes
 from ...conversion.reading import Reading, finite
@@ -40,7 +40,7 @@ def read_fused(
     marker: Mapping[str, Any],
     pairs: Sequence[tuple[Pair, Sequence[Site]]],
 ) -> None:
-    """`pairs` come with the expert sites of their layer."""
+    """Add the pairs of fused experts to the reading. Each comes with the expert sites of its layer."""
     fused = [found for pair, sites in pairs if (found := _identify(reading, tensors, settings, pair, sites))]
     if not fused:
         return
@@ -53,7 +53,7 @@ def read_fused(
             reading.add(pair.site, _piece(tensors, pair, orientation, packing, dtype))
 
 
-def _piece(tensors: Tensors, pair: _FusedPair, orientation: Orientation, packing: Packing, dtype: str) -> Piece:
+def _piece(tensors: Tensors, pair: _FusedPair, orientation: Orientation, packing: ExpertPacking, dtype: str) -> Piece:
     rank = pair.rank
 
     def load(experts: range) -> Lora:

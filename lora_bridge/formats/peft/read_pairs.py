@@ -14,7 +14,7 @@ from ...common.spelling import option
 from ...common.text import listing
 from ...conversion.reading import Reading
 from ...errors import FindingKind, wrong_model
-from ...models.names import Module, layer_of, other_tower, with_expert
+from ...models.names import ParsedName, layer_of, other_tower, with_expert
 from ...models.site import Site
 from ...storage.tensors import Tensors
 from .loaders import Scalings, ragged_loader, stack_loader, whole_loader
@@ -71,7 +71,7 @@ class _PairReader:
                 self._report_unknown(pair)
         read_fused(self._reading, self._tensors, self._settings, marker, fused)
 
-    def _is_placeholder(self, pair: Pair, module: Module | None) -> bool:
+    def _is_placeholder(self, pair: Pair, module: ParsedName | None) -> bool:
         """Tinker saves empty factors for a projection of the experts that it did not train."""
         if module is None or not module.site.experts or pair.per_expert:
             return False
@@ -102,7 +102,9 @@ class _PairReader:
         kind = FindingKind.PATH if leaf in self._leaves else FindingKind.MODULE
         advice = []
         if not self._findings.has(kind):  # only the first is shown, and finding the nearest is slow
-            nearby = [known for known, module in names.modules.items() if module.site.layer == layer is not None]
+            nearby = [
+                known for known, module in names.modules.items() if layer is not None and module.site.layer == layer
+            ]
             advice = [f"The nearest is {near}." for near in get_close_matches(name[:200], nearby, 1)]
         pattern = root if layer is None else leaf
         advice.append(f"Check {option('model')}, or leave it out with {option('exclude', pattern)}.")

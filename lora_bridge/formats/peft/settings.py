@@ -38,7 +38,7 @@ def _as_list(value: Any) -> list[Any]:
 
 
 def parse_version(stamp: object) -> tuple[int, int, int] | None:
-    """`0.18.2.dev0@1a2b3c` is (0, 18, 2)."""
+    """The numbers of a release: `0.18.2.dev0@1a2b3c` is (0, 18, 2)."""
     match = re.match(r"v?(\d{1,4})\.(\d{1,4})(?:\.(\d{1,4}))?", stamp.strip()) if isinstance(stamp, str) else None
     return (int(match[1]), int(match[2]), int(match[3] or 0)) if match else None
 
@@ -94,7 +94,7 @@ class Settings:
         return bool(self.ranks or self.alphas)
 
     def rank_and_scale(self, name: str) -> Scaling:
-        """For a module's or a parameter's full name."""
+        """The rank and scale that PEFT gives the module or parameter of this full name."""
         rank_key, alpha_key = self._rank_patterns.first(name), self._alpha_patterns.first(name)
         rank = self.rank if rank_key is None else int(self.ranks[rank_key])
         alpha = self.alpha if alpha_key is None else self.alphas[alpha_key]

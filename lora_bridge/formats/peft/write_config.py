@@ -34,7 +34,7 @@ class _Targets:
         return site.role is Role.ROUTER or (bool(site.experts) and not self._separate)
 
     def names(self, site: Site, leaf: str) -> list[str]:
-        """Of a module or a parameter, or of that module in each expert."""
+        """The name of a module or a parameter, or the names of that module in each expert."""
         name = self._spec.names.name(site, leaf, legacy=self._separate)
         if site.experts and self._separate:
             return for_each_expert(name, range(site.experts))

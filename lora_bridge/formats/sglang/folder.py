@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import filecmp
 import json
-import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
@@ -19,6 +18,7 @@ from ...storage.documents import read_bounded, read_table
 from ...storage.safetensors import SafetensorsFile
 from ...storage.tensors import Info, read_pickled
 from ..megatron.shards.files import is_shard
+from ..peft.names import key_of_b
 from .names import ADDED_TOKEN_TENSORS, target_of, targets_for
 
 _ADDED_TOKENS = "added_tokens.json"
@@ -28,7 +28,7 @@ _TRAINER_STATE = ("training_args.bin", "optimizer.bin", "optimizer.pt", "schedul
 
 def add_folder(verdict: Verdict, adapter: Adapter, folder: Path, targets: Collection[str]) -> None:
     """Add what follows from the files beside the adapter's own, and from how its own are cut."""
-    if _adds_tokens(folder / _ADDED_TOKENS, vocabulary=Config(adapter.spec.config).size("vocab_size")):
+    if _adds_tokens(folder / _ADDED_TOKENS, vocabulary=Config(adapter.spec.config).integer("vocab_size")):
         verdict.add("refused", _ADDED_TOKENS, "that file must be a table of tokens that the base has")
     own = _own_files(adapter, folder)
     try:
@@ -40,7 +40,7 @@ def add_folder(verdict: Verdict, adapter: Adapter, folder: Path, targets: Collec
     if not set(own).issubset(read):
         instead = f"it reads {read[0].name} instead" if read else "it finds no weights file that it would read"
         verdict.add("dropped" if read else "refused", own[0].name, instead)
-    sharded = adapter.stored.container == "shards"
+    sharded = adapter.stored.kind == "shards"
     if not (others or sharded):
         return
     held = {key: (path, info) for path in own if path in read for key, info in _infos(path).items()}
@@ -96,7 +96,7 @@ def _infos(path: Path) -> Mapping[str, Info]:
 
 def _all_whole(adapter: Adapter, stored: Mapping[str, Info]) -> bool:
     for site, piece in adapter.each_piece():
-        a, b = (stored.get(re.sub(r"(lora_|lora_embedding_)A", rf"\g<1>{factor}", piece.key)) for factor in "AB")
+        a, b = stored.get(piece.key), stored.get(key_of_b(piece.key))
         if not (a and b and a.shape[-1] == site.inputs and b.shape[-2] == piece.layout.rows):
             return False
     return True

@@ -17,7 +17,7 @@ from ...models.site import Role, Site
 from ..peft.names import in_model
 from ..peft.settings import Scaling, Settings
 from .folder import add_folder
-from .models import MODELS
+from .model_types import MODELS
 from .names import DELTA_NET_PARTS, FIRST_OF_A_TARGET, LATENT_PAIR, QUERIES, VALUES, target_of, targets_named
 from .support import (
     MLP_TARGETS,
@@ -36,10 +36,10 @@ ON_INVALID: Mapping[FindingKind, Outcome] = {FindingKind.RANK: "refused", Findin
 
 
 def predict(adapter: Adapter) -> Verdict:
-    """Given the flags that our export prints."""
+    """What SGLang does with the adapter, given the flags that our export prints."""
     spec, verdict = adapter.spec, Verdict("SGLang")
     require_servable(spec)
-    if adapter.stored.container != "shards" and add_if_not_whole(verdict, adapter):
+    if adapter.stored.kind != "shards" and add_if_not_whole(verdict, adapter):
         return verdict
     if spec.family not in MODELS:
         verdict.add_unproved(spec.family)

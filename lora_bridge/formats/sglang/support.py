@@ -6,11 +6,11 @@ from collections.abc import Collection
 
 from ...common.spelling import operation
 from ...conversion.verdict import Problem
-from ...errors import LoraBridgeError
+from ...errors import FindingKind, LoraBridgeError
 from ...models.quantisation import quantisation_method
 from ...models.site import DELTA_NET, EMBEDDINGS, SHARED_EXPERT, Role, Site
 from ...models.spec import ModelSpec
-from .models import sglang_model
+from .model_types import sglang_model
 from .names import ATTENTION_GATE, DELTA_NET_GATES, LATENT_PAIR, QUERIES, VALUES, target_of, targets_for
 
 MLP_TARGETS = targets_for(Role.MLP_IN, Role.MLP_OUT)
@@ -59,11 +59,12 @@ def require_servable(spec: ModelSpec) -> None:
     model = sglang_model(spec)
     if not model.takes_lora:
         advice = f"Serve merged weights ({operation('merge')})."
-        raise LoraBridgeError(f"SGLang 1.0's LoRA does not fit {spec.family}", advice)
+        raise LoraBridgeError(f"SGLang 1.0's LoRA does not fit {spec.family}", advice, kind=FindingKind.REFUSED)
     if model.always_sparse and spec.has([Role.MLP_IN]):
         raise LoraBridgeError(
             f"SGLang 1.0 builds experts in every layer of {spec.family}, but this model has dense layers",
             "It cannot serve this base, with or without an adapter. Use another server.",
+            kind=FindingKind.REFUSED,
         )
 
 

@@ -14,7 +14,7 @@ from ...conversion.slots import at_one_rank, slots_of
 from ...conversion.unsupported import refuse_unsupported
 from ...models.site import Role, Site
 from ..peft.outputs import as_pairs, plain_config
-from .models import MODELS
+from .model_types import MODELS
 from .names import entry_for, modules_of, targets_named
 from .support import NO_FUSION_FLAG, caveats, needs_unfused_shared_expert, require_servable, unsupported
 

@@ -7,7 +7,7 @@ from ...models.names import EXPERTS, start_of_experts, with_expert
 from ...models.site import EMBEDDINGS, Role, Site
 from ...models.spec import ModelSpec
 from ..peft.names import INNER, PREFIX
-from .models import vllm_model
+from .model_types import vllm_model
 
 FUSED_EXPERTS_TARGET = EXPERTS
 CLASSIFIER_HEADS = ("classifier", "score")
@@ -53,7 +53,7 @@ def served_module(key: str) -> str:
     return f"{parent}.{_FUSED_WITH.get(leaf, leaf)}"
 
 
-def weight_name(spec: ModelSpec, key: str, lora_enabled: bool) -> str:
+def served_weight_name(spec: ModelSpec, key: str, lora_enabled: bool) -> str:
     """What `load_weights` calls a base tensor: the checkpoint's spelling, within LoRA's wrapper where it needs that."""
     name, _, parameter = key.rpartition(".")
     if not (module := spec.names.parse(name)):

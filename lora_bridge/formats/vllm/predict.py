@@ -16,9 +16,9 @@ from ...models.site import Site
 from ...models.spec import ModelSpec
 from ..peft.names import INNER, PREFIX, has_adapter_name
 from ..peft.read import WEIGHTS_FILES
-from .models import MODELS, vllm_model
+from .model_types import MODELS, vllm_model
 from .names import has_text_prefix, known_parents, parent_of
-from .rotary import is_reordered
+from .rotary import vllm_reorders
 from .settings import KNOWN_VARIANTS, VllmSettings
 from .support import MAX_LORA_RANKS, caveats, serve_flags, unsupported
 
@@ -34,7 +34,7 @@ ON_INVALID: Mapping[FindingKind, Outcome] = {
 
 
 def predict(adapter: Adapter) -> Verdict:
-    """Given the flags in the verdict's notes."""
+    """What vLLM does with the adapter, given the flags in the verdict's notes."""
     verdict, settings = Verdict("vLLM"), VllmSettings(adapter.config)
     if add_if_not_whole(verdict, adapter):
         return verdict
@@ -114,9 +114,9 @@ def _layout_problem(adapter: Adapter, site: Site, piece: Piece) -> Problem | Non
         return "misread", "its B is packed by expert"
     if piece.rotary_reordered:
         return None
-    if adapter.is_reordered(site, piece):
+    if adapter.is_stored_in_other_order(site, piece):
         return "misread", "its rows are in Megatron's order"
-    if is_reordered(spec, site, piece.layout):
+    if vllm_reorders(spec, site, piece.layout):
         return "misread", "it reorders the base rows of q and k, but not the adapter's"
     return None
 

@@ -12,12 +12,12 @@ from ...algebra.lora import Lora
 from ...common.lazy import torch
 from ...models.site import Role, Site
 from ...models.spec import ModelSpec
-from .models import vllm_model
+from .model_types import vllm_model
 
 _IN_TRANSFORMERS, _IN_VLLM = "expert (head pair two) rank", "expert (head two pair) rank"
 
 
-def is_reordered(spec: ModelSpec, site: Site, rows: Layout) -> bool:
+def vllm_reorders(spec: ModelSpec, site: Site, rows: Layout) -> bool:
     """Whether vLLM holds these rows in another order than transformers does."""
     return site.role is Role.QKV and not {"q", "k"}.isdisjoint(rows.parts) and vllm_model(spec).reorders_rotary_rows
 
@@ -30,7 +30,7 @@ def to_vllm_order(spec: ModelSpec, site: Site, lora: Lora) -> torch.Tensor:
 def restore(adapter: Adapter) -> Adapter:
     """An export of ours, with its rows back in transformers' order."""
     pieces = {
-        site: [_restored(adapter.spec, site, p) if is_reordered(adapter.spec, site, p.layout) else p for p in pieces]
+        site: [_restored(adapter.spec, site, p) if vllm_reorders(adapter.spec, site, p.layout) else p for p in pieces]
         for site, pieces in adapter.pieces.items()
     }
     return replace(adapter, pieces=pieces)

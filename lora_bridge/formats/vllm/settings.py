@@ -61,7 +61,7 @@ class VllmSettings:
             yield "it wants the ranks in rank_pattern without a decimal point"
 
     def rank_and_scale(self, name: str) -> tuple[int, float]:
-        """For a module as its key names it, or for a parameter of fused experts."""
+        """The rank and scale that vLLM gives a module as its key names it, or a parameter of fused experts."""
         rank_key, alpha_key = self._rank_patterns.first(name), self._alpha_patterns.first(name)
         rank = self._fields["r"] if rank_key is None else self._ranks[rank_key]
         alpha = self._fields["lora_alpha"] if alpha_key is None else self._alphas[alpha_key]

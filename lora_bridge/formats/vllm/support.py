@@ -9,7 +9,7 @@ from ...conversion.verdict import Problem
 from ...models.quantisation import quantisation_method
 from ...models.site import EMBEDDINGS, Role, Site
 from ...models.spec import ModelSpec
-from .models import vllm_model
+from .model_types import vllm_model
 from .names import DELTA_NET_PAIR
 
 MAX_LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)

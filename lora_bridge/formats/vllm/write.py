@@ -16,9 +16,9 @@ from ...conversion.slots import at_one_rank, slots_of
 from ...conversion.unsupported import refuse_unsupported
 from ...errors import LoraBridgeError
 from ..peft.outputs import as_fused, as_pairs, nested_slots, plain_config
-from .models import vllm_model
+from .model_types import vllm_model
 from .names import FUSED_EXPERTS_TARGET
-from .rotary import is_reordered, to_vllm_order
+from .rotary import to_vllm_order, vllm_reorders
 from .support import MAX_LORA_RANKS, caveats, serve_flags, unsupported
 
 
@@ -40,7 +40,7 @@ def plan(adapter: Adapter, options: WriteOptions) -> Plan:
     for slot in slots:
         name, is_fused = spec.names.name(slot.site, slot.leaf, legacy=True), fused and slot.site.experts
         a, b = as_fused(slot, name, "standard", slot in nested) if is_fused else as_pairs(slot, name)
-        if is_reordered(spec, slot.site, slot.layout):
+        if vllm_reorders(spec, slot.site, slot.layout):
             b = b._replace(take=partial(to_vllm_order, spec, slot.site))
         outputs[slot] = [a, b]
         targets.append(FUSED_EXPERTS_TARGET if is_fused else slot.leaf)

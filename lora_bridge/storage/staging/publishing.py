@@ -56,7 +56,7 @@ class Swap(Publisher):
         self.lock_file = Path(f"{self._stem}-lock")
 
     def prepare(self, stage: Path) -> None:
-        """It gets the owner, mode and access lists of the folder that it replaces, before it gets any file."""
+        """Give the stage the owner, mode and access lists of the folder that it replaces, before it gets any file."""
         stage.mkdir()
         if self._destination.is_dir():
             owner, own = self._destination.stat(), stage.stat()

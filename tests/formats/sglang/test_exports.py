@@ -5,8 +5,8 @@ import shlex
 import pytest
 
 import lora_bridge
-from lora_bridge.formats.sglang.models import MODELS as KNOWN_MODELS
-from lora_bridge.formats.sglang.models import sglang_model
+from lora_bridge.formats.sglang.model_types import MODELS as KNOWN_MODELS
+from lora_bridge.formats.sglang.model_types import sglang_model
 from lora_bridge.models.families import FAMILIES, spec_of
 from tests.formats.bent import export
 from tests.judges import sglang_engine, tiny_models

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import lora_bridge
-from lora_bridge.formats.vllm.models import MODELS
+from lora_bridge.formats.vllm.model_types import MODELS
 from tests.formats.bent import export
 from tests.judges import tiny_models, vllm_server
 from tests.judges.vllm_bases import PROMPT, base_of

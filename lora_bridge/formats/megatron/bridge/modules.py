@@ -20,7 +20,7 @@ EXPERT_BIAS_NOTE = (
 
 
 def refuse_interleaved(setting: Callable[[str], Any]) -> None:
-    """`setting` gives a field of Megatron's config."""
+    """Refuse a model whose gate and up rows are interleaved. `setting` gives a field of Megatron's config."""
     for name in ("moe_mlp_glu_interleave_size", "moe_shared_expert_glu_interleave_size"):
         if setting(name):
             raise LoraBridgeError(f"the model sets {name}, which reorders the rows of gate and up", "Train without it.")
@@ -75,7 +75,7 @@ def as_trained(site: Site, lora: Lora, ranks: int) -> Lora:
         return Lora(lora.a, lora.b, lora.scale * ranks)
     a = lora.a.new_zeros((len(lora.a), ranks * lora.rank, lora.a.shape[2]))
     b = lora.b.new_zeros((len(lora.b), lora.b.shape[1], ranks * lora.rank))
-    for rank in range(ranks):
-        a.chunk(ranks, 1)[rank].chunk(ranks, 2)[rank].copy_(lora.a.chunk(ranks, 2)[rank])
-        b.chunk(ranks, 2)[rank].chunk(ranks, 1)[rank].copy_(lora.b.chunk(ranks, 1)[rank])
+    for tp_rank in range(ranks):
+        a.chunk(ranks, 1)[tp_rank].chunk(ranks, 2)[tp_rank].copy_(lora.a.chunk(ranks, 2)[tp_rank])
+        b.chunk(ranks, 2)[tp_rank].chunk(ranks, 1)[tp_rank].copy_(lora.b.chunk(ranks, 1)[tp_rank])
     return Lora(a, b, lora.scale * ranks)

@@ -13,9 +13,9 @@ from ....algebra.lora import Lora
 from ....common import dtypes, limits
 from ....common.lazy import torch
 from ....common.spelling import option
-from ....conversion.options import is_alpha
+from ....conversion.options import LAYOUT_OPTIONS, is_alpha
 from ....conversion.reading import Reading, finite
-from ....conversion.source import Source
+from ....conversion.source import Source, unused_config
 from ....errors import FindingKind, LoraBridgeError, wrong_model
 from ....models.site import Role, Site
 from ....storage.raw import unchanged
@@ -33,6 +33,9 @@ def read(source: Source) -> Adapter:
     with unchanged(source.found / RUN_CONFIG, source.found / METADATA):
         run = read_run(source.found)
         reading = source.start_reading(run.naming, of_one_file=False)
+        reading.note_unused(LAYOUT_OPTIONS, "a Bridge checkpoint")
+        if source.config is not None:
+            reading.note(unused_config("a Bridge checkpoint"))
         method = str(run.peft.get("_target_", "LoRA")).rpartition(".")[2]
         if method not in _PLAIN_LORA_CLASSES:
             advice = "Only LoRA and CanonicalLoRA can be converted."
@@ -45,15 +48,15 @@ def read(source: Source) -> Adapter:
             raise LoraBridgeError(f"{source.found / RUN_CONFIG} {found}", advice)
         checkpoint = TorchDist(source.found)
         keys = [key for key in checkpoint.infos if not _TRAINER_STATE.match(key)]
-        reading.read_keys(keys, lambda own, some: _Reader(own, checkpoint, run, alpha).read(some))
+        reading.read_keys(keys, lambda own, some: _CheckpointReader(own, checkpoint, run, alpha).read(some))
         may_share = reading.spec.experts and run.peft.get("share_expert_adapters") is not False
         exception = "unless the experts share one adapter, " if may_share else ""
         reading.note_copies(dict.fromkeys(checkpoint.files, 0), exception)
-    reading.stored.container = "checkpoint"
+    reading.stored.kind = "checkpoint"
     return reading.finish("megatron-bridge", run.naming)
 
 
-class _Reader:
+class _CheckpointReader:
     """Reads some keys of a checkpoint."""
 
     def __init__(self, reading: Reading, checkpoint: TorchDist, run: Run, alpha: float) -> None:

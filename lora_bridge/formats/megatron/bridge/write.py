@@ -18,17 +18,15 @@ from ....conversion.verdict import Problem
 from ....errors import LoraBridgeError
 from ....models.site import DELTA_NET, Role, Site
 from ....models.spec import ModelSpec
-from ....storage.blocks import Block, Entry, Stack
+from ....storage.blocks import AxisPosition, Block, Stack
 from ....storage.staging import Stage
 from ....storage.tasks import Progress
 from ....storage.tensors import Info
 from ....storage.torch_dist_writer import write_torch_dist
-from ..names import MegatronNames, row_order
+from ..names import WITH_EXPERT_BIAS, MegatronNames, row_order
 from ..topology import Topology
 from .modules import fc2_fault
 from .run import RUN_CONFIG, TRACKER
-
-_WITH_EXPERT_BIAS = ("deepseek_v3", "glm4_moe")  # Bridge expects the router's bias in their adapters' checkpoints
 
 
 class _RunFolder:
@@ -111,7 +109,7 @@ def _stacks_layers(spec: ModelSpec, slots: Sequence[Slot], options: WriteOptions
 
 def _outputs(slot: Slot, names: MegatronNames, stacked: bool) -> list[Output]:
     site, position = slot.site, names.position(slot.site)
-    entry = Entry(position, len(names.positions)) if stacked and position is not None else None
+    entry = AxisPosition(position, len(names.positions)) if stacked and position is not None else None
     experts = (site.experts,) if site.experts else ()
     a_key, b_key = names.factor_keys(site, stacked)
     a_info, b_info = (
@@ -135,6 +133,6 @@ def _settings(adapter: Adapter, lora: dict[str, Any], topology: Topology, path: 
         lines.append("cfg.model.expert_tensor_parallel_size = 1")
     if Role.SHARED_EXPERT_OUT in roles:
         lines.append("cfg.model.moe_shared_expert_overlap = False")
-    if adapter.spec.family in _WITH_EXPERT_BIAS:
+    if adapter.spec.family in WITH_EXPERT_BIAS:
         lines.append('cfg.checkpoint.dist_ckpt_strictness = "log_unexpected"  # keeps the base\'s expert_bias')
     return lines

@@ -38,7 +38,7 @@ class FileNames(NamedTuple):
 
 
 def file_names(index: int, count: int) -> FileNames:
-    """For the rank of this number, from 0, among `count`."""
+    """The names of one rank's files. Ranks are numbered from 0 to below `count`."""
     tag = f"{index + 1:02d}-of-{count:02d}"
     return FileNames(f"adapter_model-{tag}.safetensors", f"adapter_manifest-{tag}.json")
 

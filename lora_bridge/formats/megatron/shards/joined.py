@@ -22,7 +22,7 @@ from .names import UNNUMBERED, cut_axis, numbered
 _MISMATCH = "The shards are from different saves, or a manifest was edited. Save them again."
 
 
-class _Slice(NamedTuple):
+class _SliceInFile(NamedTuple):
     """Where one rank's slice of a tensor is. Thousands of keys share one of these."""
 
     file: SafetensorsFile
@@ -37,8 +37,8 @@ class JoinedShards:
     def __init__(self, reading: Reading, shards: Sequence[Shard]) -> None:
         self._reading = reading
         self.infos: dict[str, Info] = {}
-        self._slices: dict[str, tuple[_Slice, ...]] = {}  # replicas among them, until the key is joined
-        self._replicas: dict[str, list[_Slice]] = {}
+        self._slices: dict[str, tuple[_SliceInFile, ...]] = {}  # replicas among them, until the key is joined
+        self._replicas: dict[str, list[_SliceInFile]] = {}
         for shard in shards:
             self._add(self._slices_in(shard))
             self.infos |= shard.file.infos
@@ -78,14 +78,17 @@ class JoinedShards:
         whole = self.stack([key])[0]
         return whole if rows is None else whole[rows.start : rows.stop]
 
-    def _add(self, more: dict[str, tuple[_Slice, ...]]) -> None:
+    def _add(self, more: dict[str, tuple[_SliceInFile, ...]]) -> None:
         in_both = {key: self._slices[key] + more[key] for key in more.keys() & self._slices.keys()}
         self._slices |= more | in_both
 
-    def _slices_in(self, shard: Shard) -> dict[str, tuple[_Slice, ...]]:
+    def _slices_in(self, shard: Shard) -> dict[str, tuple[_SliceInFile, ...]]:
         if shard.manifest is None:
-            return dict.fromkeys(shard.file.infos, (_Slice(shard.file),))
-        slices, decoded = {}, dict[tuple[bytes, int], tuple[_Slice, ...]]()  # a manifest has a few distinct entries
+            return dict.fromkeys(shard.file.infos, (_SliceInFile(shard.file),))
+        slices, decoded = (
+            {},
+            dict[tuple[bytes, int], tuple[_SliceInFile, ...]](),
+        )  # a manifest has a few distinct entries
         for key, text in shard.manifest.items():
             entry = bytes(text), cut_axis(key)
             if entry not in decoded:
@@ -93,15 +96,15 @@ class JoinedShards:
             slices[key] = decoded[entry]
         return slices
 
-    def _declared(self, file: SafetensorsFile, key: str, text: bytes) -> _Slice:
+    def _declared(self, file: SafetensorsFile, key: str, text: bytes) -> _SliceInFile:
         entry = decode_entry(text)
         if entry and (slicing := entry.slicing(cut_axis(key))):
-            return _Slice(file, entry.shard_rank, slicing)
+            return _SliceInFile(file, entry.shard_rank, slicing)
         problem = f"the manifest of {file.path.name} does not describe {key}: it says {text.decode(errors='replace')}"
         self._reading.findings.add(FindingKind.MANIFEST, problem, _MISMATCH)
-        return _Slice(file)
+        return _SliceInFile(file)
 
-    def _number_experts(self, key: str, slices: Sequence[_Slice]) -> dict[str, tuple[_Slice, ...]]:
+    def _number_experts(self, key: str, slices: Sequence[_SliceInFile]) -> dict[str, tuple[_SliceInFile, ...]]:
         """Ranks are numbered with expert TP fastest, then EP, then replicas."""
         experts, ranks = self._reading.spec.experts, slices[0].slicing.ranks
         if not experts or len(slices) % (experts * ranks):
@@ -116,7 +119,7 @@ class JoinedShards:
             by_expert[numbered(key, index // ranks % experts)].append(own._replace(alias=key))
         return {name: tuple(own) for name, own in by_expert.items()}
 
-    def _inferred(self, key: str, slices: Sequence[_Slice]) -> Sequence[_Slice]:
+    def _inferred(self, key: str, slices: Sequence[_SliceInFile]) -> Sequence[_SliceInFile]:
         """With no manifest, the model's sizes tell slices, which join in file order, from replicas."""
         pairs, shape = parse_keys([key]).pairs, self.infos[key].shape
         module = self._reading.spec.names.parse(pairs[0].module) if pairs else None
@@ -127,10 +130,10 @@ class JoinedShards:
                 return [own._replace(rank=rank, slicing=slicing) for rank, own in enumerate(slices)]
         return slices
 
-    def _join(self, key: str, slices: Sequence[_Slice]) -> None:
+    def _join(self, key: str, slices: Sequence[_SliceInFile]) -> None:
         first = slices[0]
         info, slicing = first.file.infos[first.alias or key], first.slicing
-        by_rank: dict[int, _Slice] = {}
+        by_rank: dict[int, _SliceInFile] = {}
         for own in slices:
             if own.slicing != slicing or own.file.infos[own.alias or key] != info or len(info.shape) != 2:
                 files = f"{first.file.path.name} and {own.file.path.name}"

@@ -37,7 +37,7 @@ class ManifestEntry(msgspec.Struct, kw_only=True):
 
     @staticmethod
     def of(slicing: Slicing | None, rank: int, of_experts: bool) -> ManifestEntry:
-        """For one rank's slice. `slicing` is None for the factor that ranks never cut."""
+        """The entry for one rank's slice. `slicing` is None for the factor that ranks never cut."""
         domain = "expert_tp" if of_experts else "tp"
         if slicing is None:
             return ManifestEntry(domain=domain, sharded=False, shard_dim=None, shard_world_size=1, shard_rank=rank)
@@ -53,7 +53,7 @@ class ManifestEntry(msgspec.Struct, kw_only=True):
         )
 
     def slicing(self, axis: int) -> Slicing | None:
-        """For a factor that can be cut along this axis only. None if the entry makes no sense."""
+        """How the entry cuts a factor that has only this axis to cut. None if it makes no sense."""
         if (self.shard_world_size, self.shard_rank) == (1, 0):
             return Slicing()
         components = tuple(self.component_sizes or ())
@@ -76,6 +76,6 @@ def decode_entry(text: bytes) -> ManifestEntry | None:
 
 
 def encode_manifest(entries: Iterable[tuple[Sequence[str], ManifestEntry]]) -> bytes:
-    """Each entry comes with all the keys that have it."""
+    """A manifest file's bytes. Each entry comes with all the keys that have it."""
     texts = ((keys, msgspec.Raw(msgspec.json.encode(entry))) for keys, entry in entries)
     return msgspec.json.encode({key: text for keys, text in texts for key in keys})

@@ -15,10 +15,15 @@ def shard_names(spec: ModelSpec) -> TransformersNames:
 
 
 def numbered(key: str, expert: int | None) -> str:
-    """With this in the place of the number that ART has left out. For None, without that segment."""
+    """The key with the expert's number that ART has left out. For None, the key without that segment."""
     return key.replace(UNNUMBERED, f".{EXPERTS}." if expert is None else f".{EXPERTS}.{expert}.")
 
 
 def cut_axis(key: str) -> int:
     """Ranks share the columns of an A, and the rows of a B."""
     return 1 if ".lora_A" in key else 0
+
+
+def without_tower(name: str) -> str:
+    """A multimodal model's name of a module, as ART renames it."""
+    return name.replace(".language_model.", ".")

@@ -8,6 +8,7 @@ from ....adapter import Adapter
 from ....adapter.adapter import Evidence
 from ....algebra.layout import Layout
 from ....common.spelling import option
+from ....conversion.options import CHECKPOINT_OPTIONS, LAYOUT_OPTIONS
 from ....conversion.reading import Reading
 from ....conversion.source import Source
 from ....errors import FindingKind, wrong_model
@@ -25,6 +26,7 @@ def read(source: Source) -> Adapter:
     """All the shards of a folder, with the config beside them."""
     with source.adapter_config() as config:
         reading = source.start_reading(config, of_one_file=False)
+        reading.note_unused((*LAYOUT_OPTIONS, *CHECKPOINT_OPTIONS), "shards")
         settings = Settings(config, reading.alpha(config.get("lora_alpha"), "the config"))
         shards, marker = open_shards(source.folder, reading.note)
         tensors = JoinedShards(reading, shards)
@@ -39,10 +41,10 @@ def read(source: Source) -> Adapter:
                 f"If the gap is on purpose, name it in {option('exclude')}.",
             )
     manifests = "their manifests" if shards[0].manifest is not None else "the model's sizes, as there are no manifests"
-    reading.stored.container, reading.stored.row_order = "shards", "megatron"
+    reading.stored.kind, reading.stored.row_order = "shards", "megatron"
     reading.evidence["shards"] = Evidence(str(len(shards)), f"all present, and joined by {manifests}")
     reading.evidence["row order"] = Evidence("megatron", "shards always have it")
-    return reading.finish("art" if marker.get("format") == "art" else "megatron", config)
+    return reading.finish(str(marker.get("format", "megatron")), config)
 
 
 def _stored_rows(reading: Reading, tensors: JoinedShards, site: Site, module_rows: Layout, pair: Pair) -> Layout:

@@ -30,7 +30,7 @@ from .names import shard_names
 
 
 @dataclass(frozen=True)
-class _Share:
+class _RankFactor:
     """What one rank writes of one factor of a slot."""
 
     global_rank: int
@@ -65,11 +65,11 @@ def plan_shards(
     modules: Callable[[Site], Mapping[str, Layout]],
     required: Callable[[Site], bool] = lambda _: False,
 ) -> Plan:
-    """`modules` and `required` are as for `slots_of`."""
+    """Plan a file for each rank. `modules` and `required` are as for `slots_of`."""
     topology, names = Topology.of(options, adapter.spec), shard_names(adapter.spec)
 
     def modules_by_rank(site: Site) -> dict[str, Layout]:
-        """With each rank's rows in one block."""
+        """The site's modules, with each rank's rows in one block."""
         for rows in modules(site).values():
             topology.require_even_cut(site, rows)
         if split_of(site) is not Split.PARTS:
@@ -100,7 +100,7 @@ def plan_shards(
     )
 
 
-def _shares(slot: Slot, module: str, spec: ModelSpec, topology: Topology) -> Iterator[_Share]:
+def _shares(slot: Slot, module: str, spec: ModelSpec, topology: Topology) -> Iterator[_RankFactor]:
     site, ranks = slot.site, topology.ranks_sharing(slot.site)
     layer = spec.layers - 1 if site.role is Role.HEAD else site.layer or 0
     first_rank = layer // (spec.layers // topology.pp) * topology.stage_size
@@ -119,7 +119,7 @@ def _shares(slot: Slot, module: str, spec: ModelSpec, topology: Topology) -> Ite
                 shape[slicing.axis] //= ranks
             for number in range(ranks if slicing else 1):  # the factor that is not cut is written once
                 global_rank = first_rank + group * ranks + number
-                yield _Share(global_rank, keys, Info(slot.dtype, tuple(shape)), is_a, experts, slicing, number)
+                yield _RankFactor(global_rank, keys, Info(slot.dtype, tuple(shape)), is_a, experts, slicing, number)
 
 
 def _slicing(slot: Slot, is_a: bool, ranks: int) -> Slicing | None:

@@ -24,10 +24,10 @@ def linear(role: Role, name: str, inputs: int, outputs: int, part: str = "out") 
 def attention(config: Config, head_dim: int | None = None, gated: bool = False, parts: str = "qkv") -> list[Site]:
     """Grouped-query attention. `head_dim` is the family's default; `gated` doubles q_proj with an output gate."""
     heads = config.heads
-    groups = config.size("num_key_value_heads", default=heads)
+    groups = config.integer("num_key_value_heads", default=heads)
     if heads % groups:
         raise config.invalid("num_key_value_heads", f"a divisor of the {heads} attention heads")
-    size = config.size("head_dim", default=head_dim or max(config.hidden // heads, 1))
+    size = config.integer("head_dim", default=head_dim or max(config.hidden // heads, 1))
     queries = Layout.of(heads, q=size, q_gate=size if gated else 0)
     keys_and_values = dict.fromkeys(parts.removeprefix("q"), groups * size)
     outputs = Layout.of(**dict(queries.concatenated().runs), **keys_and_values)
@@ -41,8 +41,8 @@ def attention(config: Config, head_dim: int | None = None, gated: bool = False, 
 def latent_attention(config: Config) -> list[Site]:
     """DeepSeek's multi-head latent attention."""
     hidden, heads = config.hidden, config.heads
-    plain, rope, value = (config.size(name) for name in ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"))
-    q_rank, kv_rank = config.size("q_lora_rank", default=0), config.size("kv_lora_rank")
+    plain, rope, value = (config.integer(name) for name in ("qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim"))
+    q_rank, kv_rank = config.integer("q_lora_rank", default=0), config.integer("kv_lora_rank")
     if q_rank:
         queries = [
             linear(Role.LATENT_Q_DOWN, "self_attn.q_a_proj", hidden, q_rank),
@@ -60,10 +60,13 @@ def latent_attention(config: Config) -> list[Site]:
 
 def delta_net(config: Config, by_key_head: bool) -> list[Site]:
     """Gated DeltaNet. Qwen3-Next packs its projections by key head; Qwen3.5 keeps them apart."""
-    key_heads, value_heads = config.size("linear_num_key_heads"), config.size("linear_num_value_heads")
+    key_heads, value_heads = config.integer("linear_num_key_heads"), config.integer("linear_num_value_heads")
     if value_heads % key_heads:
         raise config.invalid("linear_num_key_heads", f"a divisor of the {value_heads} value heads")
-    keys, values = key_heads * config.size("linear_key_head_dim"), value_heads * config.size("linear_value_head_dim")
+    keys, values = (
+        key_heads * config.integer("linear_key_head_dim"),
+        value_heads * config.integer("linear_value_head_dim"),
+    )
     outputs = Layout.of(q=keys, k=keys, v=values, z=values, b=value_heads, a=value_heads)
 
     def projections(*groups: str) -> dict[str, Layout]:
@@ -125,7 +128,7 @@ def model(
     tied: bool = False,
 ) -> ModelSpec:
     """The embedding, the sites that `layer` gives for each layer's number, and the head."""
-    hidden, vocabulary, storage = config.hidden, config.size("vocab_size"), storage or ExpertStorage()
+    hidden, vocabulary, storage = config.hidden, config.integer("vocab_size"), storage or ExpertStorage()
     sites = [replace(linear(Role.EMBEDDING, EMBEDDING, vocabulary, hidden), transposed=True)]
     for number in range(config.layers):
         for site in layer(number):
@@ -137,7 +140,7 @@ def model(
         sites=tuple(sites),
         layers=config.layers,
         heads=config.heads,
-        tied=config.flag("tie_word_embeddings", tied),
+        tied=config.boolean("tie_word_embeddings", tied),
         multimodal=config.multimodal,
         prefixes=multimodal_prefixes if config.multimodal else Prefixes(),
         storage=storage,

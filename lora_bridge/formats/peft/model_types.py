@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class PeftFacts:
-    """Of one model type.
+    """What PEFT does on one model type.
 
     Attributes:
         default_targets: It adapts the queries and the values if `target_modules` is absent.
