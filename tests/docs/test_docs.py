@@ -1,19 +1,27 @@
 import re
 import shlex
+from typing import get_args
 
 import pytest
 import torch.distributed as dist
 import typer
+from safetensors.torch import load_file
 
 import lora_bridge
 from lora_bridge.cli.app import build_app
+from lora_bridge.conversion.verdict import Outcome
+from lora_bridge.formats.table import FORMATS
 from lora_bridge.models.families import FAMILIES
 from tests.judges import ranks
 from tests.snippets import PAGES, blocks, furnish
 from tests.support import ROOT
 
+DOCS = ROOT / "docs"
+QUICKSTART = DOCS / "quickstart.md"
+WITH_SNIPPETS = [page for page in PAGES if page != QUICKSTART and blocks(page, "(?:bash|python)")]
 
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "(?:bash|python)")], ids=lambda page: page.name)
+
+@pytest.mark.parametrize("page", WITH_SNIPPETS, ids=lambda page: page.name)
 def test_the_snippets_run(page, tmp_path, monkeypatch, cli):
     furnish(tmp_path)
     monkeypatch.chdir(tmp_path)
@@ -28,6 +36,49 @@ def test_the_snippets_run(page, tmp_path, monkeypatch, cli):
         exec(code, names)
     if "update_samplers" in names:
         ranks.launch(lambda: names["update_samplers"](dist.group.WORLD), 2)
+
+
+def without_seconds(output):
+    return re.sub(r"[\d.]+ s$", "", output, flags=re.MULTILINE)
+
+
+def test_the_quickstart_prints_what_it_shows(tmp_path, monkeypatch, capsys, cli):
+    monkeypatch.chdir(tmp_path)
+    (script,) = blocks(QUICKSTART, "python")
+    exec(script, {})
+    capsys.readouterr()  # transformers' progress bars
+    _, *steps = re.split(r"^\$ ", "".join(blocks(QUICKSTART, "console")), flags=re.MULTILINE)
+    assert steps
+    for step in steps:
+        line, _, shown = step.partition("\n")
+        program, *words = shlex.split(line, comments=True)
+        done = cli(*words)
+        assert (program, done.status) == ("lora-bridge", line.endswith("# exits with 1")), line
+        printed = (done.err + done.out).replace(str(tmp_path), "/tmp/quickstart")
+        assert without_seconds(printed) == without_seconds(shown)
+
+
+def test_the_example_of_a_format_writes_an_adapter(tmp_path, monkeypatch):
+    (code,), names = blocks(DOCS / "adding-a-format.md", "python"), {}
+    exec(code, names)
+    monkeypatch.setitem(FORMATS, "toy", names["FORMAT"])
+    furnish(tmp_path)
+    done = lora_bridge.convert(tmp_path / "adapter", tmp_path / "toy", to="toy", exclude=["experts"], rank=8)
+    assert len(load_file(done.path / names["FILE"])["layers.0.self_attn.q_proj:A"]) == 8
+
+
+def test_the_traced_functions_are_in_their_files():
+    rows = re.findall(r"^\| `(\S+\.py)` \| (.*?) \|", (DOCS / "tracing-a-conversion.md").read_text(), re.MULTILINE)
+    assert rows
+    for path, functions in rows:
+        defined = re.findall(r"def (\w+)", (ROOT / "lora_bridge" / path).read_text())
+        assert set(re.findall(r"\w+", functions)) <= set(defined), path
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_source_files_that_it_names_exist(page):
+    for path in re.findall(r"`(\w+/(?:\w+/)*(?:\w+\.(?:py|sh|json|txt))?)`", page.read_text()):
+        assert (ROOT / path).exists() or (ROOT / "lora_bridge" / path).exists(), path
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -46,5 +97,7 @@ def test_every_flag_name_and_family_is_documented():
         "python-api.md": lora_bridge.__all__,
         "merging.md": lora_bridge.refit.__all__,
         "families.md": FAMILIES,
+        "formats.md": FORMATS,
+        "serving.md": get_args(Outcome),
     }.items():
-        assert set(names) - set(re.findall(r"[\w-]+", (ROOT / "docs" / page).read_text())) == set()
+        assert set(names) - set(re.findall(r"[\w-]+", (DOCS / page).read_text())) == set()
