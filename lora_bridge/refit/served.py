@@ -9,7 +9,7 @@ from functools import cached_property
 from ..common.lazy import torch
 from ..common.spelling import option
 from ..errors import LoraBridgeError
-from ..formats.vllm.models import vllm_model
+from ..formats.vllm.model_types import vllm_model
 from ..formats.vllm.names import expert_weight_name, served_module, served_weight_name
 from ..models.names import start_of_experts, with_expert
 from ..models.spec import ModelSpec
