@@ -62,9 +62,7 @@ def build_app() -> typer.Typer:
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
-    to = Flag(
-        "to", str, f"The format to write: {', '.join(FORMATS)}.", choices=list(FORMATS), required=True, metavar="FORMAT"
-    )
+    to = Flag("to", str, "The format to write.", choices=list(FORMATS), required=True)
     consumer = Flag("consumer", str, "Say what this consumer will do with it.", choices=consumers())
     app.command("inspect", cls=_Command)(with_flags(commands.inspect_command, *READING))
     app.command("check", cls=_Command)(with_flags(commands.check_command, consumer, *READING))

@@ -11,7 +11,7 @@ import typer
 from ..common.spelling import flag
 from ..conversion.options import CHOICES
 
-_METAVARS = {"model": "PATH|ID", "exclude": "PATTERN", "dtype": "DTYPE", "peft_version": "RELEASE"}
+_METAVARS = {"model": "MODEL", "exclude": "PATTERN", "dtype": "DTYPE", "peft_version": "RELEASE"}
 
 
 @dataclass(frozen=True)

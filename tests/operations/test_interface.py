@@ -77,7 +77,7 @@ def test_help_shows_no_value_for_a_switch(command, cli):
     [
         (QWEN, {"rank": 1}, "--rank 1", "pass lossy=True", "pass --lossy"),
         (case("qwen3_moe-all_linear"), {}, "", 'exclude=["mlp.gate"]', "--exclude mlp.gate"),
-        (QWEN, {"tp": 2}, "--tp 2", 'tp= has no meaning for to="vllm"', "--tp has no meaning for --to vllm"),
+        (QWEN, {"tp": 2}, "--tp 2", '`tp` has no meaning for to="vllm"', "--tp has no meaning for --to vllm"),
         (QWEN, {"alpha": 1e-9, "dtype": "fp16"}, "--alpha 1e-9 --dtype fp16", 'dtype="float32"', "--dtype float32"),
     ],
 )

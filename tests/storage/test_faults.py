@@ -49,19 +49,20 @@ FAULTS = {
     "Ctrl-C": (faults.press_ctrl_c, faults.CHANGE_FILES, faults.INTERRUPTED),
     "full disk": (faults.fill_the_disk, faults.NEED_SPACE, faults.REFUSED),
 }
+# Each write, with the faults that the default tests give it. `./dev faults` gives every write every fault.
+WRITES = {
+    ("megatron", "absent"): ["Ctrl-C"],
+    ("vllm", "old"): FAULTS,
+    ("vllm", "old, no swap"): ["kill"],
+    ("vllm", "old, in place"): ["kill", "full disk"],
+    ("megatron-bridge", "old"): ["full disk"],
+    ("merge", "old"): ["full disk"],
+}
 
 
-@pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize(
-    ("job", "before"),
-    [
-        ("megatron", "absent"),
-        ("vllm", "old"),
-        ("vllm", "old, no swap"),
-        ("vllm", "old, in place"),
-        ("megatron-bridge", "old"),
-        ("merge", "old"),
-    ],
+    ("job", "before", "fault"),
+    [(*write, fault) for write, some in WRITES.items() for fault in (FAULTS if os.environ.get("ALL_FAULTS") else some)],
 )
 def test_a_fault_at_every_point_of_a_write(job, before, fault, tmp_path, out, monkeypatch):
     write, (strike, calls, usual_ending) = writer(job, tmp_path, out), FAULTS[fault]

@@ -177,7 +177,7 @@ def save_per_expert(folder, update, checkpoint, rank=3):
 
 @pytest.mark.parametrize("found", [*NOTHING_TO_SERVE, case("llama4-all"), case("llama4_vl-all")], ids=str)
 def test_llama_4s_experts_are_refused_with_a_way_out(found):
-    with pytest.raises(lora_bridge.LoraBridgeError, match=r"(?s)cannot apply \S+experts\.gate_up_proj.*bridge merge"):
+    with pytest.raises(lora_bridge.LoraBridgeError, match=r"(?s)cannot apply \S+experts\.gate_up_proj.*bridge\.merge"):
         lora_bridge.convert(found, to="vllm", **found.hints)
 
 
