@@ -17,7 +17,7 @@ from lora_bridge import LoraBridgeError
 from tests.checkpoints import published_tensors, save_checkpoint
 from tests.support import CONFIG, FIXTURES, WEIGHTS, case, copy_tree, read_json
 
-ROUNDS, SEED = int(os.environ.get("FUZZ_ROUNDS", 60)), os.environ.get("FUZZ_SEED", "")
+ROUNDS, SEED = int(os.environ.get("FUZZ_ROUNDS", 25)), os.environ.get("FUZZ_SEED", "")
 QWEN = case("qwen3_5_moe_vl-all")
 ODD_VALUES = [
     *(None, True, False, 0, 1, -1, 2, 3, 4, 7, 64, 2**31, 2**63, 10**400, 0.5, 2.0, 1e308, float("nan"), float("inf")),

@@ -49,7 +49,7 @@ FAULTS = {
     "Ctrl-C": (faults.press_ctrl_c, faults.CHANGE_FILES, faults.INTERRUPTED),
     "full disk": (faults.fill_the_disk, faults.NEED_SPACE, faults.REFUSED),
 }
-# Each write, with the faults that the default tests give it. `./dev faults` gives every write every fault.
+# Each write, with the faults that the default tests give it. `./dev sweep` gives every write every fault.
 WRITES = {
     ("megatron", "absent"): ["Ctrl-C"],
     ("vllm", "old"): FAULTS,

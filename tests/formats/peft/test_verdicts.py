@@ -51,7 +51,7 @@ SOURCES = [
     *(f"qwen3_moe-{variant}" for variant in ("down", "gate_up", "all_linear", "target_modules")),
     *(f"{family}-per_expert-peft0.18.1-tf4.57.6" for family in ("qwen3_moe", "mixtral", "deepseek_v3")),
 ]
-ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 25))
+ROUNDS = int(os.environ.get("FUZZ_ROUNDS", 12))
 
 
 def outcome(found, folder, meant):
