@@ -47,6 +47,7 @@ class FindingKind(StrEnum):
     ORIENTATION = "orientation"
     PACKING = "packing"
     ROW_ORDER = "row order"
+    LAYER_NUMBERING = "layer numbering"
     PARALLELISM = "parallelism"
     MANIFEST = "manifest"
     SLICES = "slices"

@@ -17,6 +17,7 @@ from .piece import Change, Piece
 Orientation = Literal["standard", "transposed"]
 ExpertPacking = Literal["rank-major", "by-expert"]
 RowOrder = Literal["hf", "megatron"]
+LayerNumbering = Literal["hf", "hybrid"]
 
 
 @dataclass
@@ -28,6 +29,7 @@ class StoredLayout:
         orientation: Of fused experts.
         packing: Of the B of fused experts.
         row_order: Of the modules whose rows transformers and Megatron order differently.
+        layer_numbering: Of Megatron's own modules.
         nesting_reversed: The wrapper of the experts' first projection holds that of their second, unlike PEFT's.
     """
 
@@ -35,6 +37,7 @@ class StoredLayout:
     orientation: Orientation | None = None
     packing: ExpertPacking | None = None
     row_order: RowOrder | None = None
+    layer_numbering: LayerNumbering | None = None
     nesting_reversed: bool = False
 
 

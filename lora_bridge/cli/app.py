@@ -8,7 +8,7 @@ from typer.core import TyperCommand, TyperGroup
 from .. import __version__
 from ..formats.table import FORMATS, consumers
 from . import commands
-from .flags import READING, WRITING, Flag, with_flags
+from .flags import READING, RELEASES, WRITING, Flag, with_flags
 from .terminal import say
 
 
@@ -65,8 +65,8 @@ def build_app() -> typer.Typer:
     to = Flag("to", str, "The format to write.", choices=list(FORMATS), required=True)
     consumer = Flag("consumer", str, "Say what this consumer will do with it.", choices=consumers())
     app.command("inspect", cls=_Command)(with_flags(commands.inspect_command, *READING))
-    app.command("check", cls=_Command)(with_flags(commands.check_command, consumer, *READING))
-    app.command("convert", cls=_Command)(with_flags(commands.convert_command, to, *READING, *WRITING))
+    app.command("check", cls=_Command)(with_flags(commands.check_command, consumer, *READING, *RELEASES))
+    app.command("convert", cls=_Command)(with_flags(commands.convert_command, to, *READING, *WRITING, *RELEASES))
     app.command("diff", cls=_Command)(with_flags(commands.diff_command, *READING))
     app.command("merge", cls=_Command)(with_flags(commands.merge_command, *READING))
     return app

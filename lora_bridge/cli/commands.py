@@ -20,7 +20,7 @@ from . import summaries
 from .heatmap import print_heatmap, save_heatmap, zero_report
 from .terminal import json_errors, progress_bar, say, show_findings, show_json
 
-Source = Annotated[str, typer.Argument(help="A folder, a weights file in one, or a hub id.", show_default=False)]
+Source = Annotated[str, typer.Argument(help="A folder, a file in one, a run, or a hub id.", show_default=False)]
 Destination = Annotated[Path, typer.Argument(help="The folder to write.", show_default=False)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace the destination, if it is an adapter or a model.")]

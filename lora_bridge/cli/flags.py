@@ -11,7 +11,8 @@ import typer
 from ..common.spelling import flag
 from ..conversion.options import CHOICES
 
-_METAVARS = {"model": "MODEL", "exclude": "PATTERN", "dtype": "DTYPE", "peft_version": "RELEASE"}
+_METAVARS = {"model": "MODEL", "exclude": "PATTERN", "dtype": "DTYPE"}
+_METAVARS |= dict.fromkeys(("peft_version", "bridge_version", "art_version"), "RELEASE")
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,7 @@ READING = _panel(
     source_tp=(int, "The tensor parallel size that saved a Bridge checkpoint."),
     source_etp=(int, "The expert tensor parallel size that saved a Bridge checkpoint."),
     expert_fc2=(str, "Whether an expert's second linear means what Bridge 0.8 computed with it, or B·A."),
+    layer_numbering=(str, "Whether a Megatron checkpoint counts attention and MLP as a layer each (hybrid)."),
 )
 WRITING = _panel(
     "Writing",
@@ -75,6 +77,11 @@ WRITING = _panel(
     peft_version=(str, "Write the orientation that this PEFT release reads, such as 0.18.1."),
     transformers_version=(int, "4 writes a module per expert, for models that had them."),
     layer_keys=(str, "Whether a Bridge checkpoint has one key for all layers. By default, if they are alike."),
+)
+RELEASES = _panel(
+    "The trainer's release",
+    bridge_version=(str, "The Megatron-Bridge release that is to load it, such as 0.8.0."),
+    art_version=(str, "The ART release that is to load it, such as 0.5.23."),
 )
 
 

@@ -42,7 +42,7 @@ class Format:
         write_options: Those that `plan` takes, besides the common ones.
         reader: None if its files are read as another format's.
         restore: For such files: undoes what `plan` has done to their rows, where that reader cannot know it.
-        predict: Says what its consumer does with any adapter as it stands. None if there is no consumer to ask.
+        predict: Says what its consumer does with any adapter as it stands. The options may name its release.
         on_invalid: What that consumer does with a file that we refuse, by the kind of finding.
     """
 
@@ -50,5 +50,5 @@ class Format:
     write_options: tuple[str, ...] = ()
     reader: Reader | None = None
     restore: Callable[[Adapter], Adapter] | None = None
-    predict: Callable[[Adapter], Verdict] | None = None
+    predict: Callable[[Adapter, WriteOptions], Verdict] | None = None
     on_invalid: Mapping[FindingKind, Outcome] = field(default_factory=dict)

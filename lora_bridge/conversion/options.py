@@ -8,9 +8,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, Literal, Protocol, Self, TypeAlias, get_args
 
-from ..adapter.adapter import ExpertPacking, Orientation, RowOrder
+from ..adapter.adapter import ExpertPacking, LayerNumbering, Orientation, RowOrder
 from ..common import dtypes, limits
 from ..common.spelling import option
+from ..common.versions import parse_version
 from ..errors import LoraBridgeError
 
 if TYPE_CHECKING:
@@ -36,12 +37,14 @@ CHOICES: Mapping[str, tuple[object, ...]] = {
     "packing": get_args(ExpertPacking),
     "row_order": get_args(RowOrder),
     "expert_fc2": get_args(ExpertFc2),
+    "layer_numbering": get_args(LayerNumbering),
     "transformers_version": get_args(TransformersVersion),
     "layer_keys": get_args(LayerKeys),
 }
 LAYOUT_OPTIONS = ("orientation", "packing", "row_order")  # for one file of whole tensors
-CHECKPOINT_OPTIONS = ("source_tp", "source_etp", "expert_fc2")  # for a distributed checkpoint
+CHECKPOINT_OPTIONS = ("source_tp", "source_etp", "expert_fc2", "layer_numbering")  # for a distributed checkpoint
 _PARALLEL_SIZES = ("tp", "ep", "pp", "etp", "source_tp", "source_etp")
+_RELEASES = {"bridge_version": "0.8.0", "art_version": "0.5.23"}
 
 
 @dataclass(frozen=True)
@@ -50,8 +53,8 @@ class _Options:
 
     @classmethod
     def pick(cls, keywords: Mapping[str, Any]) -> Self:
-        """Pick these options out of a function's arguments."""
-        return cls(**{field.name: keywords[field.name] for field in fields(cls)})
+        """Pick these options out of a function's arguments, which need not have them all."""
+        return cls(**{field.name: keywords.get(field.name) for field in fields(cls)})
 
     def given(self) -> dict[str, Any]:
         """The options that have a value."""
@@ -76,6 +79,7 @@ class ReadOptions(_Options):
     source_tp: int | None = None
     source_etp: int | None = None
     expert_fc2: ExpertFc2 | None = None
+    layer_numbering: LayerNumbering | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.exclude, Iterable):  # a generator would be empty for the second adapter
@@ -102,6 +106,8 @@ class WriteOptions(_Options):
     peft_version: str | None = None
     transformers_version: TransformersVersion | None = None
     layer_keys: LayerKeys | None = None
+    bridge_version: str | None = None
+    art_version: str | None = None
 
 
 def is_alpha(value: Any) -> bool:
@@ -118,6 +124,8 @@ def _expectation(keyword: str, value: Any) -> str | None:
         return None if type(value) is int and 1 <= value <= most else f"an int from 1 to {most}"
     if keyword in ("alpha", "source_alpha") and not is_alpha(value):
         return "a number other than 0"
+    if keyword in _RELEASES and not parse_version(value):
+        return f"a release such as {_RELEASES[keyword]}"
     if keyword == "lossy" and value not in (True, False):
         return "True or False"
     if keyword == "exclude" and not (isinstance(value, tuple) and all(isinstance(pattern, str) for pattern in value)):

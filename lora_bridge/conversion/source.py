@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,6 +30,7 @@ class Source:
         options: What the user has stated.
         config: What the user gave in the place of the adapter's config.
         one_of_several: The options serve other adapters too, and so only fill in what this one does not state.
+        notes: How `found` was chosen, if that is worth saying.
     """
 
     given: Path
@@ -37,11 +38,12 @@ class Source:
     options: ReadOptions
     config: ConfigLike | None = None
     one_of_several: bool = False
+    notes: Sequence[str] = ()
 
     @property
     def folder(self) -> Path:
         """The adapter's."""
-        return self.given if self.given.is_dir() else self.given.parent
+        return self.found if self.found.is_dir() else self.found.parent
 
     @contextmanager
     def adapter_config(self) -> Iterator[dict[str, Any]]:
@@ -57,7 +59,10 @@ class Source:
         """Find the base model, which `config` names unless the options do."""
         base = find_base(self.options.model, config, self.folder)
         origin = Origin(self.given, self.folder, self.found if of_one_file else None, base.folder)
-        return Reading(base, self.options, origin, self.one_of_several)
+        reading = Reading(base, self.options, origin, self.one_of_several)
+        for note in self.notes:
+            reading.note(note)
+        return reading
 
 
 def unused_config(source: str) -> str:

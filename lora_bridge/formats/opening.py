@@ -5,26 +5,22 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import TypeAlias
 
 from ..adapter import Adapter
 from ..common.lazy import torch
 from ..common.spelling import option
-from ..common.text import listing
 from ..conversion import marker
 from ..conversion.base_model import find_base
-from ..conversion.format import Reader
 from ..conversion.options import ConfigLike, ReadOptions
-from ..conversion.source import CONFIG_FILE, Source, unused_config
+from ..conversion.source import Source, unused_config
 from ..errors import LoraBridgeError, explain_os_errors, warn
 from ..storage.hub import locate
+from .finding import find_adapter
 from .peft.in_memory import PeftModelLike, is_peft_model, read_peft_model, read_state_dict
-from .table import FORMATS
+from .table import FORMATS, readers
 
 AdapterLike: TypeAlias = str | os.PathLike[str] | Adapter | PeftModelLike
-
-_DEFAULT = "peft"  # for a file that no format claims
 
 
 @explain_os_errors
@@ -41,10 +37,10 @@ def open_one(
             warn([unused_config("an open adapter")])
         return source
     if isinstance(source, str | os.PathLike):
-        hub_files = [pattern for reader in _readers() for pattern in reader.hub_files]
+        hub_files = [pattern for reader in readers() for pattern in reader.hub_files]
         path = locate(source, hub_files, "the adapter")
-        reader, found = _detect(path.parent if path.name == CONFIG_FILE else path)
-        adapter = reader.read(Source(path, found, options, config, one_of_several))
+        found = find_adapter(path)
+        adapter = found.reader.read(Source(path, found.path, options, config, one_of_several, found.notes))
     elif is_peft_model(source):
         adapter = read_peft_model(source, options, one_of_several)
         if config is not None:
@@ -86,27 +82,3 @@ def _require_no_effect(adapter: Adapter, options: ReadOptions) -> None:
             f"the adapter is already open, so {option(next(iter(given)))} has no effect",
             "Give it where the adapter was made: to open_adapter with the adapter's source, or to from_megatron.",
         )
-
-
-def _readers() -> list[Reader]:
-    return [format.reader for format in FORMATS.values() if format.reader]
-
-
-def _detect(path: Path) -> tuple[Reader, Path]:
-    matches = [(reader, found) for reader in _readers() if (found := reader.detect(path))]
-    if len(matches) > 1:
-        (_, one), (_, other) = matches[:2]
-        raise LoraBridgeError(
-            f"{path} has both {one.name} and {other.name}, which may be from different steps",
-            f"Name the one to read: {one} or {other}.",
-        )
-    if matches:
-        return matches[0]
-    if not path.is_dir() and (default := FORMATS[_DEFAULT].reader):
-        return default, path
-    inner = sorted((config.parent for config in path.glob(f"*/{CONFIG_FILE}")), key=lambda p: (len(p.name), p.name))
-    if inner:
-        names = listing(folder.name for folder in reversed(inner))
-        raise LoraBridgeError(f"{path} is no adapter, but holds some: {names}", f"Choose one, such as {inner[-1]}.")
-    expected = "; or ".join(reader.description for reader in _readers())
-    raise LoraBridgeError(f"{path} holds no adapter", f"Expected {expected}.")

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import Literal
 
-from ..conversion.format import Format
+from ..conversion.format import Format, Reader
 from . import peft, sglang, vllm
 from .megatron import art, bridge, shards
+from .trainers import fsdp, megatron
 
 FORMATS: dict[str, Format] = {
     "peft": peft.FORMAT,
@@ -17,9 +18,17 @@ FORMATS: dict[str, Format] = {
     "sglang": sglang.FORMAT,
 }
 
+# A trainer's reader finds the adapter in a step's folder, and the settings that the trainer keeps elsewhere.
+TRAINERS: tuple[Reader, ...] = (*fsdp.TRAINERS, *megatron.TRAINERS)
+
 # For type checkers, which cannot read the table. A test holds these against it.
 FormatName = Literal["peft", "megatron", "art", "megatron-bridge", "vllm", "sglang"]
 ConsumerName = Literal["peft", "art", "vllm", "sglang"]
+
+
+def readers() -> list[Reader]:
+    """Those of the formats that have files of their own."""
+    return [format.reader for format in FORMATS.values() if format.reader]
 
 
 def consumers() -> list[str]:

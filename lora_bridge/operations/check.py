@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from ..adapter import Adapter
-from ..adapter.adapter import ExpertPacking, Orientation, RowOrder
+from ..adapter.adapter import ExpertPacking, LayerNumbering, Orientation, RowOrder
 from ..adapter.extras import report_extras
 from ..common import shell
-from ..common.spelling import flag
+from ..common.spelling import flag, option
 from ..conversion.exclusions import Exclusions
-from ..conversion.options import ExpertFc2, ModelLike, ReadOptions
+from ..conversion.options import ExpertFc2, ModelLike, ReadOptions, WriteOptions
 from ..conversion.verdict import Outcome, Verdict, worst
 from ..errors import Finding, FindingKind, Findings, LoraBridgeError, warn
 from ..formats.opening import AdapterLike, open_one
@@ -52,6 +52,8 @@ def check(
     consumer: ConsumerName | None = None,
     shapes_only: bool = False,
     progress: Progress | None = None,
+    bridge_version: str | None = None,
+    art_version: str | None = None,
     model: ModelLike | None = None,
     exclude: Sequence[str] | None = None,
     orientation: Orientation | None = None,
@@ -61,6 +63,7 @@ def check(
     source_tp: int | None = None,
     source_etp: int | None = None,
     expert_fc2: ExpertFc2 | None = None,
+    layer_numbering: LayerNumbering | None = None,
 ) -> Report:
     """Report everything that is wrong with an adapter at once. A bad one gives a report, not an exception.
 
@@ -69,7 +72,9 @@ def check(
         consumer: Say what this one will do with the whole adapter as it stands, whatever `exclude` says.
         shapes_only: Read headers, and no values.
         progress: Called with the sites done and the sites in all.
-        model, exclude, orientation, packing, row_order, source_alpha, source_tp, source_etp, expert_fc2:
+        bridge_version, art_version: The consumer's release, as for `convert`.
+        model, exclude, orientation, packing, row_order, source_alpha, source_tp, source_etp, expert_fc2,
+        layer_numbering:
             As for `open_adapter`.
 
     >>> lora_bridge.check("adapter").ok
@@ -81,12 +86,15 @@ def check(
     keywords = locals()
     if consumer is not None and consumer not in consumers():
         raise LoraBridgeError(f"{consumer!r} is no consumer that we know", f"Choose from {', '.join(consumers())}.")
+    release = WriteOptions.pick(keywords)
+    _require_taken_by(consumer, release)
     predict, verdict = FORMATS[consumer].predict if consumer else None, None
     try:
         options = ReadOptions.pick(keywords)
         opened = open_one(adapter, options)
         if predict:
-            verdict = predict(open_one(adapter, replace(options, exclude=None)) if options.exclude else opened)
+            whole = open_one(adapter, replace(options, exclude=None)) if options.exclude else opened
+            verdict = predict(whole, release)
     except LoraBridgeError as error:
         return Report(False, error.findings, verdict=_verdict_on_invalid(consumer, error) if consumer else None)
     findings, notes = (verdict.findings, verdict.notes) if verdict else (Findings(), [])
@@ -96,8 +104,16 @@ def check(
     warn(notes)
     report = Report(not findings.all(), findings.all(), (*opened.notes, *notes), round_trip_error)
     if verdict and consumer:
-        return replace(report, verdict=verdict.outcome, command=_mending_command(opened, consumer, options, verdict))
+        command = _mending_command(opened, consumer, options, release, verdict)
+        return replace(report, verdict=verdict.outcome, command=command)
     return report
+
+
+def _require_taken_by(consumer: str | None, release: WriteOptions) -> None:
+    for keyword in release.given():
+        taker = next(name for name, format in FORMATS.items() if keyword in format.write_options)
+        if taker != consumer:
+            raise LoraBridgeError(f"{option(keyword)} has no meaning without {option('consumer', taker)}")
 
 
 def _verdict_on_invalid(consumer: str, error: LoraBridgeError) -> Outcome | Literal["invalid"]:
@@ -107,14 +123,16 @@ def _verdict_on_invalid(consumer: str, error: LoraBridgeError) -> Outcome | Lite
     return worst(known[finding.kind] for finding in error.findings)
 
 
-def _mending_command(adapter: Adapter, consumer: str, options: ReadOptions, verdict: Verdict) -> str | None:
-    given, folder = adapter.origin.given, adapter.origin.folder
+def _mending_command(
+    adapter: Adapter, consumer: str, options: ReadOptions, release: WriteOptions, verdict: Verdict
+) -> str | None:
+    given = adapter.origin.given
     in_the_way = [] if verdict.carries_extras else [extra.exclude for extra in adapter.extras]
-    if verdict.outcome == "applied" or not verdict.mendable or None in in_the_way or not (given and folder):
+    if verdict.outcome == "applied" or not verdict.mendable or None in in_the_way or not given:
         return None
-    destination = f"{os.path.abspath(folder)}-{consumer}"
+    destination = f"{os.path.abspath(given if given.is_dir() else given.parent)}-{consumer}"
     words = ["lora-bridge", "convert", os.path.abspath(given), destination, flag("to"), consumer]
-    for keyword, value in replace(options, exclude=None).given().items():
+    for keyword, value in (replace(options, exclude=None).given() | release.given()).items():
         if isinstance(value, str | int | float | os.PathLike):
             words += [flag(keyword), str(value)]
     for pattern in (*Exclusions(options.exclude).patterns, *sorted(verdict.excludes.union(filter(None, in_the_way)))):

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..adapter import Adapter, Change
-from ..adapter.adapter import ExpertPacking, Orientation, RowOrder
+from ..adapter.adapter import ExpertPacking, LayerNumbering, Orientation, RowOrder
 from ..adapter.compact import SampleMisled, compact
 from ..adapter.left_out import measure_omission
 from ..common.lazy import torch
@@ -86,6 +86,8 @@ def convert(
     peft_version: str | None = None,
     transformers_version: TransformersVersion | None = None,
     layer_keys: LayerKeys | None = None,
+    bridge_version: str | None = None,
+    art_version: str | None = None,
     model: ModelLike | None = None,
     exclude: Sequence[str] | None = None,
     orientation: Orientation | None = None,
@@ -95,6 +97,7 @@ def convert(
     source_tp: int | None = None,
     source_etp: int | None = None,
     expert_fc2: ExpertFc2 | None = None,
+    layer_numbering: LayerNumbering | None = None,
 ) -> Conversion:
     """Write an adapter in another format. The result is whole or absent, and the source is never changed.
 
@@ -116,7 +119,10 @@ def convert(
         peft_version: For "peft": write the orientation that this release reads, such as "0.18.1".
         transformers_version: For "peft": 4 writes a module for each expert, on models that had them.
         layer_keys: For "megatron-bridge": whether one key has all layers. By default, if they are all alike.
-        model, exclude, orientation, packing, row_order, source_alpha, source_tp, source_etp, expert_fc2:
+        bridge_version: For "megatron-bridge": the release that is to load it, such as "0.8.0". By default, 0.6.
+        art_version: For "art": the release that is to load it, such as "0.5.23". By default, 0.5.18.
+        model, exclude, orientation, packing, row_order, source_alpha, source_tp, source_etp, expert_fc2,
+        layer_numbering:
             As for `open_adapter`.
 
     Raises:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ..adapter import load_updates
-from ..adapter.adapter import ExpertPacking, Orientation, RowOrder
+from ..adapter.adapter import ExpertPacking, LayerNumbering, Orientation, RowOrder
 from ..adapter.extras import refuse_extras
 from ..algebra.distance import relative_error
 from ..algebra.regroup import Update
@@ -75,6 +75,7 @@ def diff(
     source_tp: int | None = None,
     source_etp: int | None = None,
     expert_fc2: ExpertFc2 | None = None,
+    layer_numbering: LayerNumbering | None = None,
 ) -> Difference:
     """Compare two adapters' scaled updates, module by module and expert by expert, from their factors alone.
 
@@ -83,7 +84,8 @@ def diff(
         second: Another, in any format.
         tolerance: The relative error that still counts as the same. By default, one rounding in the coarser dtype.
         progress: Called with the sites done and the sites in all.
-        model, exclude, orientation, packing, row_order, source_alpha, source_tp, source_etp, expert_fc2:
+        model, exclude, orientation, packing, row_order, source_alpha, source_tp, source_etp, expert_fc2,
+        layer_numbering:
             As for `open_adapter`, but they only fill in what an adapter does not state.
 
     >>> padded = lora_bridge.convert("adapter", "padded", to="vllm", rank=8)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ..adapter import Adapter
-from ..adapter.adapter import ExpertPacking, Orientation, RowOrder
+from ..adapter.adapter import ExpertPacking, LayerNumbering, Orientation, RowOrder
 from ..adapter.left_out import measure_omission
 from ..common.spelling import option
 from ..common.text import listing
@@ -64,6 +64,7 @@ def merge(
     source_tp: int | None = None,
     source_etp: int | None = None,
     expert_fc2: ExpertFc2 | None = None,
+    layer_numbering: LayerNumbering | None = None,
 ) -> Merge:
     """Write the base model's weights plus the update of one adapter, or the sum of several.
 
@@ -74,7 +75,7 @@ def merge(
         group: A torch.distributed group. All its ranks must then call this, and they share out the files.
         progress: Called with the bytes done and the bytes in all.
         model: The base model's folder or hub id. By default, the one that the adapter names.
-        exclude, orientation, packing, row_order, source_alpha, source_tp, source_etp, expert_fc2:
+        exclude, orientation, packing, row_order, source_alpha, source_tp, source_etp, expert_fc2, layer_numbering:
             As for `open_adapter`.
 
     >>> done = lora_bridge.merge("adapter", "merged", model="base")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from ..adapter import Adapter
-from ..adapter.adapter import ExpertPacking, Orientation, RowOrder
+from ..adapter.adapter import ExpertPacking, LayerNumbering, Orientation, RowOrder
 from ..common.lazy import torch
 from ..conversion.options import ConfigLike, ExpertFc2, ModelLike, ReadOptions
 from ..formats.opening import AdapterLike, open_one
@@ -24,13 +24,14 @@ def open_adapter(
     source_tp: int | None = None,
     source_etp: int | None = None,
     expert_fc2: ExpertFc2 | None = None,
+    layer_numbering: LayerNumbering | None = None,
 ) -> Adapter:
     """Open an adapter in any format that we read, and hold its shapes against the model. No value is read yet.
 
     Most adapters need no keyword. A refusal names the one that it needs.
 
     Args:
-        source: A folder, a weights file in one, a hub id, a PeftModel, or a state dict.
+        source: A folder, a weights file in one, a training run, a hub id, a PeftModel, or a state dict.
         config: The adapter's config, as a LoraConfig or a dict. A state dict needs it.
         model: The base model: a folder, a config.json, a hub id, or its config as an object or a dict. By default,
             the one that the adapter names, or a PeftModel's own.
@@ -43,6 +44,8 @@ def open_adapter(
         source_etp: The same for the expert tensor parallel size.
         expert_fc2: Where Bridge 0.8 computes an expert's second linear wrongly: whether the adapter means what it
             computed ("as-trained") or `B · A` ("as-stored").
+        layer_numbering: Of a Megatron checkpoint that does not show it: "hf" if a layer is one of transformers', and
+            "hybrid" if its attention and its MLP each count as one.
 
     Raises:
         LoraBridgeError: With everything that is wrong, by name.

@@ -47,7 +47,7 @@ def read(source):
     return reading.finish("toy", config)
 
 
-def predict(adapter):
+def predict(adapter, options):
     verdict = Verdict("Toy")
     if adapter.format != "toy":
         verdict.add("refused", "this folder", f"it reads {FILE}")

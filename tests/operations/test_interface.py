@@ -13,7 +13,7 @@ import torch
 
 import lora_bridge
 from lora_bridge import LoraBridgeError, refit
-from lora_bridge.cli.flags import READING, WRITING
+from lora_bridge.cli.flags import READING, RELEASES, WRITING
 from lora_bridge.conversion.options import ReadOptions, WriteOptions
 from tests.checkpoints import load_checkpoint, published_tensors, save_checkpoint
 from tests.judges import megatron_model, peft_loader, ranks, tiny_models
@@ -29,14 +29,16 @@ def test_every_argument_is_spelled_out_and_described_and_there_is_an_example(fun
     parameters = inspect.signature(function).parameters
     assert all(parameter.kind is not parameter.VAR_KEYWORD for parameter in parameters.values())
     described = re.findall(
-        r"^    ([\w, ]+):", inspect.getdoc(function).split("Args:")[1].split("\n\n")[0], re.MULTILINE
+        r"^    ([\w, ]+):",
+        inspect.getdoc(function).replace(",\n    ", ", ").split("Args:")[1].split("\n\n")[0],
+        re.MULTILINE,
     )
     assert sorted(", ".join(described).split(", ")) == sorted(parameters)
     assert ">>> " in function.__doc__
 
 
 def test_flags_are_the_keywords():
-    for flags, options in ((READING, ReadOptions), (WRITING, WriteOptions)):
+    for flags, options in ((READING, ReadOptions), (WRITING + RELEASES, WriteOptions)):
         assert [flag.keyword for flag in flags] == [field.name for field in fields(options)]
 
 

@@ -64,7 +64,7 @@ def plan(adapter: Adapter, options: WriteOptions) -> Plan:
     )
 
 
-def predict(adapter: Adapter) -> Verdict:
+def predict(adapter: Adapter, options: WriteOptions) -> Verdict:
     """What its trainer does with the adapter's folder."""
     spec, verdict, names = adapter.spec, Verdict("ART"), shard_names(adapter.spec)
     _handler(spec)
@@ -148,4 +148,4 @@ def _misreading(adapter: Adapter, site: Site, piece: Piece) -> Problem | None:
     return None
 
 
-FORMAT = Format(plan=plan, write_options=topology.OPTIONS, predict=predict)
+FORMAT = Format(plan=plan, write_options=(*topology.OPTIONS, "art_version"), predict=predict)

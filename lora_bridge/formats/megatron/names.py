@@ -6,9 +6,11 @@ This is also the one place that numbers layers, in checkpoints and in live model
 from __future__ import annotations
 
 import re
+from collections.abc import Callable
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
+from ...adapter.adapter import LayerNumbering
 from ...algebra.layout import Layout
 from ...common.spelling import option
 from ...errors import FindingKind, LoraBridgeError
@@ -61,6 +63,8 @@ FAMILIES = frozenset(
         *("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_5_text"),
     }
 )
+# Bridge 0.8 builds these as a HybridModel, in which attention and the MLP each count as a layer.
+HYBRID_FAMILIES = frozenset({"qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_5_text"})
 EXPERT_BIAS = "expert_bias"  # a buffer of the router
 WITH_EXPERT_BIAS = ("deepseek_v3", "glm4_moe")  # Bridge expects it in the checkpoints of these types' adapters
 FACTOR_PARAMETERS = ("linear_in.weight", "linear_out.weight")  # A and B, within one of Bridge's adapters
@@ -115,19 +119,22 @@ class LiveName(NamedTuple):
 class MegatronNames:
     """The names of one model's sites in Megatron's own modules."""
 
-    def __init__(self, spec: ModelSpec) -> None:
+    def __init__(self, spec: ModelSpec, numbering: LayerNumbering = "hf") -> None:
         if spec.family not in FAMILIES:
             raise LoraBridgeError(
                 f"how Megatron's own modules hold {spec.family} is not established",
                 f"Use {option('to', 'megatron')} for plain shards.",
             )
+        self.numbering = numbering
         self._tower = _TOWER if spec.multimodal else ""
         self._sites = {(self.position(site), module_name(site)): site for site in spec.sites if site.role in _MODULES}
-        self.positions = range(spec.layers)
+        self.positions = range(spec.layers * (2 if numbering == "hybrid" else 1))
 
     def position(self, site: Site) -> int | None:
         """The number that Megatron gives the site's layer."""
-        return site.layer
+        if site.layer is None or self.numbering == "hf":
+            return site.layer
+        return 2 * site.layer + (1 if module_name(site).startswith("mlp.") else 0)
 
     def parse(self, position: int | None, module: str) -> Site | None:
         """The site of a module in the layer of this number."""
@@ -151,6 +158,16 @@ class MegatronNames:
             return self._tower + module_name(site)
         # Where each expert is a module, its number follows.
         return f"{self._tower}{_LAYERS}.*.{module_name(site).replace(_EXPERTS, f'{_EXPERTS}*')}"
+
+
+def numbering_of(spec: ModelSpec, setting: Callable[[str], Any]) -> LayerNumbering | None:
+    """What Megatron's config says, if anything. `setting` gives one of its fields."""
+    pattern = setting("hybrid_layer_pattern") or setting("hybrid_override_pattern")
+    # A pattern has a letter for each layer, bars between pipeline stages, and the MTP layers after a slash.
+    layers = len(pattern.partition("/")[0].replace("|", "")) if isinstance(pattern, str) else setting("num_layers")
+    if layers == 2 * spec.layers and (pattern or setting("is_hybrid_model") or spec.family in HYBRID_FAMILIES):
+        return "hybrid"
+    return "hf" if layers == spec.layers else None
 
 
 def parse_key(key: str) -> FactorKey | None:

@@ -7,11 +7,12 @@ from typing import Any
 
 from ...adapter.adapter import Evidence, ExpertPacking, Orientation
 from ...common.spelling import option
+from ...common.versions import parse_version
 from ...conversion import marker as markers
 from ...conversion.reading import Reading
 from ...errors import FindingKind
 from .fused_layout import orientation_of
-from .settings import Settings, parse_version
+from .settings import Settings
 
 _UNSLOTH_PACKINGS = {"rank_major": "rank-major", "grouped_by_expert": "by-expert"}
 

@@ -9,9 +9,8 @@ from einops import rearrange
 
 from ...adapter.adapter import ExpertPacking, Orientation
 from ...common.lazy import torch
+from ...common.versions import Version
 from ...models.spec import ExpertStorage
-
-Version = tuple[int, int, int]
 
 CURRENT_VERSION = (0, 19, 1)  # the first release with today's orientation
 CURRENT = ".".join(map(str, CURRENT_VERSION))

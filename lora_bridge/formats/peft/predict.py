@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from ...adapter import Adapter, ExtraKind, ExtraTensor, Piece, TowerFactor
 from ...conversion.consumer_files import add_if_another_file, add_if_not_utf8, add_if_not_whole
+from ...conversion.options import WriteOptions
 from ...conversion.source import CONFIG_FILE
 from ...conversion.verdict import Outcome, Problem, Verdict
 from ...models.quantisation import quantisation_method
@@ -24,7 +25,7 @@ from .settings import Settings
 from .write import quantisation_notes
 
 
-def predict(adapter: Adapter) -> Verdict:
+def predict(adapter: Adapter, options: WriteOptions) -> Verdict:
     """What `PeftModel.from_pretrained` does with the adapter's folder."""
     verdict = Verdict("PEFT", carries_extras=True)
     if add_if_not_whole(verdict, adapter):

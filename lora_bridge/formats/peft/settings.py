@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -35,12 +34,6 @@ def _is_rank(value: Any) -> bool:
 
 def _as_list(value: Any) -> list[Any]:
     return value if type(value) is list else [value]
-
-
-def parse_version(stamp: object) -> tuple[int, int, int] | None:
-    """The numbers of a release: `0.18.2.dev0@1a2b3c` is (0, 18, 2)."""
-    match = re.match(r"v?(\d{1,4})\.(\d{1,4})(?:\.(\d{1,4}))?", stamp.strip()) if isinstance(stamp, str) else None
-    return (int(match[1]), int(match[2]), int(match[3] or 0)) if match else None
 
 
 class Scaling(NamedTuple):

@@ -6,6 +6,7 @@ from typing import Any
 
 from ...adapter import Adapter, ExtraKind, ExtraTensor
 from ...common.spelling import option
+from ...common.versions import parse_version
 from ...conversion import marker
 from ...conversion.options import WriteOptions
 from ...conversion.plan import Plan
@@ -18,7 +19,6 @@ from .fused_layout import CURRENT, orientation_of
 from .model_class import class_name, has_prefix_of, wrapped_spec
 from .outputs import as_fused, as_pairs, nested_slots, plain_config
 from .read_extras import is_as_peft_saves_it
-from .settings import parse_version
 from .write_config import config_for
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from ...adapter import Adapter, Extra, ExtraKind, ExtraTensor, Piece
 from ...conversion.consumer_files import add_if_not_utf8, add_if_not_whole
-from ...conversion.options import is_alpha
+from ...conversion.options import WriteOptions, is_alpha
 from ...conversion.unsupported import add_unsupported
 from ...conversion.verdict import Outcome, Problem, Verdict
 from ...errors import FindingKind
@@ -35,7 +35,7 @@ from .support import (
 ON_INVALID: Mapping[FindingKind, Outcome] = {FindingKind.RANK: "refused", FindingKind.LAYER: "refused"}
 
 
-def predict(adapter: Adapter) -> Verdict:
+def predict(adapter: Adapter, options: WriteOptions) -> Verdict:
     """What SGLang does with the adapter, given the flags that our export prints."""
     spec, verdict = adapter.spec, Verdict("SGLang")
     require_servable(spec)

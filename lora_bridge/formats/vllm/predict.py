@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 from ...adapter import Adapter, Extra, ExtraKind, ExtraTensor, Piece, TowerFactor
 from ...conversion.consumer_files import add_if_another_file, add_if_not_utf8, add_if_not_whole
+from ...conversion.options import WriteOptions
 from ...conversion.source import CONFIG_FILE
 from ...conversion.unsupported import add_unsupported
 from ...conversion.verdict import Outcome, Problem, Verdict
@@ -33,7 +34,7 @@ ON_INVALID: Mapping[FindingKind, Outcome] = {
 }
 
 
-def predict(adapter: Adapter) -> Verdict:
+def predict(adapter: Adapter, options: WriteOptions) -> Verdict:
     """What vLLM does with the adapter, given the flags in the verdict's notes."""
     verdict, settings = Verdict("vLLM"), VllmSettings(adapter.config)
     if add_if_not_whole(verdict, adapter):

@@ -8,6 +8,6 @@ from .write import plan
 
 FORMAT = Format(
     plan=plan,
-    write_options=(*topology.OPTIONS, "layer_keys"),
+    write_options=(*topology.OPTIONS, "layer_keys", "bridge_version"),
     reader=Reader(find_iteration, read, "Bridge's iter_N folder", hub_files=(TRACKER, "iter_*")),
 )

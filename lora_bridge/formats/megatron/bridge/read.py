@@ -13,6 +13,7 @@ from ....algebra.lora import Lora
 from ....common import dtypes, limits
 from ....common.lazy import torch
 from ....common.spelling import option
+from ....conversion import marker
 from ....conversion.options import LAYOUT_OPTIONS, is_alpha
 from ....conversion.reading import Reading, finite
 from ....conversion.source import Source, unused_config
@@ -21,6 +22,7 @@ from ....models.site import Role, Site
 from ....storage.raw import unchanged
 from ....storage.torch_dist import METADATA, TorchDist
 from ..names import EXPERT_BIAS, FactorKey, MegatronNames, Split, parse_key, split_of
+from ..numbering import NumberedModule, settle_numbering
 from .modules import EXPERT_BIAS_NOTE, as_trained, follows_fc2_fault, refuse_interleaved, rows_of
 from .run import RUN_CONFIG, Run, read_run
 
@@ -48,7 +50,9 @@ def read(source: Source) -> Adapter:
             raise LoraBridgeError(f"{source.found / RUN_CONFIG} {found}", advice)
         checkpoint = TorchDist(source.found)
         keys = [key for key in checkpoint.infos if not _TRAINER_STATE.match(key)]
-        reading.read_keys(keys, lambda own, some: _CheckpointReader(own, checkpoint, run, alpha).read(some))
+        modules = [NumberedModule(pair.position, pair.module) for key in keys if (pair := parse_key(key))]
+        names = settle_numbering(reading, modules, run.layers, marker.NAME if run.marker else RUN_CONFIG)
+        reading.read_keys(keys, lambda own, some: _CheckpointReader(own, checkpoint, run, alpha, names).read(some))
         may_share = reading.spec.experts and run.peft.get("share_expert_adapters") is not False
         exception = "unless the experts share one adapter, " if may_share else ""
         reading.note_copies(dict.fromkeys(checkpoint.files, 0), exception)
@@ -59,9 +63,9 @@ def read(source: Source) -> Adapter:
 class _CheckpointReader:
     """Reads some keys of a checkpoint."""
 
-    def __init__(self, reading: Reading, checkpoint: TorchDist, run: Run, alpha: float) -> None:
+    def __init__(self, reading: Reading, checkpoint: TorchDist, run: Run, alpha: float, names: MegatronNames) -> None:
         self._reading, self._checkpoint, self._run, self._alpha = reading, checkpoint, run, alpha
-        self._names = MegatronNames(reading.spec)
+        self._names = names
 
     def read(self, keys: Collection[str]) -> None:
         """Add each to the reading, as a piece, a note or a finding."""

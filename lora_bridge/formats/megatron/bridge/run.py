@@ -7,10 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ....common.text import listing
 from ....conversion import marker
-from ....errors import LoraBridgeError
-from ....storage.documents import read_bounded, read_yaml
+from ....storage.documents import read_yaml
 from ....storage.torch_dist import METADATA
 from ...peft.read import find_weights
 
@@ -27,6 +25,11 @@ class Run:
     marker: Mapping[str, Any] = field(default_factory=dict)
 
     @property
+    def layers(self) -> Mapping[str, Any]:
+        """The settings that tell how layers are numbered. Our marker names only the hybrid way."""
+        return {"layer_numbering": "hf", **self.marker} if self.marker else self.model
+
+    @property
     def naming(self) -> dict[str, Any]:
         """The base, as an adapter's config would record it."""
         return {
@@ -36,25 +39,13 @@ class Run:
 
 
 def find_iteration(folder: Path) -> Path | None:
-    """The checkpoint that this folder is, or that it holds as the root of a run. A file stands for its checkpoint."""
+    """The checkpoint that this folder is. A file stands for its checkpoint."""
     if not folder.is_dir():
         is_ours = folder.suffix == ".distcp" or folder.name in (RUN_CONFIG, METADATA)
         return folder.parent if is_ours else None
     if find_weights(folder):  # a trainer's export, beside the checkpoint that it is from
         return None
-    if (folder / METADATA).exists() or any(folder.glob("*.distcp")):
-        return folder
-    if (folder / TRACKER).exists():
-        latest = read_bounded(folder / TRACKER, 1000).decode("utf-8-sig", errors="replace").strip()
-        name = f"iter_{int(latest):07d}" if latest.isdecimal() else "release"
-        if not (latest.isdecimal() or latest == "release") or not (folder / name).is_dir():
-            raise LoraBridgeError(f"{folder / TRACKER} says {latest!r}, which is not there", "Name an iter_N folder.")
-        return folder / name
-    iterations = sorted(path for path in folder.glob("iter_*") if path.is_dir())
-    if len(iterations) > 1:
-        names = listing(path.name for path in reversed(iterations))
-        raise LoraBridgeError(f"{folder} has no {TRACKER}, and holds {names}", f"Choose one, such as {iterations[-1]}.")
-    return iterations[0] if iterations else None
+    return folder if (folder / METADATA).exists() or any(folder.glob("*.distcp")) else None
 
 
 def read_run(iteration: Path) -> Run:
@@ -64,7 +55,8 @@ def read_run(iteration: Path) -> Run:
         return Run()
     document = read_yaml(path)
     model = _section(document, "model")
-    model = {**_section(model, "transformer"), **model}  # builder-style configs nest the sizes
+    # Builder-style configs nest the sizes, and the base's name.
+    model = {**_section(model, "transformer"), **_section(model, "extra_checkpoint_metadata"), **_scalars(model)}
     return Run(_scalars(_section(document, "peft")), _scalars(model), marker.read(_marker_only(document), path))
 
 

@@ -1,0 +1,11 @@
+"""Releases of other tools."""
+
+import re
+
+Version = tuple[int, int, int]
+
+
+def parse_version(stamp: object) -> Version | None:
+    """The numbers of a release: `0.18.2.dev0@1a2b3c` is (0, 18, 2)."""
+    match = re.match(r"v?(\d{1,4})\.(\d{1,4})(?:\.(\d{1,4}))?", stamp.strip()) if isinstance(stamp, str) else None
+    return (int(match[1]), int(match[2]), int(match[3] or 0)) if match else None

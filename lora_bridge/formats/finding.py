@@ -1,0 +1,107 @@
+"""Finding the adapter that a path stands for: its own files, or those of the run or the step that it is part of."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+from ..common.text import listing
+from ..conversion.format import Reader
+from ..conversion.source import CONFIG_FILE
+from ..errors import LoraBridgeError
+from .table import FORMATS, TRAINERS, readers
+from .trainers.steps import latest_step, read_pointer, step_number
+
+_DEFAULT = "peft"  # for a file that no format claims
+_STEP_DEPTH = 4  # the deepest folder in any trainer's step is verl's actor/model/huggingface/adapter
+_STEPS_FOLDER = "checkpoints"
+
+
+class Found(NamedTuple):
+    """An adapter's folder or file, its reader, and notes on how it was chosen."""
+
+    reader: Reader
+    path: Path
+    notes: tuple[str, ...] = ()
+
+
+def find_adapter(given: Path) -> Found:
+    """A path that holds an adapter means that one. A run means its latest step, and any other folder its own step."""
+    path = given.parent if given.name == CONFIG_FILE else given
+    found = _within(path) or _around(path)
+    if found is None and not path.is_dir() and (default := FORMATS[_DEFAULT].reader):
+        return Found(default, path)
+    if found is None:
+        raise _nothing_in(path)
+    return found
+
+
+def _within(path: Path) -> Found | None:
+    if own := _of_a_format(path):
+        # Its trainer knows what its files do not say, such as alpha.
+        return next((found for folder in _outwards(path) if (found := _of_a_trainer(folder, own.path))), own)
+    if found := _of_a_trainer(path):
+        return _noted(found, path)
+    if not path.is_dir():
+        return None
+    step = latest_step(path, [entry.name for entry in os.scandir(path) if entry.is_dir()], read_pointer(path))
+    if step is None:
+        return _within(path / _STEPS_FOLDER) if (path / _STEPS_FOLDER).is_dir() and path.name != _STEPS_FOLDER else None
+    if found := _within(path / step.name):
+        return found._replace(notes=(step.note, *found.notes)) if step.note else found
+    raise LoraBridgeError(
+        f"{path / step.name} is the run's latest step, but holds no adapter",
+        "If it is still being written, wait, or name an earlier step's folder.",
+    )
+
+
+def _around(path: Path) -> Found | None:
+    for folder in _outwards(path)[1:] if path.is_dir() else ():
+        is_step = step_number(folder.name) is not None
+        if found := _of_a_trainer(folder) or (_of_a_format(folder) if is_step else None):
+            return _noted(found, path)
+    return None
+
+
+def _outwards(path: Path) -> list[Path]:
+    """The path, and the folders around it as far as its step's."""
+    path = Path(os.path.abspath(path))
+    folders = [path, *path.parents[: _STEP_DEPTH + (0 if path.is_dir() else 1)]]
+    steps = [depth for depth, folder in enumerate(folders) if step_number(folder.name) is not None]
+    return folders[: steps[-1] + 1] if steps else folders
+
+
+def _of_a_format(path: Path) -> Found | None:
+    matches = [Found(reader, found) for reader in readers() if (found := reader.detect(path))]
+    if len(matches) > 1:
+        one, other = (match.path for match in matches[:2])
+        raise LoraBridgeError(
+            f"{path} has both {one.name} and {other.name}, which may be from different steps",
+            f"Name the one to read: {one} or {other}.",
+        )
+    return matches[0] if matches else None
+
+
+def _of_a_trainer(path: Path, wanted: Path | None = None) -> Found | None:
+    for trainer in TRAINERS:
+        found = trainer.detect(path)
+        if found and (wanted is None or os.path.abspath(found) == os.path.abspath(wanted)):
+            return Found(trainer, wanted or found)
+    return None
+
+
+def _noted(found: Found, given: Path) -> Found:
+    folder = found.path if found.path.is_dir() else found.path.parent
+    if os.path.samefile(folder, given if given.is_dir() else given.parent):
+        return found
+    return found._replace(notes=(f"read {found.reader.description} in {folder}",))
+
+
+def _nothing_in(path: Path) -> LoraBridgeError:
+    inner = sorted((config.parent for config in path.glob(f"*/{CONFIG_FILE}")), key=lambda p: (len(p.name), p.name))
+    if inner:
+        names = listing(folder.name for folder in reversed(inner))
+        return LoraBridgeError(f"{path} is no adapter, but holds some: {names}", f"Choose one, such as {inner[-1]}.")
+    expected = "; or ".join(reader.description for reader in readers())
+    return LoraBridgeError(f"{path} holds no adapter", f"Expected {expected}; or a run: see docs/trainers.md.")

@@ -1,0 +1,5 @@
+"""Trainers that adapt Megatron's modules."""
+
+from ....conversion.format import Reader
+
+TRAINERS: tuple[Reader, ...] = ()
