@@ -6,7 +6,7 @@ import io
 import pickle
 import pickletools
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping
 from functools import cache
 from typing import Any
 
@@ -36,6 +36,21 @@ class Record:
         self.state = state
 
 
+def record_class(name: str) -> type[Record]:
+    """What stands for the class, or the function, of this name."""
+    return type(name, (Record,), {"name": name})
+
+
+def attributes(state: Any) -> dict[str, Any]:
+    """An object's attributes, given its pickled state. One with slots has two tables of them.
+
+    >>> attributes((None, {"dim": 0}))
+    {'dim': 0}
+    """
+    tables = state if isinstance(state, tuple) else (state,)
+    return {name: value for table in tables for name, value in (table or {}).items()}
+
+
 @cache
 def _opcodes() -> re.Pattern[bytes]:
     """Matches a run of harmless opcodes. Stepping through them in Python would take seconds."""
@@ -61,17 +76,33 @@ def _check_opcodes(data: bytes) -> None:
         raise pickle.UnpicklingError("it is truncated, or uses an opcode that no checkpoint needs")
 
 
-def load(data: bytes, allowed: Collection[str], origin: object) -> Any:
-    """Unpickle without running any code. `allowed` has the full names of the classes to accept."""
+def load(
+    data: bytes,
+    allowed: Collection[str],
+    origin: object,
+    stand_ins: Mapping[str, Callable[..., Any]] | None = None,
+    persistent_load: Callable[[Any], Any] | None = None,
+) -> Any:
+    """Unpickle without running any code. `allowed` has the full names of the classes to accept.
+
+    `stand_ins` are our own functions, by the full name of what each replaces. `persistent_load` is as in `pickle`.
+    """
 
     class Unpickler(pickle.Unpickler):
         def find_class(self, module: str, name: str) -> Any:
             if (module, name) == ("torch", "Size"):
                 return tuple
+            if stand_in := (stand_ins or {}).get(f"{module}.{name}"):
+                return lambda *arguments: stand_in(*arguments)  # a pickle can set attributes on what it is given
             if f"{module}.{name}" not in allowed:
                 problem = f"{origin} asks to unpickle {module}.{name}, which no checkpoint needs"
                 raise LoraBridgeError(problem, "Nothing in it was run. Do not trust this file.")
-            return type(name, (Record,), {"name": name})
+            return record_class(name)
+
+        def persistent_load(self, identifier: Any) -> Any:
+            if persistent_load is None:
+                raise pickle.UnpicklingError("it refers to data outside itself")
+            return persistent_load(identifier)
 
     try:
         _check_opcodes(data)

@@ -6,9 +6,9 @@ import math
 import pickle
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from ..common import dtypes
+from ..common import dtypes, limits
 from ..common.lazy import torch
 from ..errors import LoraBridgeError
 
@@ -23,6 +23,13 @@ class Info(NamedTuple):
     def nbytes(self) -> int:
         """The size of its values."""
         return math.prod(self.shape) * dtypes.BYTES[self.dtype]
+
+
+def checked_sizes(values: Any) -> tuple[int, ...]:
+    """A shape, strides or offsets out of a pickle, or a ValueError."""
+    if len(values) > limits.DIMENSIONS or any(type(value) is not int or not 0 <= value < 2**62 for value in values):
+        raise ValueError("not a shape")
+    return tuple(values)
 
 
 class Tensors(Protocol):

@@ -16,7 +16,7 @@ from ..errors import LoraBridgeError
 from . import inert_pickle
 from .documents import read_bounded
 from .raw import SourceFile, bytes_of, empty
-from .tensors import Info
+from .tensors import Info, checked_sizes
 
 METADATA = ".metadata"
 
@@ -64,10 +64,10 @@ class TorchDist:
                     dtype = entry.state["properties"].state[0].name
                     if type(key) is not str or dtype not in dtypes.BYTES:
                         raise ValueError(key)
-                    self.infos[key] = Info(dtype, _sizes(entry.state["size"]))
+                    self.infos[key] = Info(dtype, checked_sizes(entry.state["size"]))
             for index, place in metadata.state["storage_data"].items():
                 if index.state["fqn"] in self.infos:
-                    self._places[index.state["fqn"], _sizes(index.state["offset"])] = place.state
+                    self._places[index.state["fqn"], checked_sizes(index.state["offset"])] = place.state
         except (AttributeError, LookupError, TypeError, ValueError):
             raise self._damaged("it is not the metadata of a torch_dist checkpoint") from None
 
@@ -100,9 +100,9 @@ class TorchDist:
         return tuple(map(len, cuts))
 
     def _chunk(self, key: str, state: dict[str, Any]) -> Chunk:
-        offsets, sizes = _sizes(state["offsets"]), _sizes(state["sizes"])
+        offsets, sizes = checked_sizes(state["offsets"]), checked_sizes(state["sizes"])
         place = self._places[key, offsets]
-        start, length = _sizes((place["offset"], place["length"]))
+        start, length = checked_sizes((place["offset"], place["length"]))
         if len(offsets) != len(self.infos[key].shape) or len(sizes) != len(offsets):
             raise ValueError(key)
         if place.get("transform_descriptors"):
@@ -186,9 +186,3 @@ class TorchDist:
 
     def _damaged(self, why: str) -> LoraBridgeError:
         return LoraBridgeError(f"{self.folder / METADATA} cannot be used: {why}", _RESAVE)
-
-
-def _sizes(values: Any) -> tuple[int, ...]:
-    if len(values) > limits.DIMENSIONS or any(type(value) is not int or not 0 <= value < 2**62 for value in values):
-        raise ValueError("not a shape")
-    return tuple(values)

@@ -1,0 +1,208 @@
+"""Reading a `torch.save` file as data: its structure at once, and each tensor's values only when they are asked for."""
+
+from __future__ import annotations
+
+import struct
+import zipfile
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ..common import dtypes, limits
+from ..common.lazy import torch
+from ..errors import LoraBridgeError
+from . import inert_pickle
+from .inert_pickle import Record
+from .raw import SourceFile, bytes_of, empty
+from .tensors import Info, checked_sizes
+
+_STORAGE_DTYPES = {
+    "DoubleStorage": "float64",
+    "FloatStorage": "float32",
+    "BFloat16Storage": "bfloat16",
+    "HalfStorage": "float16",
+    "LongStorage": "int64",
+    "IntStorage": "int32",
+    "ShortStorage": "int16",
+    "CharStorage": "int8",
+    "ByteStorage": "uint8",
+    "BoolStorage": "bool",
+}
+_ALLOWED = {
+    *(f"torch.{name}" for name in (*_STORAGE_DTYPES, *dtypes.BYTES, "Tensor", "device")),
+    *(f"torch._utils._rebuild_{name}" for name in ("wrapper_subclass", "meta_tensor_no_storage")),
+    "torch.nn.parameter.Parameter",
+    "torch.serialization._get_layout",
+    "torch.storage.UntypedStorage",
+    "__builtin__.set",
+    "_codecs.encode",
+}
+_LOCAL_HEADER = struct.Struct("<4s22xHH")  # of a zip entry: its signature, and the lengths of its name and padding
+_RESAVE = "Wait for the save to end, or copy it again."
+
+
+class _Member(NamedTuple):
+    """An entry of the zip archive."""
+
+    file: SourceFile
+    header_offset: int
+    size: int
+
+    def read_into(self, buffer: memoryview, offset: int = 0) -> None:
+        """Fill the buffer from this offset in the entry on."""
+        header = bytearray(_LOCAL_HEADER.size)
+        with self.file.open() as descriptor:
+            self.file.read_into(descriptor, memoryview(header), self.header_offset)
+            signature, *lengths = _LOCAL_HEADER.unpack(header)
+            start = self.header_offset + len(header) + sum(lengths)
+            if whole := signature == b"PK\x03\x04" and start + self.size <= self.file.size:
+                self.file.read_into(descriptor, buffer, start + offset)
+        if not whole:  # only here is the file known not to have changed
+            raise LoraBridgeError(f"{self.file.path} is damaged: an entry is not where its index says", _RESAVE)
+
+    def read(self) -> bytes:
+        """All of it."""
+        data = bytearray(self.size)
+        self.read_into(memoryview(data))
+        return bytes(data)
+
+
+class _Storage(NamedTuple):
+    """The values that tensors are views of. An untyped one has no dtype."""
+
+    member: _Member
+    dtype: str | None
+
+
+class StoredTensor(NamedTuple):
+    """A tensor whose values are still in its file.
+
+    Attributes:
+        info: Its dtype and shape.
+        attributes: Those that were set on it in Python, such as Megatron's `partition_dim`.
+        member, offset, strides: Where its elements lie.
+    """
+
+    info: Info
+    attributes: Mapping[str, Any]
+    member: _Member
+    offset: int
+    strides: tuple[int, ...]
+
+    @property
+    def span(self) -> int:
+        """How many elements of its storage lie from its first to its last."""
+        steps = zip(self.info.shape, self.strides, strict=True)
+        return 1 + sum((size - 1) * stride for size, stride in steps) if all(self.info.shape) else 0
+
+    def rows(self, rows: range) -> StoredTensor:
+        """A run of its first axis."""
+        info = Info(self.info.dtype, (len(rows), *self.info.shape[1:]))
+        return self._replace(info=info, offset=self.offset + rows.start * self.strides[0])
+
+    def read(self) -> torch.Tensor:
+        """Its values. Of a storage that it shares with others, only its own span is read."""
+        values = empty([self.span], self.info.dtype)
+        self.member.read_into(bytes_of(values), self.offset * dtypes.BYTES[self.info.dtype])
+        return values.as_strided(self.info.shape, self.strides).contiguous()
+
+
+class TorchSaveFile:
+    """A file that `torch.save` wrote. Nothing in it is run.
+
+    Attributes:
+        contents: What was saved, with a `StoredTensor` for each tensor or parameter. An object of an allowed class
+            is an `inert_pickle.Record`, and so is a tensor with no values of its own, such as a DTensor.
+    """
+
+    def __init__(self, path: Path, allowed: Collection[str] = ()) -> None:
+        """`allowed` has the full names of the classes to accept besides those that any tensor needs."""
+        self.path, self.file = path, SourceFile(path)
+        members = self._members()
+        if "data.pkl" not in members or members["data.pkl"].size > limits.DOCUMENT_BYTES:
+            raise self._damaged(f"it has no data.pkl of at most {limits.DOCUMENT_BYTES:,} bytes")
+        if (order := members.get("byteorder")) and (order.size != len(b"little") or order.read() != b"little"):
+            raise self._damaged("it is not little-endian")
+
+        def storage(identifier: tuple[Any, ...]) -> _Storage:
+            _, kind, name, *_ = identifier
+            return _Storage(members[f"data/{name}"], _STORAGE_DTYPES.get(kind.name))
+
+        data = members["data.pkl"].read()
+        self.contents: Any = inert_pickle.load(data, {*_ALLOWED, *allowed}, path, _STAND_INS, storage)
+
+    def _members(self) -> dict[str, _Member]:
+        """By their names within the archive's one folder."""
+        with self.file.open() as descriptor, open(descriptor, "rb", closefd=False) as stream:
+            if stream.read(8) == b"version ":
+                raise LoraBridgeError(f"{self.path} is a Git LFS pointer, not the weights", "Run git lfs pull.")
+            try:
+                entries = zipfile.ZipFile(stream).infolist()
+            except Exception:  # zipfile raises whatever its parser stumbles into
+                raise self._damaged("it is truncated, or is no zip archive") from None
+        if any(entry.compress_type != zipfile.ZIP_STORED for entry in entries):
+            raise self._damaged("it is compressed")
+        if any(not 0 <= entry.header_offset < self.file.size - entry.file_size for entry in entries):
+            raise self._damaged("an entry lies outside it")
+        return {e.filename.partition("/")[2]: _Member(self.file, e.header_offset, e.file_size) for e in entries}
+
+    def _damaged(self, why: str) -> LoraBridgeError:
+        return LoraBridgeError(f"{self.path} is not a whole torch.save file: {why}", _RESAVE)
+
+
+class _OrderedDict(dict[Any, Any]):
+    """A state dict. The versions of its modules, which come as its state, are dropped."""
+
+    def __setstate__(self, state: Any) -> None:
+        pass
+
+
+def _view(storage: _Storage, dtype: str | None, offset: int, shape: Any, strides: Any, flags: Any) -> StoredTensor:
+    if not isinstance(storage, _Storage) or dtype not in dtypes.BYTES or (flags and any(flags.values())):
+        raise ValueError("a tensor has an unknown dtype, or is a negated or conjugated view")
+    info = Info(dtype, checked_sizes(shape))
+    tensor = StoredTensor(info, {}, storage.member, checked_sizes([offset])[0], checked_sizes(strides))
+    if tensor.span and (offset + tensor.span) * dtypes.BYTES[dtype] > storage.member.size:
+        raise ValueError("a tensor reaches past the end of its storage")
+    return tensor
+
+
+def _tensor_v2(
+    storage: _Storage, offset: int, shape: Any, strides: Any, _grad: Any, _hooks: Any, flags: Any = None
+) -> StoredTensor:
+    return _view(storage, storage.dtype, offset, shape, strides, flags)
+
+
+def _tensor_v3(
+    storage: _Storage, offset: int, shape: Any, strides: Any, _grad: Any, _hooks: Any, dtype: Record, flags: Any = None
+) -> StoredTensor:
+    return _view(storage, dtype.name, offset, shape, strides, flags)
+
+
+def _parameter(tensor: Any, _grad: Any, _hooks: Any, state: Any = None) -> Any:
+    return _with_attributes(tensor, state) if isinstance(tensor, StoredTensor) else tensor
+
+
+def _subclass(rebuild: Callable[..., Any], kind: type[Record], arguments: tuple[Any, ...], state: Any) -> Any:
+    """A tensor with attributes, or of a subclass. `rebuild` can only be a stand-in or a record's class."""
+    tensor = rebuild(*arguments)
+    if isinstance(tensor, StoredTensor):
+        return _with_attributes(tensor, state)
+    record = kind(*arguments)
+    record.state = state
+    return record
+
+
+def _with_attributes(tensor: StoredTensor, state: Any) -> StoredTensor:
+    return tensor._replace(attributes={**tensor.attributes, **inert_pickle.attributes(state)})
+
+
+_STAND_INS: dict[str, Callable[..., Any]] = {
+    "collections.OrderedDict": _OrderedDict,
+    "torch._utils._rebuild_tensor_v2": _tensor_v2,
+    "torch._utils._rebuild_tensor_v3": _tensor_v3,
+    "torch._utils._rebuild_parameter": _parameter,
+    "torch._utils._rebuild_parameter_with_state": _parameter,
+    "torch._tensor._rebuild_from_type_v2": _subclass,
+    "__builtin__.getattr": lambda _, name: inert_pickle.record_class(name),  # how a pickle names a nested class
+}
