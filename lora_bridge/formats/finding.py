@@ -11,7 +11,7 @@ from ..conversion.format import Reader
 from ..conversion.source import CONFIG_FILE
 from ..errors import LoraBridgeError
 from .table import FORMATS, TRAINERS, readers
-from .trainers.steps import latest_step, read_pointer, step_number
+from .trainers.steps import POINTERS, UNFINISHED, latest_step, read_pointer, require_finished, step_number
 
 _DEFAULT = "peft"  # for a file that no format claims
 _STEP_DEPTH = 4  # the deepest folder in any trainer's step is verl's actor/model/huggingface/adapter
@@ -29,6 +29,8 @@ class Found(NamedTuple):
 def find_adapter(given: Path) -> Found:
     """A path that holds an adapter means that one. A run means its latest step, and any other folder its own step."""
     path = given.parent if given.name == CONFIG_FILE else given
+    for folder in _outwards(path):
+        require_finished(folder)
     found = _within(path) or _around(path)
     if found is None and not path.is_dir() and (default := FORMATS[_DEFAULT].reader):
         return Found(default, path)
@@ -37,18 +39,19 @@ def find_adapter(given: Path) -> Found:
     return found
 
 
-def _within(path: Path) -> Found | None:
+def _within(path: Path, depth: int = 0) -> Found | None:
     if own := _of_a_format(path):
         # Its trainer knows what its files do not say, such as alpha.
         return next((found for folder in _outwards(path) if (found := _of_a_trainer(folder, own.path))), own)
     if found := _of_a_trainer(path):
         return _noted(found, path)
-    if not path.is_dir():
+    if not path.is_dir() or depth > _STEP_DEPTH:  # a link may lead back to its own run
         return None
-    step = latest_step(path, [entry.name for entry in os.scandir(path) if entry.is_dir()], read_pointer(path))
+    names = [entry.name for entry in path.iterdir() if entry.name.endswith(UNFINISHED) or entry.is_dir()]
+    step = latest_step(path, names, read_pointer(path))
     if step is None:
-        return _within(path / _STEPS_FOLDER) if (path / _STEPS_FOLDER).is_dir() and path.name != _STEPS_FOLDER else None
-    if found := _within(path / step.name):
+        return _within(path / _STEPS_FOLDER, depth + 1) if _STEPS_FOLDER in names else None
+    if found := _within(path / step.name, depth + 1):
         return found._replace(notes=(step.note, *found.notes)) if step.note else found
     raise LoraBridgeError(
         f"{path / step.name} is the run's latest step, but holds no adapter",
@@ -99,9 +102,13 @@ def _noted(found: Found, given: Path) -> Found:
 
 
 def _nothing_in(path: Path) -> LoraBridgeError:
-    inner = sorted((config.parent for config in path.glob(f"*/{CONFIG_FILE}")), key=lambda p: (len(p.name), p.name))
+    signs = (CONFIG_FILE, _STEPS_FOLDER, *POINTERS)  # of an adapter, or of a run
+    inner = sorted({sign.parent for name in signs for sign in path.glob(f"*/{name}")}, key=lambda p: (len(p.name), p))
     if inner:
         names = listing(folder.name for folder in reversed(inner))
         return LoraBridgeError(f"{path} is no adapter, but holds some: {names}", f"Choose one, such as {inner[-1]}.")
     expected = "; or ".join(reader.description for reader in readers())
-    return LoraBridgeError(f"{path} holds no adapter", f"Expected {expected}; or a run: see docs/trainers.md.")
+    advice = [f"Expected {expected}; or a run: see docs/trainers.md."]
+    if any(step_number(folder.name) is not None for folder in _outwards(path)):
+        advice.append("If this step is still being written, wait, or name an earlier one.")
+    return LoraBridgeError(f"{path} holds no adapter", *advice)

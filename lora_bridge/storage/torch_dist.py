@@ -32,6 +32,8 @@ _ALLOWED = {
     *(f"{_PACKAGE}.metadata.{kind}StorageMetadata" for kind in ("Tensor", "Bytes", "Chunk")),
     *(f"{_PACKAGE}.metadata.{name}" for name in ("Metadata", "MetadataIndex", "StorageMeta", "TensorProperties")),
     f"{_PACKAGE}.metadata._MEM_FORMAT_ENCODING",
+    # megatron-core pickles its own plans up to 0.15, and in that release its own metadata too.
+    *(f"megatron.core.dist_checkpointing.strategies.torch.MCore{name}" for name in ("SavePlan", "Metadata")),
 }
 _RESAVE = "Wait for the save to end, or copy every rank's files again."
 
@@ -56,6 +58,8 @@ class TorchDist:
         self._grids: dict[str, tuple[int, ...]] = {}
         self._preambles: dict[tuple[int, Info], list[bytes]] = {}
         path = folder / METADATA
+        if not os.path.lexists(path):
+            raise LoraBridgeError(f"{path} is missing. It is written last, so the save has not ended", _RESAVE)
         metadata = inert_pickle.load(read_bounded(path, limits.DOCUMENT_BYTES), _ALLOWED, path)
         try:
             self._entries, self._places = metadata.state["state_dict_metadata"], {}

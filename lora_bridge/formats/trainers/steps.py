@@ -12,9 +12,21 @@ from ...errors import LoraBridgeError
 from ...storage.documents import read_bounded
 
 # A trainer writes one of these once a step is whole. It has the step's number, or its folder's name.
-POINTERS = ("latest_checkpointed_iteration.txt", "latest_ckpt_global_step.txt", "LATEST", "LATEST.txt")
+POINTERS = (
+    "latest_checkpointed_iteration.txt",
+    "latest_ckpt_global_step.txt",
+    "LATEST",
+    "LATEST.txt",
+    "last-checkpoint",
+)
+
+# NeMo 2 puts this after a step's name, for a file that lies beside the step until that is whole.
+UNFINISHED = "-unfinished"
 
 _STEP = re.compile(r"(?:iter_|checkpoint-|(?:global_|epoch_\d+_)?step_)(\d{1,18})")
+_TEMPORARY = re.compile(r"_?tmp_step_\d+")  # NeMo-RL and miles rename it when it is whole
+# NeMo 2 lists metrics in the name. Either of these counts up, and the first is the better.
+_COUNTERS = tuple(re.compile(rf"-{name}=(\d{{1,18}})(?:\.0)?(?:-|$)") for name in ("step", "consumed_samples"))
 
 
 class Pointer(NamedTuple):
@@ -36,9 +48,20 @@ def step_number(name: str) -> int | None:
 
     >>> step_number("global_step_20"), step_number("checkpoint-500"), step_number("tmp_step_3")
     (20, 500, None)
+    >>> step_number("llama--val_loss=1.25-step=99-consumed_samples=800.0-last")
+    99
     """
-    match = _STEP.fullmatch(name)
-    return int(match[1]) if match else None
+    match = _STEP.fullmatch(name) or next(filter(None, (counter.search(name) for counter in _COUNTERS)), None)
+    return int(match[1]) if match and not name.endswith(UNFINISHED) else None
+
+
+def require_finished(folder: Path) -> None:
+    """Refuse a step that its trainer marks as not whole yet."""
+    marker = Path(f"{folder}{UNFINISHED}")
+    if _TEMPORARY.fullmatch(folder.name):
+        raise _unfinished(folder, "The trainer renames it when it is whole.")
+    if os.path.isfile(marker):
+        raise _unfinished(folder, f"The trainer removes {marker.name} when it is whole.")
 
 
 def read_pointer(run: Path) -> Pointer | None:
@@ -48,19 +71,26 @@ def read_pointer(run: Path) -> Pointer | None:
             return Pointer(path.name, path.readlink().name)
         if path.is_file():
             text = read_bounded(path, 4096).decode("utf-8-sig", errors="replace")
-            return Pointer(path.name, os.path.basename(text.strip()))
+            return Pointer(path.name, Path(text.strip()).name)
     return None
 
 
 def latest_step(run: object, folders: Collection[str], pointer: Pointer | None) -> Step | None:
-    """The one that the pointer names, or else the one with the highest number. None if the run has no steps."""
-    numbers = {name: number for name in sorted(folders) if (number := step_number(name)) is not None}
+    """The one that the pointer names, or else the whole one with the highest number. None if the run has no steps.
+
+    `folders` may have the names of markers of unfinished steps too.
+    """
+    marked = {name.removesuffix(UNFINISHED) for name in folders if name.endswith(UNFINISHED)}
+    unfinished = sorted(name for name in folders if name in marked or _TEMPORARY.fullmatch(name))
+    numbers = {name: n for name in sorted(folders) if name not in marked and (n := step_number(name)) is not None}
     if pointer is None and not numbers:
+        if unfinished:
+            raise _unfinished(f"{unfinished[-1]} in {run}", "The run has no other step.")
         return None
     if pointer is None:
-        name, why = max(numbers, key=numbers.__getitem__), "has the highest number"
+        name, why = max(numbers, key=lambda name: (numbers[name], name)), "has the highest number"
     else:
-        number = int(pointer.target) if pointer.target.isdecimal() else None
+        number = int(pointer.target) if re.fullmatch(r"\d{1,18}", pointer.target) else None
         named = [name for name in sorted(folders) if name == pointer.target or numbers.get(name, -1) == number]
         if len(named) != 1:
             problem = (
@@ -69,4 +99,11 @@ def latest_step(run: object, folders: Collection[str], pointer: Pointer | None) 
             raise LoraBridgeError(problem, "Name a step's folder.")
         name, why = named[0], f"{pointer.name} names"
     others = numbers.keys() - {name}
+    if unfinished:
+        return Step(name, f"took {name}, which {why}; {unfinished[-1]} is still being written")
     return Step(name, f"of {len(others) + 1} steps, took {name}, which {why}" if others else None)
+
+
+def _unfinished(step: object, sign: str) -> LoraBridgeError:
+    advice = f"{sign} Wait, or name an earlier step's folder."
+    return LoraBridgeError(f"{step} is still being written, or its save was cut short", advice)

@@ -11,12 +11,21 @@ from ....common.spelling import option
 from ....conversion.options import ExpertFc2
 from ....errors import FindingKind, LoraBridgeError
 from ....models.site import Role, Site
+from ....models.spec import ModelSpec
 from ..names import EXPERT_BIAS, module_name, row_order
 
 EXPERT_BIAS_NOTE = (
     f"holds router.{EXPERT_BIAS}, which no adapter can carry. If training moved it "
     "(moe_router_bias_update_rate above 0), the served model will route differently"
 )
+FC2_ROLES = (Role.EXPERTS_OUT, Role.SHARED_EXPERT_OUT)  # those that `fc2_fault` can touch
+OVERLAP = "moe_shared_expert_overlap"
+_OVERLAP_BY_DEFAULT = ("deepseek_v3", "glm4_moe")
+
+
+def overlaps_by_default(spec: ModelSpec) -> bool:
+    """Whether Bridge builds this family with the overlap of shared experts on."""
+    return spec.family in _OVERLAP_BY_DEFAULT
 
 
 def refuse_interleaved(setting: Callable[[str], Any]) -> None:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Protocol
 
 from einops import rearrange
 
@@ -13,73 +15,139 @@ from ....algebra.lora import Lora
 from ....common import dtypes, limits
 from ....common.lazy import torch
 from ....common.spelling import option
+from ....common.text import listing
 from ....conversion import marker
 from ....conversion.options import LAYOUT_OPTIONS, is_alpha
 from ....conversion.reading import Reading, finite
 from ....conversion.source import Source, unused_config
 from ....errors import FindingKind, LoraBridgeError, wrong_model
 from ....models.site import Role, Site
-from ....storage.raw import unchanged
+from ....storage.raw import SourceFile, unchanged
+from ....storage.tensors import Info
 from ....storage.torch_dist import METADATA, TorchDist
 from ..names import EXPERT_BIAS, FactorKey, MegatronNames, Split, parse_key, split_of
 from ..numbering import NumberedModule, settle_numbering
-from .modules import EXPERT_BIAS_NOTE, as_trained, follows_fc2_fault, refuse_interleaved, rows_of
+from . import swift
+from .modules import (
+    EXPERT_BIAS_NOTE,
+    FC2_ROLES,
+    OVERLAP,
+    as_trained,
+    follows_fc2_fault,
+    overlaps_by_default,
+    refuse_interleaved,
+    rows_of,
+)
 from .run import RUN_CONFIG, Run, read_run
 
 _TRAINER_STATE = re.compile(r"(?:chained_\d+\.)?(?:optimizer|opt_param_scheduler|rng_state|rerun_state)|.*_extra_state")
 _PLAIN_LORA_CLASSES = ("LoRA", "CanonicalLoRA", "VLMLoRA")
 
 
+class Checkpoint(Protocol):
+    """Tensors under Megatron's global names, each of which several ranks may have saved a slice of."""
+
+    @property
+    def infos(self) -> Mapping[str, Info]:
+        """The shape and dtype of every whole tensor."""
+
+    @property
+    def files(self) -> list[SourceFile]:
+        """Those that hold different slices."""
+
+    def grid(self, key: str) -> tuple[int, ...]:
+        """How many ways each axis is cut. It raises if a slice is missing."""
+
+    def read(self, key: str, leading: Sequence[range] = ()) -> torch.Tensor:
+        """A run of each of the first axes, and all of the others."""
+
+
 def read(source: Source) -> Adapter:
     """One iteration's folder."""
-    with unchanged(source.found / RUN_CONFIG, source.found / METADATA):
-        run = read_run(source.found)
-        reading = source.start_reading(run.naming, of_one_file=False)
-        reading.note_unused(LAYOUT_OPTIONS, "a Bridge checkpoint")
-        if source.config is not None:
-            reading.note(unused_config("a Bridge checkpoint"))
-        method = str(run.peft.get("_target_", "LoRA")).rpartition(".")[2]
-        if method not in _PLAIN_LORA_CLASSES:
-            advice = "Only LoRA and CanonicalLoRA can be converted."
-            raise LoraBridgeError(f"the checkpoint was trained with {method}", advice)
-        refuse_interleaved(run.model.get)
-        alpha = reading.alpha(run.peft.get("alpha"), RUN_CONFIG)
-        if not is_alpha(alpha):
-            found = "has no peft.alpha" if alpha is None else f"gives alpha as {alpha!r}"
-            advice = f"Pass {option('source_alpha')}: it is never guessed."
-            raise LoraBridgeError(f"{source.found / RUN_CONFIG} {found}", advice)
+    with unchanged(source.found / RUN_CONFIG):
+        return read_torch_dist(source, read_run(source.found))
+
+
+def read_torch_dist(source: Source, run: Run) -> Adapter:
+    """A `torch_dist` folder, with the settings that its trainer keeps in it or elsewhere."""
+    with unchanged(source.found / METADATA):
         checkpoint = TorchDist(source.found)
-        keys = [key for key in checkpoint.infos if not _TRAINER_STATE.match(key)]
-        modules = [NumberedModule(pair.position, pair.module) for key in keys if (pair := parse_key(key))]
-        names = settle_numbering(reading, modules, run.layers, marker.NAME if run.marker else RUN_CONFIG)
-        reading.read_keys(keys, lambda own, some: _CheckpointReader(own, checkpoint, run, alpha, names).read(some))
-        may_share = reading.spec.experts and run.peft.get("share_expert_adapters") is not False
-        exception = "unless the experts share one adapter, " if may_share else ""
-        reading.note_copies(dict.fromkeys(checkpoint.files, 0), exception)
+        return read_checkpoint(start_reading(source, run), checkpoint, run)
+
+
+def with_base(source: Source, run: Run) -> Source:
+    """The source, with the run's copy of the base's config unless the user has named a model."""
+    if source.options.model is None and run.base_config and run.base_config.is_file():
+        return replace(source, options=replace(source.options, model=run.base_config))
+    return source
+
+
+def start_reading(source: Source, run: Run) -> Reading:
+    """Find the run's base model, and refuse settings that no LoRA expresses."""
+    reading = with_base(source, run).start_reading(run.naming, of_one_file=False)
+    reading.note_unused(LAYOUT_OPTIONS, "a Bridge checkpoint")
+    if source.config is not None:
+        reading.note(unused_config("a Bridge checkpoint"))
+    method = str(run.peft.get("_target_", "LoRA")).rpartition(".")[2]
+    if method not in _PLAIN_LORA_CLASSES:
+        advice = "Only LoRA and CanonicalLoRA can be converted."
+        raise LoraBridgeError(f"the checkpoint was trained with {method}", advice)
+    refuse_interleaved(run.model.get)
+    return reading
+
+
+def read_checkpoint(reading: Reading, checkpoint: Checkpoint, run: Run) -> Adapter:
+    """The adapter in any trainer's checkpoint."""
+    pairs = {key: parse_key(key) or swift.parse_key(key) for key in checkpoint.infos if not _TRAINER_STATE.match(key)}
+    if run.saves_base:
+        pairs = {key: pair for key, pair in pairs.items() if pair or ".adapter." in key or key.endswith(EXPERT_BIAS)}
+    if not any(pairs.values()):
+        raise LoraBridgeError(
+            "the checkpoint has no LoRA pair" + (f", only {listing(pairs, 2)}" if pairs else ""),
+            "Was the run trained without LoRA, or is this step still being written?",
+        )
+    alpha = _alpha(reading, run)
+    modules = [NumberedModule(pair.position, pair.module) for pair in pairs.values() if pair]
+    names = settle_numbering(reading, modules, run.layers, marker.NAME if run.marker else run.model_file)
+    reading.read_keys(
+        pairs, lambda own, keys: _CheckpointReader(own, checkpoint, run, alpha, names).read({k: pairs[k] for k in keys})
+    )
+    may_share = reading.spec.experts and run.peft.get("share_expert_adapters") is not False
+    exception = "unless the experts share one adapter, " if may_share else ""
+    reading.note_copies(dict.fromkeys(checkpoint.files, 0), exception)
     reading.stored.kind = "checkpoint"
     return reading.finish("megatron-bridge", run.naming)
+
+
+def _alpha(reading: Reading, run: Run) -> float:
+    alpha: float = reading.alpha(run.peft.get("alpha"), run.peft_file.name)
+    if is_alpha(alpha):
+        return alpha
+    found = "has no alpha" if run.peft_file.exists() else "is missing, and nothing else records alpha"
+    problem = f"{run.peft_file} {found if alpha is None else f'gives alpha as {alpha!r}'}"
+    raise LoraBridgeError(problem, f"Pass {option('source_alpha')}: it is never guessed.")
 
 
 class _CheckpointReader:
     """Reads some keys of a checkpoint."""
 
-    def __init__(self, reading: Reading, checkpoint: TorchDist, run: Run, alpha: float, names: MegatronNames) -> None:
+    def __init__(self, reading: Reading, checkpoint: Checkpoint, run: Run, alpha: float, names: MegatronNames) -> None:
         self._reading, self._checkpoint, self._run, self._alpha = reading, checkpoint, run, alpha
         self._names = names
 
-    def read(self, keys: Collection[str]) -> None:
+    def read(self, keys: Mapping[str, FactorKey | None]) -> None:
         """Add each to the reading, as a piece, a note or a finding."""
-        for pair, site in list(self._modules(dict.fromkeys(keys))):
+        for pair, site in list(self._modules(keys)):
             try:
                 self._read_module(pair, site)
             except LoraBridgeError as error:
                 self._reading.findings.absorb(error)
 
-    def _modules(self, keys: Collection[str]) -> Iterator[tuple[FactorKey, Site]]:
+    def _modules(self, keys: Mapping[str, FactorKey | None]) -> Iterator[tuple[FactorKey, Site]]:
         """Each pair of keys, once for each layer that it has."""
         findings, layers = self._reading.findings, len(self._names.positions)
-        for key in keys:
-            pair, shape = parse_key(key), self._checkpoint.infos[key].shape
+        for key, pair in keys.items():
+            shape = self._checkpoint.infos[key].shape
             if pair is None:
                 self._report_other(key)
             elif pair.a not in keys or pair.b not in keys:
@@ -98,14 +166,15 @@ class _CheckpointReader:
                 findings.add(FindingKind.MODULE, f"{key} names no module of this language model", advice)
 
     def _report_other(self, key: str) -> None:
-        leaf = key.rpartition(".")[2]
+        parent, _, leaf = key.rpartition(".")
         if leaf == EXPERT_BIAS and not self._reading.is_aside:
             self._reading.note(f"the checkpoint {EXPERT_BIAS_NOTE}")
             return
+        pattern = ".".join([*parent.split(".")[-1:], leaf]) if leaf == "weight" else leaf  # that alone names everything
         self._reading.findings.add(
             FindingKind.OTHER_STATE,
             f"{key} is trained state that an adapter cannot carry",
-            f"Is this an adapter-only checkpoint? To do without it, pass {option('exclude', leaf)}.",
+            f"Is this an adapter-only checkpoint? To do without it, pass {option('exclude', pattern)}.",
         )
 
     def _read_module(self, pair: FactorKey, site: Site) -> None:
@@ -115,18 +184,24 @@ class _CheckpointReader:
             return
         self._checkpoint.grid(pair.a)
         self._checkpoint.grid(pair.b)
-        # Saving puts the ranks' rows of gate and up back in order, but not those of DeltaNet's projections.
+        # Bridge's save puts the ranks' rows of gate and up back in order, but not those of DeltaNet's projections.
         # It does the same to CanonicalLoRA's separate gate and up, which were in order, and so scrambles them.
-        by_rank, scrambled = site.role is Role.DELTA_NET_IN or bool(pair.part), pair.part in ("gate", "up")
-        may_be_faulty = site.role in (Role.EXPERTS_OUT, Role.SHARED_EXPERT_OUT) and not self._run.marker
+        is_swifts = swift.parse_key(pair.a) is not None
+        regrouped = not (is_swifts or self._run.saves_slices or site.role is Role.DELTA_NET_IN)
+        by_rank = bool(pair.part) or (split_of(site) is Split.PARTS and not regrouped)
+        scrambled = regrouped and pair.part in ("gate", "up")
+        may_be_faulty = site.role in FC2_ROLES and not (self._run.marker or is_swifts)
         ranks = self._saving_ranks(pair, site, 2 if scrambled else 1) if by_rank or may_be_faulty else 1
-        layout, scale = rows_of(site, pair.part, ranks), self._alpha / rank
+        layout = swift.rows_of(self._reading.spec, site, ranks) if is_swifts else rows_of(site, pair.part, ranks)
+        scale = self._alpha / (rank**0.5 if self._run.peft.get("use_rslora") else rank)
         faulty = may_be_faulty and self._follows_fc2_fault(site, ranks)
 
         def load(experts: range) -> Lora:
             a, b = (self._factor(key, pair, site, experts).to(dtypes.to_torch(dtype)) for key in (pair.a, pair.b))
             if scrambled:
                 b = rearrange(b, "expert (half tp row) r -> expert (tp half row) r", half=min(ranks, 2), tp=ranks)
+            if is_swifts:
+                b = swift.group_gates(site, b)
             lora = Lora(a, b[:, : layout.rows], scale)  # the head's rows may be padded
             return as_trained(site, lora, ranks) if faulty else lora
 
@@ -143,13 +218,12 @@ class _CheckpointReader:
         self._reading.add(site, piece)
 
     def _follows_fc2_fault(self, site: Site, ranks: int) -> bool:
-        choice, overlaps = self._reading.options.expert_fc2, self._run.model.get("moe_shared_expert_overlap")
+        choice, overlaps = self._reading.options.expert_fc2, self._run.model.get(OVERLAP)
+        if overlaps is None and overlaps_by_default(self._reading.spec):
+            overlaps = True
         if overlaps is None and choice is None and site.role is Role.SHARED_EXPERT_OUT and ranks > 1:
             self._reading.note(
-                lambda: (
-                    "nothing says whether moe_shared_expert_overlap was on. If it was, pass "
-                    + option("expert_fc2", "as-trained")
-                )
+                lambda: f"nothing says whether {OVERLAP} was on. If it was, pass {option('expert_fc2', 'as-trained')}"
             )
         return follows_fc2_fault(site, ranks, choice is not None if overlaps is None else bool(overlaps), choice)
 
@@ -168,7 +242,7 @@ class _CheckpointReader:
                 raise LoraBridgeError(problem, wrong_model(), kind=FindingKind.SHAPE)
         dim = self._run.peft.get("dim", rank)
         if rank != dim and not (site.experts and self._run.peft.get("normalize_moe_lora")):
-            problem = f"{pair.a} has rank {rank}, but {RUN_CONFIG} says {dim!r}"
+            problem = f"{pair.a} has rank {rank}, but {self._run.peft_file.name} says {dim!r}"
             raise LoraBridgeError(problem, "Is that file from another run?", kind=FindingKind.RANK)
         return rank
 
@@ -178,7 +252,7 @@ class _CheckpointReader:
         recorded = self._run.model.get("tensor_model_parallel_size")
         if site.experts:
             recorded = self._run.model.get("expert_tensor_parallel_size", recorded)
-        stated = self._reading.stated(keyword, recorded, RUN_CONFIG)
+        stated = self._reading.stated(keyword, recorded, self._run.model_file)
         ranks, why = max(self._checkpoint.grid(pair.b)[-2] // chunks_per_rank, 1), "shown by the chunks"
         if stated and ranks == 1:
             ranks, why = stated.value, stated.evidence

@@ -1,4 +1,4 @@
-"""A run's folder and its run_config.yaml."""
+"""A run's settings, in the terms of Bridge's run_config.yaml."""
 
 from __future__ import annotations
 
@@ -18,11 +18,27 @@ TRACKER = "latest_checkpointed_iteration.txt"
 
 @dataclass(frozen=True)
 class Run:
-    """The sections of a run_config.yaml that we need. verl saves none, and then all of these are empty."""
+    """What a run has recorded. Other trainers' settings are translated into this.
+
+    Attributes:
+        peft: The fields of Bridge's LoRA, and ms-swift's `use_rslora`.
+        model: The fields of Megatron's config, and the base's name.
+        marker: Ours, if we wrote the checkpoint.
+        peft_file: Where the trainer keeps `peft`, whether or not that file is there.
+        model_file: The name of the file where it keeps `model`.
+        base_config: The trainer's copy of the base's config.json, if it makes one.
+        saves_base: The frozen weights are saved beside the adapter's.
+        saves_slices: Each rank saves its parameters as it holds them, and so nothing puts rows back in order.
+    """
 
     peft: Mapping[str, Any] = field(default_factory=dict)
     model: Mapping[str, Any] = field(default_factory=dict)
     marker: Mapping[str, Any] = field(default_factory=dict)
+    peft_file: Path = Path(RUN_CONFIG)
+    model_file: str = RUN_CONFIG
+    base_config: Path | None = None
+    saves_base: bool = False
+    saves_slices: bool = False
 
     @property
     def layers(self) -> Mapping[str, Any]:
@@ -52,25 +68,27 @@ def read_run(iteration: Path) -> Run:
     """The config in an iteration's folder."""
     path = iteration / RUN_CONFIG
     if not path.exists():
-        return Run()
+        return Run(peft_file=path)
     document = read_yaml(path)
-    model = _section(document, "model")
+    model = section(document, "model")
     # Builder-style configs nest the sizes, and the base's name.
-    model = {**_section(model, "transformer"), **_section(model, "extra_checkpoint_metadata"), **_scalars(model)}
-    return Run(_scalars(_section(document, "peft")), _scalars(model), marker.read(_marker_only(document), path))
+    model = {**section(model, "transformer"), **section(model, "extra_checkpoint_metadata"), **scalars(model)}
+    return Run(scalars(section(document, "peft")), scalars(model), marker.read(_marker_only(document), path), path)
 
 
-def _section(document: Mapping[str, Any], name: str) -> Mapping[str, Any]:
-    section = document.get(name)
-    return section if isinstance(section, dict) else {}
+def section(document: Any, *names: str) -> Mapping[str, Any]:
+    """The mapping under these nested names, or an empty one."""
+    for name in names:
+        document = document.get(name) if isinstance(document, dict) else None
+    return document if isinstance(document, dict) else {}
 
 
-def _scalars(section: Mapping[str, Any]) -> dict[str, Any]:
-    """Nothing else is needed, and printing a list of YAML aliases could take for ever."""
+def scalars(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """The numbers, flags and strings. Printing anything else, such as a list of YAML aliases, could take for ever."""
     return {
-        key: value for key, value in section.items() if isinstance(key, str) and isinstance(value, str | int | float)
+        key: value for key, value in fields.items() if isinstance(key, str) and isinstance(value, str | int | float)
     }
 
 
 def _marker_only(document: Mapping[str, Any]) -> Mapping[str, Any]:
-    return {marker.KEY: _scalars(_section(document, marker.KEY))} if marker.KEY in document else {}
+    return {marker.KEY: scalars(section(document, marker.KEY))} if marker.KEY in document else {}
