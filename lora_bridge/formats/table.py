@@ -19,7 +19,7 @@ FORMATS: dict[str, Format] = {
 }
 
 # A trainer's reader finds the adapter in a step's folder, and the settings that the trainer keeps elsewhere.
-TRAINERS: tuple[Reader, ...] = (*fsdp.TRAINERS, *megatron.TRAINERS)
+TRAINERS: tuple[Reader, ...] = (*fsdp.TRAINERS, *megatron.TRAINERS, art.TRAINER)
 
 # For type checkers, which cannot read the table. A test holds these against it.
 FormatName = Literal["peft", "megatron", "art", "megatron-bridge", "vllm", "sglang"]

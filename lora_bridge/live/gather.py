@@ -208,7 +208,9 @@ def _adapter(base: BaseModel, wholes: Wholes, inventories: Sequence[_Inventory],
         if module.fc2_fault_ranks:
             lora = as_trained(site, lora, module.fc2_fault_ranks)
         name, dtype = " + ".join(map(site.name, site.leaves(module.layout))), dtypes.name_of(lora.a.dtype)
-        pieces.setdefault(site, []).append(Piece(name, module.layout, lora.rank, lora.scale, dtype, lora.of))
+        piece = Piece(name, module.layout, lora.rank, lora.scale, dtype, lora.of)
+        is_padded = not set(module.layout.parts) <= set(site.outputs.parts)
+        pieces.setdefault(site, []).append(piece.only(site.outputs.parts) if is_padded else piece)
     for inventory in inventories:
         excluded.matched |= inventory.excluded
     notes = excluded.notes()

@@ -11,9 +11,10 @@ from ..common.lazy import torch
 from ..conversion.options import ExpertFc2
 from ..errors import LoraBridgeError
 from ..formats.megatron.bridge.modules import follows_fc2_fault, rows_of
-from ..formats.megatron.names import FACTOR_PARAMETERS, row_order
+from ..formats.megatron.names import FACTOR_PARAMETERS
 from ..formats.megatron.shards.names import numbered
 from ..models.site import Role, Site
+from .art_modules import factors_of, require_plain_factors
 from .local_slice import LocalSlice, find_slice
 from .model import LocalModel, Place, TensorGroup
 
@@ -79,8 +80,8 @@ def find_lora_modules(model: LocalModel, expert_fc2: ExpertFc2 | None) -> tuple[
             found += _of_bridge(model, place, expert_fc2)
             others.pop(id(place.module), None)
     for _, _, module in model.modules:
-        if _is_art(module) and (lora := _of_art(model, module)):
-            found.append(lora)
+        if _is_art(module) and (loras := _of_art(model, module)) is not None:
+            found += loras
             others.pop(id(module), None)
     return found, list(others.values())
 
@@ -118,17 +119,19 @@ def _of_bridge(model: LocalModel, place: Place, expert_fc2: ExpertFc2 | None) ->
         yield _checked(name, signature, place.experts, (a, b), group, place.grouped)
 
 
-def _of_art(model: LocalModel, module: Any) -> LoraModule | None:
+def _of_art(model: LocalModel, module: Any) -> list[LoraModule] | None:
+    """None if it is outside the language model."""
+    require_plain_factors(model.spec)
     name = module.adapter_model_prefix
     parsed = model.spec.names.parse(numbered(name, None))
     if parsed is None:
         return None
     group = model.tensor_group(parsed.site)
-    layout = row_order(parsed.site, group.size).only(parsed.rows.parts)
-    signature = LoraSignature(parsed.site, layout, layout.rows, module.A_T.shape[-1], float(module.scale))
-    first = module._expert_offset if parsed.site.experts else 0
-    experts = range(first, first + module.num_local_experts)
-    return _checked(name, signature, experts, (module.A_T.data.mT, module.B_T.data.mT), group, grouped=False)
+    own = factors_of(module, model.spec, parsed.site, parsed.rows, group.size)
+    if own is None:
+        return []
+    signature = LoraSignature(parsed.site, own.layout, own.layout.rows, own.a.shape[-2], own.scale)
+    return [_checked(name, signature, own.experts, (own.a, own.b), group, grouped=own.a.ndim != own.b.ndim)]
 
 
 def _checked(

@@ -1,6 +1,7 @@
 """ART's own modules, loader and converters as the judges."""
 
 import json
+import shlex
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from safetensors.torch import load_file
 
 import lora_bridge
 from lora_bridge import LoraBridgeError
+from lora_bridge.cli import run
 from tests.judges import art_modules, peft_loader, ranks
 from tests.support import CONFIG, WEIGHTS, assert_identical, assert_same_update, case, read_json, save_adapter, without
 
@@ -212,3 +214,49 @@ def test_what_art_cannot_train_is_refused(tmp_path):
     with pytest.raises(LoraBridgeError, match="no handler for mixtral"):
         lora_bridge.convert(case("mixtral-all"), tmp_path / "out", to="art", model=case("mixtral-all").base)
     assert not (tmp_path / "out" / WEIGHTS).exists()
+
+
+@pytest.mark.parametrize(
+    ("release", "file"),
+    [
+        (None, "adapter_model-01-of-01.safetensors"),
+        ("0.5.18", "adapter_model-01-of-01.safetensors"),
+        ("0.5.20", WEIGHTS),
+    ],
+)
+def test_the_release_chooses_between_shards_and_one_file(release, file, tmp_path):
+    lora_bridge.convert(QWEN, tmp_path, to="art", model=QWEN.base, art_version=release)
+    assert [path.name for path in tmp_path.glob("*.safetensors")] == [file]
+
+
+def test_the_next_step_has_the_command_for_later_releases(tmp_path):
+    found = case("qwen3_moe-down")
+    done = lora_bridge.convert(found.copy(tmp_path / "source"), tmp_path / "an adapter", to="art", tp=2)
+    assert "for ART 0.5.18" in done.next_step
+    assert run(shlex.split(done.next_step.partition("For them: lora-bridge")[2])) == 0
+    assert lora_bridge.check(tmp_path / "an adapter-0.5.23", consumer="art", art_version="0.5.23").ok
+    assert lora_bridge.diff(tmp_path / "source", tmp_path / "an adapter-0.5.23").same
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("qwen3_moe-all", {"art_version": "0.5.17"}, "oldest known release is 0.5.18"),
+        ("qwen3_moe-all", {"art_version": "0.5.23", "ep": 2}, "`ep` has no meaning for ART 0.5.23"),
+        ("qwen3_moe-all_linear", {"art_version": "0.5.23"}, "cannot apply layers.0.mlp.gate"),
+        ("qwen3_5_moe-all", {"art_version": "0.5.23"}, "cannot apply layers.0.linear_attn.in_proj_b"),
+        ("qwen3_5_moe-all", {}, "shared_expert.gate_proj: its trainer has no LoRA module there before 0.5.20"),
+        ("gpt_oss-all", {}, 'art_version="0.5.23"'),
+        ("mixtral-all", {"art_version": "0.5.23"}, "ART 0.5.23 has no handler for mixtral"),
+    ],
+    ids=str,
+)
+def test_what_a_release_cannot_take_is_refused(name, options, message, tmp_path):
+    with pytest.raises(LoraBridgeError, match=message):
+        lora_bridge.convert(case(name), tmp_path / "out", to="art", model=case(name).base, **options)
+
+
+def test_a_save_with_another_alpha_than_the_backends_gets_a_note(tmp_path):
+    saved = DENSE.copy(tmp_path, art_lora_format="vllm")
+    assert any("source_alpha=32" in note for note in lora_bridge.open_adapter(saved).notes)
+    assert not any("source_alpha=32" in note for note in lora_bridge.open_adapter(saved, source_alpha=32).notes)

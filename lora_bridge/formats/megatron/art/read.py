@@ -1,0 +1,115 @@
+"""Reading what ART 0.5.20 and later save: a file for serving, or a checkpoint of their TrainerRank.
+
+The two have the same file names. Only a field of the config tells that a checkpoint has Megatron's row order.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ....adapter import Adapter, Piece
+from ....adapter.adapter import Evidence
+from ....algebra.layout import Layout
+from ....common.spelling import option
+from ....conversion import marker as markers
+from ....conversion.options import CHECKPOINT_OPTIONS, LAYOUT_OPTIONS
+from ....conversion.reading import Reading
+from ....conversion.source import CONFIG_FILE, WEIGHTS_FILE, Source
+from ....errors import LoraBridgeError
+from ....models.site import Site
+from ....storage.documents import read_config
+from ....storage.safetensors import SafetensorsFile
+from ...peft.names import Pair, parse_keys
+from ...peft.read import read_tensors
+from ...peft.read_pairs import read_pairs
+from ...peft.settings import Settings
+from ..names import row_order
+from .config import CHECKPOINT, FORMAT_FIELD, SERVED, expansion
+from .handlers import HANDLERS, Handler, is_gemma4_moe
+from .releases import ALPHA
+from .view import ArtTensors
+
+_IGNORED = ("use_rslora", "alpha_pattern")
+_CUSTOM_TENSORS = "custom_tensors.safetensors"
+_EXPORT = "Export it with art.trainer_rank.materialize_lora(checkpoint, folder), and give that folder."
+
+
+def find_save(path: Path) -> Path | None:
+    """The weights in this folder, if its config says that ART saved them."""
+    weights = path / WEIGHTS_FILE
+    return weights if weights.is_file() and _format_in(path) is not None else None
+
+
+def read(source: Source) -> Adapter:
+    """The weights, with the config beside them."""
+    with source.adapter_config() as config:
+        reading = source.start_reading(config)
+        file, saved_as = SafetensorsFile(source.found), _format_in(source.folder)
+        marker = markers.read(file.metadata, source.found)  # one in the config may just have been copied forward
+        tensors = ArtTensors(file, reading.spec, HANDLERS.get(reading.spec.family, Handler()))
+        if marker:  # ours, which describes the tensors even if the config is not theirs
+            adapter = read_tensors(reading, tensors, config, marker)
+        elif saved_as == SERVED:
+            _note_alpha(reading, config)
+            adapter = replace(read_tensors(reading, tensors, _as_trained(reading, config), {}), format="art")
+        elif saved_as == CHECKPOINT:
+            adapter = _read_checkpoint(reading, tensors, _as_trained(reading, config), source.folder)
+        else:
+            raise LoraBridgeError(f"{FORMAT_FIELD} in {CONFIG_FILE} is {saved_as!r}, which is not known", _EXPORT)
+    # A consumer's verdict depends on the keys and the config as they are stored.
+    pieces = {site: [_as_stored(tensors, piece) for piece in own] for site, own in adapter.pieces.items()}
+    stored = {field: config[field] for field in _IGNORED if field in config}
+    return replace(adapter, pieces=pieces, config={**adapter.config, **stored})
+
+
+def _format_in(folder: Path) -> object:
+    try:
+        return read_config(folder / CONFIG_FILE).get(FORMAT_FIELD)
+    except (LoraBridgeError, OSError):  # PEFT's reader reports these
+        return None
+
+
+def _as_trained(reading: Reading, config: Mapping[str, Any]) -> dict[str, Any]:
+    """ART copies the config of the adapter that it started from, even the fields that it does not train by."""
+    for field in filter(config.get, _IGNORED):
+        reading.note(f"{field} in the config is not applied: ART trains with alpha / rank in every module")
+    return {field: value for field, value in config.items() if field not in _IGNORED}
+
+
+def _note_alpha(reading: Reading, config: Mapping[str, Any]) -> None:
+    """A file does not tell which of ART's two trainers made it."""
+    alpha, of_backend = config.get("lora_alpha"), ALPHA * expansion(config)
+    if alpha != of_backend and reading.options.source_alpha is None:
+        reading.note(
+            lambda: (
+                f"the config's alpha is {alpha}, which only ART's TrainerRank trains with. If ART's backend trained "
+                f"this, pass {option('source_alpha', of_backend)}"
+            )
+        )
+
+
+def _read_checkpoint(reading: Reading, tensors: ArtTensors, config: Mapping[str, Any], folder: Path) -> Adapter:
+    """It has the tensors of ART's modules, joined over the ranks."""
+    if is_gemma4_moe(reading.spec):
+        problem = "in a TrainerRank checkpoint of Gemma 4 with experts, factors are scaled by the base's norm weights"
+        raise LoraBridgeError(problem, _EXPORT)
+    reading.note_unused((*LAYOUT_OPTIONS, *CHECKPOINT_OPTIONS), "a TrainerRank checkpoint")
+    if (folder / _CUSTOM_TENSORS).exists():
+        reading.note(f"{_CUSTOM_TENSORS} holds tensors that were trained beside the adapter, and is not read")
+
+    def stored_rows(site: Site, rows: Layout, _: Pair) -> Layout:
+        return row_order(site).only(rows.parts)
+
+    settings = Settings(config, reading.alpha(config.get("lora_alpha"), "the config"))
+    read_pairs(reading, tensors, settings, stored_rows, {})
+    reading.stored.row_order = "megatron"
+    reading.evidence["row order"] = Evidence("megatron", f"{FORMAT_FIELD} says that it is a TrainerRank checkpoint")
+    return reading.finish("art", config)
+
+
+def _as_stored(tensors: ArtTensors, piece: Piece) -> Piece:
+    key = tensors.stored_key(piece.key)
+    return piece if key == piece.key else replace(piece, key=key, name=parse_keys([key]).pairs[0].module)
