@@ -258,5 +258,5 @@ def test_what_a_release_cannot_take_is_refused(name, options, message, tmp_path)
 
 def test_a_save_with_another_alpha_than_the_backends_gets_a_note(tmp_path):
     saved = DENSE.copy(tmp_path, art_lora_format="vllm")
-    assert any("source_alpha=32" in note for note in lora_bridge.open_adapter(saved).notes)
-    assert not any("source_alpha=32" in note for note in lora_bridge.open_adapter(saved, source_alpha=32).notes)
+    assert any("pass source_alpha=32" in note for note in lora_bridge.open_adapter(saved).notes)
+    assert not any("pass source_alpha=32" in note for note in lora_bridge.open_adapter(saved, source_alpha=32).notes)
