@@ -2,6 +2,7 @@
 
 import json
 import re
+import sys
 
 import pytest
 import torch
@@ -180,6 +181,29 @@ def test_padded_and_renamed_families(name, dense, tmp_path, monkeypatch):
         saves.append(tmp_path / "exported")
     for saved in saves:
         assert_same_update(peft_loader.updates(tmp_path / "base", as_peft(saved, f"{saved}-peft")), expected)
+
+
+def test_the_rows_that_0_5_20_loses_are_noticed(tmp_path, monkeypatch):
+    """An imitation of that release: 0.5.23 with the one call that differs put back."""
+    source, model = source_of("gpt_oss-all", tmp_path)
+    done = lora_bridge.convert(source, tmp_path / "art", to="art", art_version="0.5.20")
+    assert any("loses rows" in note for note in done.notes)
+    handlers = sys.modules[type(art_trainer.handler_of(model.config)).__module__]
+
+    def trim(tensor, **sizes):
+        return handlers._trim_gpt_oss_gate_up_dim0(tensor.T, **sizes).T
+
+    def run():
+        trainer = art_trainer.build_skeleton(model, RANK)
+        trainer.load(done.path)
+        trainer.save(tmp_path / "served", done.config)
+
+    monkeypatch.setattr(handlers, "_trim_gpt_oss_interleaved_gate_up_last", trim)
+    ranks.launch(run, 1)
+    with pytest.raises(LoraBridgeError, match="rows of zeros"):
+        as_peft(tmp_path / "served", tmp_path / "out")
+    edit_json(tmp_path / "served" / CONFIG, art_lora_format=None)
+    assert not lora_bridge.diff(tmp_path / "served", source).same
 
 
 def test_live_modules_with_padding(tmp_path):

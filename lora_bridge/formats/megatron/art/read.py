@@ -29,6 +29,7 @@ from ...peft.settings import Settings
 from ..names import row_order
 from .config import CHECKPOINT, FORMAT_FIELD, SERVED, expansion
 from .handlers import HANDLERS, Handler, is_gemma4_moe
+from .lost_rows import guarded
 from .releases import ALPHA
 from .view import ArtTensors
 
@@ -49,12 +50,14 @@ def read(source: Source) -> Adapter:
         reading = source.start_reading(config)
         file, saved_as = SafetensorsFile(source.found), _format_in(source.folder)
         marker = markers.read(file.metadata, source.found)  # one in the config may just have been copied forward
-        tensors = ArtTensors(file, reading.spec, HANDLERS.get(reading.spec.family, Handler()))
+        handler = HANDLERS.get(reading.spec.family, Handler())
+        tensors = ArtTensors(file, reading.spec, handler)
         if marker:  # ours, which describes the tensors even if the config is not theirs
             adapter = read_tensors(reading, tensors, config, marker)
         elif saved_as == SERVED:
             _note_alpha(reading, config)
-            adapter = replace(read_tensors(reading, tensors, _as_trained(reading, config), {}), format="art")
+            adapter = read_tensors(reading, tensors, _as_trained(reading, config), {})
+            adapter = guarded(replace(adapter, format="art"), handler)
         elif saved_as == CHECKPOINT:
             adapter = _read_checkpoint(reading, tensors, _as_trained(reading, config), source.folder)
         else:

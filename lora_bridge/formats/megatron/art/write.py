@@ -22,6 +22,7 @@ from ...peft.outputs import as_fused, as_pairs, plain_config
 from .. import topology
 from .config import FORMAT_FIELD, SERVED
 from .handlers import Handler, keys_are_values
+from .lost_rows import FAULTY_RELEASE, zeros_at_the_end
 from .releases import ALPHA, ONE_FILE, Release, spelled
 
 
@@ -45,6 +46,8 @@ def plan_file(adapter: Adapter, options: WriteOptions, release: Release) -> Plan
     )
     slots, rank, alpha = at_one_rank(slots, options)
     notes = release.notes
+    if release.version == FAULTY_RELEASE and any(zeros_at_the_end(handler, site) for site in spec.sites):
+        notes.append(f"{release} loads this, but loses rows of the experts whenever it saves: use a later release")
     if alpha != ALPHA:
         notes.append(f"only ART's TrainerRank applies alpha {alpha}: its backend scales by {ALPHA} / rank regardless")
     # ART copies the config into each later save, so it lists all that ART trains by default.
