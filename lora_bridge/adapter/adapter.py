@@ -31,6 +31,7 @@ class StoredLayout:
         row_order: Of the modules whose rows transformers and Megatron order differently.
         layer_numbering: Of Megatron's own modules.
         nesting_reversed: The wrapper of the experts' first projection holds that of their second, unlike PEFT's.
+        expert_keys: Its experts are fused under PEFT's keys but left with three axes, or under a trainer's own keys.
     """
 
     kind: Literal["whole", "shards", "checkpoint"] = "whole"
@@ -39,6 +40,7 @@ class StoredLayout:
     row_order: RowOrder | None = None
     layer_numbering: LayerNumbering | None = None
     nesting_reversed: bool = False
+    expert_keys: Literal["fused in 3-D", "native"] | None = None
 
 
 class Evidence(NamedTuple):

@@ -48,6 +48,7 @@ class Reading:
     Attributes:
         spec: The model that shapes are held against.
         options: What the user has stated.
+        by_trainer: By an option's keyword: a value that a trainer keeps outside the adapter's files, and where.
         excluded: Tells whether the user has left a name out.
         findings: What is wrong so far.
         pieces: What is right so far.
@@ -66,6 +67,7 @@ class Reading:
         self._base, self._origin, self._one_of_several = base, origin or Origin(), one_of_several
         self._notes: list[Callable[[], str]] = []
         self.spec, self.options = base.spec, options
+        self.by_trainer: dict[str, tuple[Any, str]] = {}
         self.excluded = Exclusions(options.exclude)
         self.findings = Findings()
         self.pieces: dict[Site, list[Piece]] = defaultdict(list)
@@ -88,7 +90,9 @@ class Reading:
             self.note(lambda: f"{listing(map(option, unused))}: no effect on {source}")
 
     def stated(self, keyword: str, recorded: Any, where: str) -> Statement | None:
-        """What the option of this name says, or else what the source has `recorded`."""
+        """What the option of this name says, or else what the source has `recorded`, or else its trainer."""
+        if recorded is None:
+            recorded, where = self.by_trainer.get(keyword, (None, where))
         given = getattr(self.options, keyword)
         if given is None or given == recorded:
             return None if recorded is None else Statement(keyword, recorded, where)
@@ -121,7 +125,7 @@ class Reading:
         if not excluded:
             return
         aside = Reading(self._base, replace(self.options, exclude=None), one_of_several=self._one_of_several)
-        aside.is_aside = True
+        aside.is_aside, aside.by_trainer = True, self.by_trainer
         read(aside, excluded)
         for site, pieces in aside.pieces.items():
             self.left_out.updates += [partial(piece.load_all, site) for piece in pieces]

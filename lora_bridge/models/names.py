@@ -15,10 +15,13 @@ TASK_HEADS = ("score", "classifier", "qa_outputs")
 
 _LAYER = re.compile(rf"(?<![^.]){LAYERS}\.(\d{{1,9}})\.")
 _EXPERT = re.compile(rf"(?<=\.{EXPERTS}\.)(\d{{1,9}})\.")
+# Unsloth's gpt-oss has a list of experts under each projection, and not the other way round.
+_EXPERT_LISTS = {"gate_up_projs": "gate_up_proj", "down_projs": "down_proj"}
+_IN_EXPERT_LIST = re.compile(rf"(.*\.{EXPERTS}\.(?:{'|'.join(_EXPERT_LISTS)}))\.(\d{{1,9}})")
 _MODEL_PREFIX = re.compile(r"(?:(?:base_model|model|language_model|module)\.)*")
 _TRAINING_WRAPPERS = re.compile(r"(?<![^.])(?:_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 _OTHER_TOWER = re.compile(r"(?:^|\.)(?:visual|vision_\w+|audio_\w+|embed_vision|embed_audio|multi_modal_projector)\.")
-_OTHER_SPELLINGS = {"attn": "self_attn", "unembed_tokens": HEAD}
+_OTHER_SPELLINGS = {"attn": "self_attn", "unembed_tokens": HEAD, **_EXPERT_LISTS}
 
 
 class Prefixes(NamedTuple):
@@ -100,20 +103,33 @@ def split_expert(name: str) -> tuple[str, int | None]:
 
     >>> split_expert("layers.0.mlp.experts.7.up_proj")
     ('layers.0.mlp.experts.up_proj', 7)
+    >>> split_expert("layers.0.mlp.experts.down_projs.7")
+    ('layers.0.mlp.experts.down_projs', 7)
     """
+    if listed := _IN_EXPERT_LIST.fullmatch(name):
+        return listed[1], int(listed[2])
     match = _EXPERT.search(name)
     return (name[: match.start()] + name[match.end() :], int(match[1])) if match else (name, None)
 
 
 def with_expert(name: str, expert: int | None) -> str:
     """The inverse of `split_expert`."""
-    return name if expert is None else name.replace(f".{EXPERTS}.", f".{EXPERTS}.{expert}.", 1)
+    if expert is None:
+        return name
+    return f"{name}.{expert}" if is_expert_list(name) else name.replace(f".{EXPERTS}.", f".{EXPERTS}.{expert}.", 1)
 
 
 def for_each_expert(name: str, experts: range) -> list[str]:
     """`with_expert` for many."""
+    if is_expert_list(name):
+        return [f"{name}.{expert}" for expert in experts]
     parent, separator, leaf = name.partition(f".{EXPERTS}.")
     return [f"{parent}{separator}{expert}.{leaf}" for expert in experts]
+
+
+def is_expert_list(name: str) -> bool:
+    """Whether an expert's number comes at the end of this name."""
+    return name.rpartition(".")[2] in _EXPERT_LISTS
 
 
 def start_of_experts(name: str) -> int:

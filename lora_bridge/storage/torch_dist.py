@@ -90,6 +90,7 @@ class TorchDist:
         shape = self.infos[key].shape
         try:
             chunks = [self._chunk(key, chunk.state) for chunk in self._entries[key].state["chunks"]]
+            chunks = [chunk for chunk in chunks if all(chunk.sizes)] or chunks  # FSDP's last ranks may have no rows
             cuts = [sorted({(c.offsets[axis], c.sizes[axis]) for c in chunks}) for axis in range(len(shape))]
             regular = len({c.offsets for c in chunks}) == len(chunks) == math.prod(map(len, cuts))
             ends = [[0, *(start + size for start, size in cut)] for cut in cuts]

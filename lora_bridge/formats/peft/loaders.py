@@ -34,8 +34,11 @@ def whole_loader(tensors: Tensors, pair: Pair, scale: float, dtype: str) -> Load
 def stack_loader(tensors: Tensors, pair: Pair, scale: float, dtype: str) -> Loader:
     """A loader for a pair of the same shapes and scale in every expert."""
 
+    def factor(keys: list[str]) -> torch.Tensor:
+        return _stack(tensors, keys[:1]).flatten(0, -3) if keys[0] == pair.shared else _stack(tensors, keys)
+
     def load(experts: range) -> Lora:
-        a, b = (_stack(tensors, [keys[expert] for expert in experts]) for keys in (pair.a, pair.b))
+        a, b = (factor([keys[expert] for expert in experts]) for keys in (pair.a, pair.b))
         return Lora(a, b, scale).to(dtypes.to_torch(dtype))
 
     return load

@@ -28,11 +28,13 @@ class Pair:
         module: Its name. If each expert has keys of its own, this is without the expert's number.
         a: The key of A, by that number, or under None.
         b: The same for B.
+        shared: The key of a factor that all experts share, while each has a key of its own for the other.
     """
 
     module: str
     a: dict[int | None, str] = field(default_factory=dict)
     b: dict[int | None, str] = field(default_factory=dict)
+    shared: str | None = None
 
     @property
     def per_expert(self) -> bool:
@@ -101,7 +103,20 @@ def parse_keys(keys: Iterable[str]) -> ParsedKeys:
         by_expert = pairs[identity].a if factor.is_a else pairs[identity].b
         if by_expert.setdefault(factor.expert, key) is not key:
             repeats.append((by_expert[factor.expert], key))
+    for parent, module, is_whole in list(pairs):
+        own = pairs.get((parent, module, False))
+        if is_whole and own and _share(pairs[parent, module, True], own):
+            del pairs[parent, module, True]
     return ParsedKeys(list(pairs.values()), others, [*pairwise(key_by_adapter.values()), *repeats])
+
+
+def _share(whole: Pair, own: Pair) -> bool:
+    """Give each expert the factor that it lacks, if `whole` has only that, as in Bridge's shared-outer export."""
+    if not (whole.b or own.a):
+        own.shared, own.a = whole.a[None], dict.fromkeys(own.b, whole.a[None])
+    elif not (whole.a or own.b):
+        own.shared, own.b = whole.b[None], dict.fromkeys(own.a, whole.b[None])
+    return own.shared is not None
 
 
 @lru_cache(maxsize=2**13)  # every layer has the same endings

@@ -117,6 +117,8 @@ def _target_problem(adapter: Adapter, site: Site, piece: Piece, injection: Injec
 def _layout_problem(adapter: Adapter, site: Site, piece: Piece) -> Problem | None:
     spec = adapter.spec
     if piece.form == "fused":
+        if adapter.stored.expert_keys == "fused in 3-D":
+            return "refused", "it wants the factors of fused experts as matrices"
         current = orientation_of(CURRENT_VERSION, spec.storage)
         if adapter.stored.orientation != current:
             return "misread" if site.inputs == piece.layout.rows else "refused", f"it expects the {current} orientation"

@@ -16,6 +16,7 @@ from ...conversion.options import CHECKPOINT_OPTIONS
 from ...conversion.reading import Reading
 from ...conversion.source import CONFIG_FILE, WEIGHTS_FILE, Source
 from ...errors import FindingKind
+from ...models.names import is_expert_list
 from ...models.site import Site
 from ...storage.safetensors import SafetensorsFile
 from ...storage.tensors import Tensors, read_pickled
@@ -36,25 +37,44 @@ def find_weights(path: Path) -> Path | None:
 def read(source: Source) -> Adapter:
     """A weights file, with the config beside it."""
     with source.adapter_config() as config:
-        reading = source.start_reading(config)
-        in_config = markers.read(config, CONFIG_FILE)  # a conversion in memory puts it there
-        if source.found.suffix != ".safetensors":
-            return read_tensors(reading, read_pickled(source.found), config, in_config)
-        file = SafetensorsFile(source.found)
-        return read_tensors(reading, file, config, markers.read(file.metadata, source.found) or in_config)
+        reading, (tensors, marker) = source.start_reading(config), open_weights(source.found, config)
+        return read_tensors(reading, tensors, config, marker)
 
 
-def read_tensors(reading: Reading, tensors: Tensors, config: Mapping[str, Any], marker: Mapping[str, Any]) -> Adapter:
-    """Read PEFT-like tensors as an adapter. Its format is the one that the marker names, if it has one."""
+def open_weights(path: Path, config: Mapping[str, Any]) -> tuple[Tensors, Mapping[str, Any]]:
+    """A weights file, and its marker if we wrote it."""
+    in_config = markers.read(config, CONFIG_FILE)  # a conversion in memory puts it there
+    if path.suffix != ".safetensors":
+        return read_pickled(path), in_config
+    file = SafetensorsFile(path)
+    return file, markers.read(file.metadata, path) or in_config
+
+
+def read_tensors(
+    reading: Reading,
+    tensors: Tensors,
+    config: Mapping[str, Any],
+    marker: Mapping[str, Any],
+    implied: Mapping[str, Any] | None = None,
+) -> Adapter:
+    """Read PEFT-like tensors as an adapter. Its format is the one that the marker names, if it has one.
+
+    `implied` has fields that held in training, but that the config lacks, and that no consumer will therefore see.
+    """
     reading.note_unused(CHECKPOINT_OPTIONS, "a file of whole tensors")
-    settings = Settings(config, reading.alpha(config.get("lora_alpha"), "the config"))
+    settings = Settings({**config, **(implied or {})}, reading.alpha(config.get("lora_alpha"), "the config"))
     stated = reading.stated_choice(FindingKind.ROW_ORDER, "row_order", marker.get("row_order"), markers.NAME)
     # Whoever merged a Megatron trainer's shards may not have reordered the rows.
     from_megatron = any(map(is_megatron_trainers_key, tensors.infos))
 
     def stored_rows(site: Site, rows: Layout, pair: Pair) -> Layout:
         in_megatron = megatron.row_order(site).only(rows.parts)
-        if in_megatron == rows:
+        # Trainers that have keys of their own for experts run transformers' weights as they are.
+        if (
+            in_megatron == rows
+            or is_expert_list(pair.module)
+            or (site.experts and reading.stored.expert_keys == "native")
+        ):
             return rows
         if stated:
             reading.stored.row_order = stated.value

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ...adapter import Piece
 from ...adapter.adapter import Evidence, ExpertPacking, Orientation
+from ...algebra.layout import Layout
 from ...algebra.lora import Lora
 from ...common import dtypes
 from ...conversion.reading import Reading, finite
@@ -19,10 +20,16 @@ from .fused_layout import orient, unpack_a, unpack_b
 from .names import INNER, Pair, in_model
 from .settings import Settings
 
+# From the row order that transformers gives a module to the one that its B has in this source.
+StoredRows = Callable[[Site, Layout, Pair], Layout]
+
 
 @dataclass(frozen=True)
 class _FusedPair:
-    """A pair whose shapes fit one of the experts' parameters, in these `orientations`."""
+    """A pair whose shapes fit one of the experts' parameters, in these `orientations`.
+
+    With `three_axes`, it is Bridge's `stack_3d_moe` export: PEFT's two matrices before they are flattened.
+    """
 
     a: str
     b: str
@@ -31,12 +38,14 @@ class _FusedPair:
     rank: int
     scale: float
     orientations: list[Orientation]
+    three_axes: bool
 
 
 def read_fused(
     reading: Reading,
     tensors: Tensors,
     settings: Settings,
+    stored_rows: StoredRows,
     marker: Mapping[str, Any],
     pairs: Sequence[tuple[Pair, Sequence[Site]]],
 ) -> None:
@@ -49,21 +58,28 @@ def read_fused(
     packing = settle_packing(reading, settings, marker, {pair.b: pair.rank for pair in fused})
     for pair in fused:
         dtype = reading.dtype_of({key: tensors.infos[key].dtype for key in (pair.a, pair.b)})
+        rows = pair.site.modules[pair.site.leaf]
+        if pair.three_axes:  # PEFT did not write it, so its rows may still be in Megatron's order
+            reading.stored.expert_keys = "fused in 3-D"
+            rows = stored_rows(pair.site, rows, Pair(pair.module, {None: pair.a}, {None: pair.b}))
         if orientation and packing and dtype:
-            reading.add(pair.site, _piece(tensors, pair, orientation, packing, dtype))
+            reading.add(pair.site, _piece(tensors, pair, rows, orientation, packing, dtype))
 
 
-def _piece(tensors: Tensors, pair: _FusedPair, orientation: Orientation, packing: ExpertPacking, dtype: str) -> Piece:
+def _piece(
+    tensors: Tensors, pair: _FusedPair, rows: Layout, orientation: Orientation, packing: ExpertPacking, dtype: str
+) -> Piece:
     rank = pair.rank
+    per_expert, packing = (1, "rank-major") if pair.three_axes else (rank, packing)
 
     def load(experts: range) -> Lora:
-        a = finite(tensors.read(pair.a, range(experts.start * rank, experts.stop * rank)), [pair.a])
-        b = tensors.read(pair.b)  # experts are interleaved in it, so none can be read alone
+        a = finite(tensors.read(pair.a, range(experts.start * per_expert, experts.stop * per_expert)), [pair.a])
+        b = tensors.read(pair.b).flatten(1)  # experts are interleaved in it, so none can be read alone
         own = unpack_b(b, rank, packing)[experts.start : experts.stop]
         finite(b if len(experts) > 1 else own, [pair.b])
-        return Lora(*orient(unpack_a(a, rank), own, orientation), pair.scale).to(dtypes.to_torch(dtype))
+        return Lora(*orient(unpack_a(a.flatten(0, -2), rank), own, orientation), pair.scale).to(dtypes.to_torch(dtype))
 
-    return Piece(pair.module, pair.site.modules[pair.site.leaf], rank, pair.scale, dtype, load, "fused", pair.a)
+    return Piece(pair.module, rows, rank, pair.scale, dtype, load, "fused", pair.a)
 
 
 def _identify(
@@ -73,18 +89,22 @@ def _identify(
     a_key, b_key = pair.a[None], pair.b[None]
     a, b = tensors.infos[a_key].shape, tensors.infos[b_key].shape
     found = f"{a_key} has shape {list(a)} and its B {list(b)}"
+    if three_axes := len(a) == len(b) == 3 and a[0] == b[2] == sites[0].experts:
+        a, b = (a[0] * a[1], a[2]), (b[0], b[1] * b[2])
     parent, expectations = in_model(pair.module).removesuffix(INNER), []
     for site in sites:
         rank, scale = settings.rank_and_scale(f"{parent}.{site.leaf}")
         packed, ends = site.experts * rank, (site.inputs, site.outputs.rows)
         spans: dict[Orientation, tuple[int, int]] = {"standard": ends, "transposed": ends[::-1]}
+        if three_axes:
+            del spans["transposed"]
         fitting = [name for name, span in spans.items() if len(a) == len(b) == 2 and (a[1], b[0]) == span]
         if fitting and a[0] == b[1] == packed:
             listed = {name.rpartition(".")[2] for name in settings.parameters}
             if site.leaf not in listed and any(other.leaf in listed for other in sites):
                 problem = f"{a_key} has the shape of {site.leaf}, which target_parameters does not name"
                 reading.findings.add(FindingKind.UNLISTED, problem, wrong_model())
-            return _FusedPair(a_key, b_key, pair.module, site, rank, scale, fitting)
+            return _FusedPair(a_key, b_key, pair.module, site, rank, scale, fitting, three_axes)
         if fitting:
             reading.findings.add(
                 FindingKind.FUSED_RANK,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from difflib import get_close_matches
 from typing import Any
 
@@ -14,17 +14,14 @@ from ...common.spelling import option
 from ...common.text import listing
 from ...conversion.reading import Reading
 from ...errors import FindingKind, wrong_model
-from ...models.names import ParsedName, layer_of, other_tower, with_expert
+from ...models.names import ParsedName, is_expert_list, layer_of, other_tower, with_expert
 from ...models.site import Site
 from ...storage.tensors import Tensors
 from .loaders import Scalings, ragged_loader, stack_loader, whole_loader
 from .names import INNER, Pair, in_model, parse_keys
 from .read_extras import read_extra, read_other_tower
-from .read_fused import read_fused
+from .read_fused import StoredRows, read_fused
 from .settings import Settings
-
-# From the row order that transformers gives a module to the one that its B has in this source.
-StoredRows = Callable[[Site, Layout, Pair], Layout]
 
 
 def read_pairs(
@@ -69,7 +66,7 @@ class _PairReader:
                 self._read_pair(pair, module.site, module.rows)
             else:
                 self._report_unknown(pair)
-        read_fused(self._reading, self._tensors, self._settings, marker, fused)
+        read_fused(self._reading, self._tensors, self._settings, self._stored_rows, marker, fused)
 
     def _is_placeholder(self, pair: Pair, module: ParsedName | None) -> bool:
         """Tinker saves empty factors for a projection of the experts that it did not train."""
@@ -111,7 +108,7 @@ class _PairReader:
         self._findings.add(kind, f"{key} names no module of this {self._spec.family} model", *advice)
 
     def _read_pair(self, pair: Pair, site: Site, rows: Layout) -> None:
-        form: Form = "per-expert" if pair.per_expert else "stacked" if site.experts else "plain"
+        form: Form = "per-expert" if pair.per_expert and not pair.shared else "stacked" if site.experts else "plain"
         if pair.per_expert and not self._experts_fit(pair, site):
             return
         scalings = self._scalings(pair)
@@ -174,7 +171,8 @@ class _PairReader:
         # A gap is on purpose only if the config picks out the experts that are there, and not the others.
         lost = list(filter(is_targeted, absent)) if is_targeted(last) else absent
         if lost:
-            pattern = ".".join(pair.of_expert(lost[0]).split(".")[-3:-1])
+            segments = pair.of_expert(lost[0]).split(".")
+            pattern = ".".join(segments[-2:] if is_expert_list(pair.module) else segments[-3:-1])
             self._findings.add(
                 FindingKind.MISSING_EXPERT,
                 f"{pair.of_expert(lost[0])} is missing: experts {listing(lost)} of {site.experts} have no tensors",
@@ -184,9 +182,9 @@ class _PairReader:
         return not lost
 
     def _shapes_fit(self, pair: Pair, expert: int | None, site: Site, rows: Layout, rank: int) -> bool:
-        stacked = bool(site.experts) and expert is None
-        a_fits = self._shape_fits(pair.a[expert], (rank, site.inputs), 0, site.experts if stacked else 0)
-        b_fits = self._shape_fits(pair.b[expert], (rows.rows, rank), 1, site.experts if stacked else 0)
+        a, b, stacked = pair.a[expert], pair.b[expert], site.experts if expert is None else 0
+        a_fits = self._shape_fits(a, (rank, site.inputs), 0, 1 if a == pair.shared else stacked)
+        b_fits = self._shape_fits(b, (rows.rows, rank), 1, 1 if b == pair.shared else stacked)
         return a_fits and b_fits
 
     def _shape_fits(self, key: str, expected: tuple[int, int], rank_axis: int, experts: int) -> bool:

@@ -132,6 +132,8 @@ def _skipping_problem(adapter: Adapter, site: Site, piece: Piece, targets: set[s
     leaf, leaves = piece.leaf, _siblings(adapter, site).keys()
     if piece.form == "fused":
         return "dropped", "it skips PEFT's fused experts, with only a warning"
+    if site.experts and adapter.stored.expert_keys == "native":
+        return "dropped", "it does not know the trainer's own keys for experts"
     if site.experts and not targets >= MLP_TARGETS:
         return "dropped", "target_modules does not enable it (experts need gate, up and down)"
     if target_of(leaf) not in targets:

@@ -1,5 +1,7 @@
 """Trainers that adapt transformers' own modules, and so save PEFT's keys."""
 
 from ....conversion.format import Reader
+from . import automodel, hf_trainer, skyrl, swift, verl
 
-TRAINERS: tuple[Reader, ...] = ()
+# SkyRL leaves rank files too, but its export is far smaller.
+TRAINERS: tuple[Reader, ...] = (skyrl.READER, verl.READER, hf_trainer.READER, automodel.READER, swift.READER)

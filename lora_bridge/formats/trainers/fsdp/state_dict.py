@@ -1,0 +1,106 @@
+"""A PeftModel's state dict that a trainer saved to resume from, without PEFT's config and perhaps with the base."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ....adapter import Adapter
+from ....common.spelling import option
+from ....common.text import listing
+from ....conversion.options import is_alpha
+from ....conversion.reading import Reading
+from ....conversion.source import CONFIG_FILE, Source
+from ....errors import LoraBridgeError
+from ....models.names import other_tower
+from ....models.site import Role
+from ....storage.tensors import Tensors
+from ...peft.names import FUSED_GATE_AND_UP, INNER, has_adapter_name, parse_keys
+from ...peft.read import read_tensors
+from ...peft.settings import Settings
+
+_OF_THE_ADAPTER = re.compile(r"\.(lora_\w+|modules_to_save|trainable_tokens_delta)(\.|$)")
+
+
+def adapter_keys(keys: Collection[str]) -> list[str]:
+    """Those that are not the frozen base's. Where PEFT has made the choice, and so dropped `.default`, that is all."""
+    own = list(filter(_OF_THE_ADAPTER.search, keys))
+    is_raw = all(has_adapter_name(key) for key in own if ".lora_A." in key)
+    return own if is_raw else list(keys)
+
+
+@contextmanager
+def peft_config(source: Source, folders: Sequence[Path]) -> Iterator[dict[str, Any] | None]:
+    """PEFT's own config, if the user has given one or one of these folders has it. Open the weights within this."""
+    folder = next((folder for folder in folders if (folder / CONFIG_FILE).exists()), None)
+    if folder is None and source.config is None:
+        yield None
+        return
+    with replace(source, found=folder or source.found).adapter_config() as config:
+        yield config
+
+
+def require_lora(tensors: Tensors, folder: Path) -> None:
+    """Refuse the checkpoint of a run that trained no adapter."""
+    if not tensors.infos:
+        raise LoraBridgeError(f"{folder} has no LoRA tensors", "It is a whole model, from training without an adapter.")
+
+
+def read_with_config(reading: Reading, tensors: Tensors, config: Mapping[str, Any]) -> Adapter:
+    """The config may be as the user wrote it, from before PEFT fitted it to the model."""
+    reading.stored.kind = "checkpoint"
+    settings = Settings(config, reading.alpha(config.get("lora_alpha"), "the config"))
+    names_parameter = any(name.endswith(FUSED_GATE_AND_UP) for name in settings.parameters)
+    is_doubled = not (settings.patterned or names_parameter) and _ranks(reading, tensors)[1] == {2 * settings.rank}
+    return read_tensors(reading, tensors, config, {}, _doubled(settings.rank, settings.alpha) if is_doubled else {})
+
+
+def read_without_config(
+    reading: Reading, tensors: Tensors, recorded: Mapping[str, Any], folder: Path, no_alpha: str
+) -> Adapter:
+    """Read with one scale for all modules. `recorded` has those of the config's fields that the trainer keeps.
+
+    Alpha is the option's or the trainer's. `no_alpha` says why the trainer may have given none.
+    """
+    reading.stored.kind = "checkpoint"
+    way_out = f"Put the run's {CONFIG_FILE}, which LoraConfig.save_pretrained writes, in {folder}"
+    alpha = reading.alpha(None, "the config")
+    if not is_alpha(alpha):
+        problem = f"nothing in {folder} gives alpha: {no_alpha}"
+        raise LoraBridgeError(problem, f"{way_out}, or pass {option('source_alpha')}.")
+    plain, fused_gate_up = _ranks(reading, tensors)
+    config = {"r": min(plain or fused_gate_up or {1}), **recorded}
+    rank = Settings(config, alpha).rank
+    is_doubled = fused_gate_up == {2 * rank}
+    if others := (plain if is_doubled else plain | fused_gate_up) - {rank}:
+        problem = f"modules in {folder} have rank {listing(sorted(others))}, where {rank} was expected of them all"
+        raise LoraBridgeError(problem, f"Their scales are in rank_pattern and alpha_pattern. {way_out}.")
+    if "r" not in recorded:
+        reading.note(f"with no {CONFIG_FILE}, every scale is taken as {alpha:g} / {rank}: no rsLoRA or alpha_pattern")
+    return read_tensors(reading, tensors, config, {}, _doubled(rank, alpha) if is_doubled else {})
+
+
+def _doubled(rank: int, alpha: float) -> dict[str, Any]:
+    """Asked for the experts' gate_proj and up_proj, PEFT adapts their one parameter at twice the rank and alpha."""
+    pattern = rf"experts\.{FUSED_GATE_AND_UP}"
+    return {"rank_pattern": {pattern: 2 * rank}, "alpha_pattern": {pattern: 2 * alpha}}
+
+
+def _ranks(reading: Reading, tensors: Tensors) -> tuple[set[int], set[int]]:
+    """Those of all other modules, and those of the fused experts' gate and up."""
+    plain, fused_gate_up = set[int](), set[int]()
+    for pair in parse_keys(key for key in tensors.infos if not reading.excluded(key)).pairs:
+        sites = () if other_tower(pair.module) else reading.spec.names.experts_under(pair.module.removesuffix(INNER))
+        for expert in pair.a.keys() & pair.b.keys():
+            a, b = tensors.infos[pair.a[expert]].shape, tensors.infos[pair.b[expert]].shape
+            if min(len(a), len(b)) < 2:
+                continue  # reading names it
+            if not sites:
+                plain.add(a[0])
+            for site in (site for site in sites if sorted((a[1], b[0])) == sorted((site.inputs, site.outputs.rows))):
+                (fused_gate_up if site.role is Role.EXPERTS_IN else plain).add(a[0] // site.experts)
+    return plain, fused_gate_up
