@@ -11,7 +11,8 @@ import types
 from pathlib import Path
 from unittest.mock import MagicMock
 
-from tests.judges import megatron_cpu, megatron_model  # noqa: F401 (megatron-core must first see that TE is absent)
+# megatron-core must first see that TE is absent.
+from tests.judges import megatron_cpu, megatron_model, transformer_engine_cpu  # noqa: F401
 
 ROOT = Path(importlib.util.find_spec("megatron.bridge").origin).parent
 
@@ -25,6 +26,7 @@ UNUSED = [
     "megatron.bridge.data.sources.hf",
     "megatron.bridge.models.megatron_mimo.megatron_mimo_provider",
     "modelopt.torch.opt.plugins",
+    "modelopt.torch.quantization.utils",
     "torch.utils.tensorboard.writer",
 ]
 
@@ -38,7 +40,7 @@ class Placeholder(types.ModuleType):
         return type(name, (), {"__init__": lambda *_, **__: None})
 
 
-def _skip_init(*parts):
+def skip_init(*parts):
     """Register a package without running its `__init__`, which would import every model family."""
     package = types.ModuleType(".".join(["megatron.bridge", *parts]))
     package.__path__ = [str(ROOT.joinpath(*parts))]
@@ -53,20 +55,21 @@ def _import_peft():
     importlib.import_module("megatron.bridge.peft.module_matcher")
     sys.modules.update(dict.fromkeys(names, MagicMock()))
     importlib.import_module("megatron.bridge.peft.lora_layers")
+    importlib.import_module("megatron.bridge.peft.lora")
     for name in names:
         del sys.modules[name]
 
     # With the stand-ins in TE's place, Bridge takes the branches that it takes on a GPU.
     utils.HAVE_TE = True
-    utils.TECL, utils.TERL = (megatron_cpu.ColumnGroupedLinear,), (megatron_cpu.RowGroupedLinear,)
-    utils.TELinear = megatron_cpu.DuplicatedLinear
-    utils.TELayerNormColumnParallelLinear = type("Absent", (), {})
+    utils.TECL += (megatron_cpu.ColumnGroupedLinear,)
+    utils.TERL += (megatron_cpu.RowGroupedLinear,)
 
 
 logging.getLogger("megatron.bridge.utils.import_utils").disabled = True  # a traceback for each missing library
-_skip_init()
-_models = _skip_init("models")
-_skip_init("models", "conversion")
+transformer_engine_cpu.install()
+skip_init()
+_models = skip_init("models")
+skip_init("models", "conversion")
 _import_peft()
 _models.GPTModelProvider = importlib.import_module("megatron.bridge.models.gpt_provider").GPTModelProvider
 _models.T5ModelProvider = importlib.import_module("megatron.bridge.models.t5_provider").T5ModelProvider

@@ -5,6 +5,7 @@ Megatron-Bridge reads those to size its adapters.
 """
 
 import contextlib
+import functools
 import importlib
 import logging
 import warnings
@@ -33,13 +34,14 @@ def install():
     torch.compiler.set_stance("force_eager")  # compiling Megatron's small fused functions takes minutes
     torch.cuda.current_device = lambda: torch.device("cpu")
     torch.cuda.get_rng_state = torch.get_rng_state
-    torch.tensor = _tensor_on_cpu
+    for name in ("tensor", "ones", "zeros"):
+        setattr(torch, name, functools.partial(_on_cpu, getattr(torch, name)))
     torch.cuda.Stream = torch.cuda.current_stream = torch.cuda.stream = MagicMock()  # on a CPU, work is in order
     torch.cuda.synchronize = MagicMock()
     torch.Tensor.record_stream = lambda self, stream: None
     torch._grouped_mm = _grouped_mm  # torch's own wants rows that are multiples of 16 bytes
     CudaRNGStatesTracker.fork = lambda self, name=None: contextlib.nullcontext()  # entered even with no dropout
-    multi_latent_attention.TELinear = DuplicatedLinear
+    multi_latent_attention.TELinear = TELinear
 
     if not hasattr(moe_utils, "te_general_gemm"):  # 0.16 tests this name, and defines it only with TE
         moe_utils.te_general_gemm = None
@@ -56,8 +58,8 @@ def install():
         gated_delta_net.l2norm = lambda x: x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6)
 
 
-def _tensor_on_cpu(*args, device=None, _tensor=torch.tensor, **kwargs):
-    return _tensor(*args, device="cpu" if device == "cuda" else device, **kwargs)
+def _on_cpu(make, *args, device=None, **kwargs):
+    return make(*args, device="cpu" if device == "cuda" else device, **kwargs)
 
 
 def _grouped_mm(x, weights, offs):
@@ -96,7 +98,7 @@ class RowGroupedLinear(GroupedLinear):
         super().__init__(num_gemms, input_size // pg_collection.expt_tp.size(), output_size, config, pg_collection)
 
 
-class DuplicatedLinear(torch.nn.Module):
+class TELinear(torch.nn.Module):
     """`TELinear(parallel_mode="duplicated")`: every rank holds the whole weight, as MLA's down projections do."""
 
     parallel_mode = None
@@ -116,7 +118,9 @@ class DuplicatedLinear(torch.nn.Module):
 
 
 class LatentDotProductAttention(DotProductAttention):
-    """MLA passes head sizes that only TE's attention accepts. The plain one reads them from its inputs."""
+    """MLA passes head sizes that only TE's attention accepts. The plain one reads most from its inputs."""
 
     def __init__(self, *args, k_channels=None, v_channels=None, **kwargs):
         super().__init__(*args, **kwargs)
+        if v_channels:
+            self.hidden_size_per_partition = v_channels * self.num_attention_heads_per_partition

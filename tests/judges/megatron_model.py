@@ -91,7 +91,8 @@ def logits(chunks, ids):
     chunks = [getattr(chunk, "language_model", chunk) for chunk in chunks]
     batch, length = ids.shape
     future = torch.ones(1, 1, length, length, dtype=torch.bool).triu(1)
-    inputs = ids, torch.arange(length).expand(batch, length), future
+    axes = [3] if chunks[0].position_embedding_type == "mrope" else []  # for text, time, height and width are equal
+    inputs = ids, torch.arange(length).expand(*axes, batch, length), future
     config, vocabulary = chunks[0].config, chunks[0].unpadded_vocab_size
     if config.pipeline_model_parallel_size == 1:
         return gather_from_tensor_model_parallel_region(chunks[0](*inputs))[..., :vocabulary]
@@ -224,7 +225,7 @@ def _layer_spec(hf_layer, config):
     elif config.multi_latent_attention:
         attention = parts.self_attention.submodules
         attention.core_attention = megatron_cpu.LatentDotProductAttention
-        attention.linear_q_down_proj = attention.linear_kv_down_proj = megatron_cpu.DuplicatedLinear
+        attention.linear_q_down_proj = attention.linear_kv_down_proj = megatron_cpu.TELinear
     if is_moe and config.moe_grouped_gemm:
         _use_grouped_experts(parts.mlp)
     return spec

@@ -1,0 +1,91 @@
+"""A transformers checkpoint as the model that Megatron-Bridge's own recipe builds for its family, on CPU ranks.
+
+Bridge chooses the model's class and layers, and loads its weights. Only Transformer Engine's modules are stand-ins.
+"""
+
+import importlib
+import tempfile
+from unittest.mock import patch
+
+import torch
+
+from tests.judges import bridge_import, megatron_cpu  # noqa: F401
+
+# isort: split
+from megatron.bridge.models.conversion.auto_bridge import AutoBridge
+from megatron.core import parallel_state
+
+# Importing one of these registers its bridge.
+_BRIDGES = ["deepseek.deepseek_v3", "glm.glm45", "gpt_oss.gpt_oss", "llama.llama", "mistral.mistral", "olmoe.olmoe"]
+_BRIDGES += [f"qwen.{name}" for name in ("qwen2", "qwen3", "qwen3_moe", "qwen3_next", "qwen35")]
+_BRIDGES += ["qwen_vl.qwen35_vl", "qwen_vl.qwen3_vl"]
+for _name in _BRIDGES:
+    bridge_import.skip_init("models", _name.partition(".")[0])
+    importlib.import_module(f"megatron.bridge.models.{_name}_bridge").HAVE_TE = True
+
+_ON_CPU = {
+    "use_cpu_initialization": True,
+    "bf16": False,
+    "params_dtype": torch.float32,
+    "pipeline_dtype": torch.float32,
+    "deterministic_mode": True,  # Gated DeltaNet then uses its torch kernel
+    "gdn_kernel_backend": "torch",
+    "moe_token_dispatcher_type": "allgather",
+    "moe_shared_expert_overlap": False,
+    "moe_router_load_balancing_type": "none",
+    "persist_layer_norm": False,
+    "mtp_num_layers": None,  # transformers has no such layers, and saves no weights for them
+}
+_FUSIONS = ["apply_rope", "bias_activation", "bias_dropout", "cross_entropy_loss", "gradient_accumulation"]
+_ON_CPU |= {f"{name}_fusion": False for name in (*_FUSIONS, "masked_softmax", "moe_permute", "moe_router")}
+
+
+class Recipe:
+    """`model` is what a recipe has as `cfg.model`: a builder's config, or a provider."""
+
+    def __init__(self, folder, tp=1, ep=1, pp=1, etp=1, vpp=None, grouped=True, **settings):
+        megatron_cpu.install()
+        self._bridge = AutoBridge.from_hf_pretrained(str(folder))
+        self._has_builder = getattr(self._bridge._model_bridge, "USE_MODEL_CONFIG_FOR_CONVERSION", False)
+        self.model = self._bridge.get_model_config() if self._has_builder else self._bridge.to_megatron_provider()
+        layout = {
+            "tensor_model_parallel_size": tp,
+            "expert_model_parallel_size": ep,
+            "pipeline_model_parallel_size": pp,
+            "expert_tensor_parallel_size": etp,
+            "virtual_pipeline_model_parallel_size": vpp,
+        }
+        parallel_state.destroy_model_parallel()
+        parallel_state.initialize_model_parallel(**layout, create_gloo_process_groups=False)
+        hf = self._bridge.hf_pretrained.config
+        if hf.model_type == "glm4_moe":  # Bridge assumes the one shared expert that the published models have
+            self.model.moe_shared_expert_intermediate_size = hf.n_shared_experts * hf.moe_intermediate_size
+        on_cpu = {name: value for name, value in _ON_CPU.items() if hasattr(self.model, name)}
+        for name, value in (on_cpu | layout | {"moe_grouped_gemm": grouped} | settings).items():
+            setattr(self.model, name, value)
+
+    def build(self):
+        """This rank's chunks in eval mode, after the recipe's hooks. Every rank must call it."""
+        if self._has_builder:
+            chunks = self._bridge.get_model(self.model, wrap_with_ddp=False)
+        else:
+            self.model.finalize()
+            chunks = self.model.provide_distributed_model(wrap_with_ddp=False, use_cpu_initialization=True)
+        for chunk in chunks:
+            chunk.recipe = self.model
+            getattr(chunk, "language_model", chunk).unpadded_vocab_size = self.model.vocab_size
+        return [chunk.eval() for chunk in chunks]
+
+
+def save_base(hf_model, folder):
+    """As it is published: Qwen3.5's experts are stacked, though transformers would save them apart."""
+    hf_model.save_pretrained(folder, save_original_format=not hf_model.config.model_type.startswith("qwen3_5"))
+    return folder
+
+
+def build(hf_model, **layout):
+    """This rank's chunks, holding `hf_model`'s weights. Every rank must call it."""
+    with tempfile.TemporaryDirectory() as folder:
+        with patch("torch.distributed.is_initialized", lambda: False):  # or else only the first rank saves
+            save_base(hf_model, folder)
+        return Recipe(folder, **layout).build()
