@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 import lora_bridge
-from tests.judges import bridge_lora, megatron_model, peft_loader, tiny_models
+from tests.judges import bridge_lora, bridge_model, megatron_model, peft_loader, tiny_models
 from tests.support import case
 
 start, out = case("qwen3_moe-all"), sys.argv[1]
@@ -32,9 +32,7 @@ def k3(trainer, adapter):
 dist.init_process_group("gloo")
 first = dist.get_rank() == 0
 # q, k and v each have an A of rank 3, so linear_qkv needs rank 9, and TP must divide it.
-model = bridge_lora.apply(
-    megatron_model.build(base, tp=2, ep=2, grouped=True), dim=10, alpha=20, share_expert_adapters=False
-)
+model = bridge_lora.apply(bridge_model.build(base, tp=2, ep=2), dim=10, alpha=20, share_expert_adapters=False)
 lora_bridge.load_into_megatron(model, start.folder, base=start.base)
 
 # With TP = EP = the world's size, no LoRA weight has a replica, so a plain optimizer will do.

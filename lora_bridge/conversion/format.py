@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,6 +11,7 @@ from ..errors import FindingKind
 from .options import WriteOptions
 from .plan import Plan
 from .source import Source
+from .unsupported import Unsupported
 from .verdict import Outcome, Verdict
 
 COMMON_WRITE_OPTIONS = ("rank", "alpha", "dtype", "lossy")
@@ -33,6 +34,15 @@ class Reader:
     hub_files: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True)
+class Server:
+    """A server's name, the model types that it has been run on, and the modules that it cannot adapt."""
+
+    name: str
+    families: Collection[str]
+    unsupported: Unsupported
+
+
 @dataclass(frozen=True, kw_only=True)
 class Format:
     """A way to hold an adapter, and what its consumer does with one.
@@ -44,6 +54,8 @@ class Format:
         restore: For such files: undoes what `plan` has done to their rows, where that reader cannot know it.
         predict: Says what its consumer does with any adapter as it stands. The options may name its release.
         on_invalid: What that consumer does with a file that we refuse, by the kind of finding.
+        for_training: What is written is for a trainer to start from.
+        server: Given if its consumer is one.
     """
 
     plan: Callable[[Adapter, WriteOptions], Plan]
@@ -52,3 +64,5 @@ class Format:
     restore: Callable[[Adapter], Adapter] | None = None
     predict: Callable[[Adapter, WriteOptions], Verdict] | None = None
     on_invalid: Mapping[FindingKind, Outcome] = field(default_factory=dict)
+    for_training: bool = False
+    server: Server | None = None

@@ -23,7 +23,7 @@ TRAINERS: tuple[Reader, ...] = (*fsdp.TRAINERS, *megatron.TRAINERS, art.TRAINER)
 
 # For type checkers, which cannot read the table. A test holds these against it.
 FormatName = Literal["peft", "megatron", "art", "megatron-bridge", "vllm", "sglang"]
-ConsumerName = Literal["peft", "art", "vllm", "sglang"]
+ConsumerName = Literal["peft", "art", "megatron-bridge", "vllm", "sglang"]
 
 
 def readers() -> list[Reader]:

@@ -116,12 +116,18 @@ def _find_base(chunks: Any, model: ModelLike | None) -> BaseModel:
     chunk = chunks_of(chunks)[0]
     if model is None and chunk in known_bases:
         return known_bases[chunk]
-    model = model or getattr(getattr(chunk, "config", None), "hf_model_id", None)  # Bridge's providers record it
+    model = model or _recorded_base(chunk)
     if model is None:
         raise LoraBridgeError(
             "the model does not name its base", f"Pass {option('model')}: a folder, a hub id or a config."
         )
     return find_base(model)
+
+
+def _recorded_base(chunk: Any) -> str | None:
+    """Bridge's providers and its builders' configs each have a place for it."""
+    metadata = getattr(getattr(chunk, "model_config", None), "extra_checkpoint_metadata", None) or {}
+    return getattr(getattr(chunk, "config", None), "hf_model_id", None) or metadata.get("hf_model_id")
 
 
 def _take_inventory(
@@ -148,7 +154,8 @@ def _require_whole_pipeline(spec: ModelSpec, shares: Sequence[PipelineShare]) ->
     held = {position for share in shares for position in share.positions}
     if not held:  # bare LoRA modules, with no decoder around them
         return
-    missing = [f"layer {position}" for position in MegatronNames(spec).positions if position not in held]
+    positions = MegatronNames(spec, shares[0].numbering).positions
+    missing = [f"layer {position}" for position in positions if position not in held]
     if not any(share.has_embedding for share in shares):
         missing.append("the embedding")
     if not any(share.has_head for share in shares):

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
+from ..adapter.adapter import LayerNumbering
 from ..common.lazy import torch
 from ..conversion.base_model import BaseModel
 from ..errors import LoraBridgeError, wrong_model
 from ..formats.megatron.bridge.modules import refuse_interleaved
-from ..formats.megatron.names import EXPERT_BIAS, MegatronNames, local_experts_of, parse_live
+from ..formats.megatron.names import EXPERT_BIAS, MegatronNames, local_experts_of, numbering_of, parse_live
 from ..models.site import Site
 from ..models.spec import ModelSpec
 from ..ranks import is_distributed
@@ -44,6 +45,7 @@ class PipelineShare:
     """The part of a pipeline that some chunks hold. `positions` are Megatron's global numbers of their layers."""
 
     positions: frozenset[int]
+    numbering: LayerNumbering
     has_embedding: bool
     has_head: bool
 
@@ -65,7 +67,9 @@ class LocalModel:
         self._root: Any = next(iter(self._roots), None)
         self.config: Any = getattr(self._root, "config", None)
         refuse_interleaved(lambda name: getattr(self.config, name, None))
-        sizes = {"num_layers": spec.layers, "num_attention_heads": spec.heads, "num_moe_experts": spec.experts}
+        self.numbering = numbering_of(spec, lambda name: getattr(self.config, name, None)) or "hf"
+        layers = spec.layers * (2 if self.numbering == "hybrid" else 1)
+        sizes = {"num_layers": layers, "num_attention_heads": spec.heads, "num_moe_experts": spec.experts}
         for field, expected in sizes.items() if self.config is not None else ():
             if (getattr(self.config, field) or 0) != expected:
                 problem = f"the model has {field} = {getattr(self.config, field)}, but its base's config {expected}"
@@ -78,7 +82,7 @@ class LocalModel:
 
     def places(self) -> Iterator[Place]:
         """Every module that is a site."""
-        names = MegatronNames(self.spec)
+        names = MegatronNames(self.spec, self.numbering)
         for chunk, name, module in self.modules:
             parsed = parse_live(name)
             layer = chunk.get_submodule(parsed.layer) if parsed.layer else None
@@ -97,6 +101,7 @@ class LocalModel:
         named = ((parse_live(name), module) for _, name, module in self.modules if hasattr(module, "layer_number"))
         return PipelineShare(
             frozenset(_position_of(module) for name, module in named if name.layer and not name.module),
+            self.numbering,
             any(root.pre_process for root in self._roots),
             any(root.post_process for root in self._roots),
         )

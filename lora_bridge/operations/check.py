@@ -19,6 +19,7 @@ from ..errors import Finding, FindingKind, Findings, LoraBridgeError, warn
 from ..formats.opening import AdapterLike, open_one
 from ..formats.table import FORMATS, ConsumerName, consumers
 from ..storage.tasks import Progress
+from .before_training import serving_notes
 from .round_trip import check_values
 
 
@@ -98,6 +99,8 @@ def check(
     except LoraBridgeError as error:
         return Report(False, error.findings, verdict=_verdict_on_invalid(consumer, error) if consumer else None)
     findings, notes = (verdict.findings, verdict.notes) if verdict else (Findings(), [])
+    if consumer and FORMATS[consumer].for_training:
+        notes += serving_notes(opened.spec, ((site, piece.layout) for site, piece in opened.each_piece()))
     if verdict is None:
         report_extras(opened.extras, "any format but peft", findings)
     round_trip_error = None if shapes_only else check_values(opened, findings, notes, progress)

@@ -32,6 +32,7 @@ from ..formats.opening import AdapterLike, open_one
 from ..formats.table import FORMATS, FormatName
 from ..storage.staging import Stage, staged
 from ..storage.tasks import Progress
+from .before_training import training_notes
 
 
 @dataclass(frozen=True)
@@ -180,7 +181,7 @@ def _save(
 
 
 def _summarise(source: Adapter, plan: Plan, fidelity: Fidelity, to: FormatName) -> Conversion:
-    notes = [*plan.adapter.notes, *plan.notes]
+    notes = [*plan.adapter.notes, *plan.notes, *(training_notes(plan) if FORMATS[to].for_training else ())]
     if fidelity.lossy:
         notes.append(f"this is lossy: the largest relative error of a module that was kept is {fidelity.error:.2g}")
     omission = measure_omission(source)

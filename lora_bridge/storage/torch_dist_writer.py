@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import pickle
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..common.lazy import torch
@@ -15,11 +15,17 @@ from .staging import Stage
 from .tasks import Progress
 from .torch_dist import METADATA
 
+COMMON = "common.pt"
 _DATA_FILE = "__0_0.distcp"
 
 
-def write_torch_dist(stage: Stage, folder: str, blocks: Sequence[Block], progress: Progress | None) -> None:
-    """Write a torch_dist checkpoint. Each stack is one tensor, or one layer's entry on the leading axis of one."""
+def write_torch_dist(
+    stage: Stage, folder: str, blocks: Sequence[Block], common: Mapping[str, Any], progress: Progress | None
+) -> None:
+    """Write a torch_dist checkpoint. Each stack is one tensor, or one layer's entry on the leading axis of one.
+
+    `common` is the state that is no tensor.
+    """
     from torch.distributed.checkpoint import filesystem
     from torch.distributed.checkpoint import metadata as dcp
 
@@ -45,8 +51,8 @@ def write_torch_dist(stage: Stage, folder: str, blocks: Sequence[Block], progres
                 progress(done, total)
     stage.create(f"{folder}/{METADATA}", pickle.dumps(dcp.Metadata(entries, storage_data=places), protocol=4))
     stage.create(f"{folder}/metadata.json", to_json({"sharded_backend": "torch_dist", "sharded_backend_version": 1}))
-    with stage.create(f"{folder}/common.pt").open("r+b") as file:
-        _save({}, file)
+    with stage.create(f"{folder}/{COMMON}").open("r+b") as file:
+        _save(common, file)
 
 
 def _save(value: Any, file: Any) -> None:

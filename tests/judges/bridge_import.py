@@ -11,6 +11,8 @@ import types
 from pathlib import Path
 from unittest.mock import MagicMock
 
+import torch
+
 # megatron-core must first see that TE is absent.
 from tests.judges import megatron_cpu, megatron_model, transformer_engine_cpu  # noqa: F401
 
@@ -23,6 +25,7 @@ UNUSED = [
     "megatron.bridge.data.builders.energon",
     "megatron.bridge.data.builders.gpt_sft",
     "megatron.bridge.data.builders.mock_vlm_sft",
+    "megatron.bridge.data.datasets.packed_sequence",
     "megatron.bridge.data.sources.hf",
     "megatron.bridge.models.megatron_mimo.megatron_mimo_provider",
     "modelopt.torch.opt.plugins",
@@ -53,7 +56,9 @@ def _import_peft():
     names = ["transformer_engine", "transformer_engine.pytorch"]
     utils = importlib.import_module("megatron.bridge.peft.utils")
     importlib.import_module("megatron.bridge.peft.module_matcher")
-    sys.modules.update(dict.fromkeys(names, MagicMock()))
+    engine = MagicMock(Linear=type("Linear", (torch.nn.Module,), {}))  # Bridge 0.5 derives a class from it
+    engine.pytorch = engine
+    sys.modules.update(dict.fromkeys(names, engine))
     importlib.import_module("megatron.bridge.peft.lora_layers")
     importlib.import_module("megatron.bridge.peft.lora")
     for name in names:

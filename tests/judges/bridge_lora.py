@@ -1,4 +1,4 @@
-"""Megatron-Bridge's real LoRA, and its trainer's real save and load, on the chunks of `megatron_model.build`.
+"""Megatron-Bridge's real LoRA, and its trainer's real save and load, on chunks of `bridge_model` or `megatron_model`.
 
 Every rank must make each call.
 """
@@ -22,7 +22,10 @@ KINDS = {"LoRA": LoRA, "CanonicalLoRA": CanonicalLoRA}
 
 def apply(chunks, kind="LoRA", **settings):
     """Freeze the chunks and add trainable adapters. `settings` are the fields of Bridge's class."""
-    peft = KINDS[kind](**settings)
+    return apply_peft(chunks, KINDS[kind](**settings))
+
+
+def apply_peft(chunks, peft):
     chunks = create_peft_hook(peft)(chunks)
     for chunk in chunks:
         chunk.peft = peft
@@ -30,11 +33,11 @@ def apply(chunks, kind="LoRA", **settings):
     return chunks
 
 
-def save(chunks, folder, optimizer=None):
-    """Write `folder/iter_0000001` and the tracker files. With a Megatron optimizer, add its state and the RNG's."""
+def save(chunks, folder, optimizer=None, step=1):
+    """Write `folder/iter_N` and the tracker files. With a Megatron optimizer, add its state and the RNG's."""
     resumable = optimizer is not None
     state = _trainer_state(chunks, save=str(folder), save_optim=resumable, save_rng=resumable)
-    state.train_state.step = 1
+    state.train_state.step = step
     checkpointing.save_checkpoint(state, chunks, optimizer, None, 0, pg_collection=_groups())
 
 
@@ -54,12 +57,15 @@ def _groups():
     return ProcessGroupCollection.use_mpu_process_groups()
 
 
+def _provider_of(config):
+    fields = [field.name for field in dataclasses.fields(GPTModelProvider) if field.init and field.name in vars(config)]
+    return GPTModelProvider(**{name: vars(config)[name] for name in fields})
+
+
 def _trainer_state(chunks, **checkpoint_settings):
-    built = vars(chunks[0].config)
-    fields = [field.name for field in dataclasses.fields(GPTModelProvider) if field.init and field.name in built]
     state = GlobalState()
     state.cfg = config.ConfigContainer(
-        model=GPTModelProvider(**{name: built[name] for name in fields}),
+        model=getattr(chunks[0], "recipe", None) or _provider_of(chunks[0].config),
         peft=chunks[0].peft,
         checkpoint=config.CheckpointConfig(**checkpoint_settings),
         train=config.TrainingConfig(),

@@ -9,7 +9,7 @@ from unittest.mock import patch
 
 import torch
 
-from tests.judges import bridge_import, megatron_cpu  # noqa: F401
+from tests.judges import bridge_import, megatron_cpu
 
 # isort: split
 from megatron.bridge.models.conversion.auto_bridge import AutoBridge
@@ -43,7 +43,7 @@ _ON_CPU |= {f"{name}_fusion": False for name in (*_FUSIONS, "masked_softmax", "m
 class Recipe:
     """`model` is what a recipe has as `cfg.model`: a builder's config, or a provider."""
 
-    def __init__(self, folder, tp=1, ep=1, pp=1, etp=1, vpp=None, grouped=True, **settings):
+    def __init__(self, folder, tp=1, ep=1, pp=1, etp=1, vpp=None, **settings):
         megatron_cpu.install()
         self._bridge = AutoBridge.from_hf_pretrained(str(folder))
         self._has_builder = getattr(self._bridge._model_bridge, "USE_MODEL_CONFIG_FOR_CONVERSION", False)
@@ -61,8 +61,15 @@ class Recipe:
         if hf.model_type == "glm4_moe":  # Bridge assumes the one shared expert that the published models have
             self.model.moe_shared_expert_intermediate_size = hf.n_shared_experts * hf.moe_intermediate_size
         on_cpu = {name: value for name, value in _ON_CPU.items() if hasattr(self.model, name)}
-        for name, value in (on_cpu | layout | {"moe_grouped_gemm": grouped} | settings).items():
+        for name, value in (on_cpu | layout | settings).items():
             setattr(self.model, name, value)
+
+    def before_wrapping(self, hook):
+        """Where the trainer adds its LoRA: after the weights are loaded."""
+        if self._has_builder:
+            self.model.pre_wrap_hooks.append(hook)
+        else:
+            self.model.register_pre_wrap_hook(hook)
 
     def build(self):
         """This rank's chunks in eval mode, after the recipe's hooks. Every rank must call it."""

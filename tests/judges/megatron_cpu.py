@@ -34,10 +34,11 @@ def install():
     torch.compiler.set_stance("force_eager")  # compiling Megatron's small fused functions takes minutes
     torch.cuda.current_device = lambda: torch.device("cpu")
     torch.cuda.get_rng_state = torch.get_rng_state
-    for name in ("tensor", "ones", "zeros"):
+    for name in ("tensor", "ones", "zeros", "empty_like"):
         setattr(torch, name, functools.partial(_on_cpu, getattr(torch, name)))
     torch.cuda.Stream = torch.cuda.current_stream = torch.cuda.stream = MagicMock()  # on a CPU, work is in order
     torch.cuda.synchronize = MagicMock()
+    torch.Tensor.cuda = lambda self, *_, **__: self
     torch.Tensor.record_stream = lambda self, stream: None
     torch._grouped_mm = _grouped_mm  # torch's own wants rows that are multiples of 16 bytes
     CudaRNGStatesTracker.fork = lambda self, name=None: contextlib.nullcontext()  # entered even with no dropout

@@ -143,6 +143,7 @@ def _attention_settings(text):
     return {
         "num_query_groups": text.config.num_key_value_heads,
         "kv_channels": attention.head_dim,
+        "add_qkv_bias": attention.q_proj.bias is not None,
         "qk_layernorm": hasattr(attention, "q_norm"),
         "attention_output_gate": attention.q_proj.out_features == 2 * attention.o_proj.in_features,
     }

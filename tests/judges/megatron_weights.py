@@ -76,6 +76,9 @@ def _attention(source, config):
     parts = [*queries, source.k_proj.weight, source.v_proj.weight]
     qkv = torch.cat([part.reshape(groups, -1, hidden) for part in parts], 1).flatten(0, 1)
     values = {"linear_qkv.weight": _tp(qkv), "linear_proj.weight": _tp(source.o_proj.weight, 1)}
+    if config.add_qkv_bias:
+        biases = [projection.bias.view(groups, -1) for projection in (source.q_proj, source.k_proj, source.v_proj)]
+        values["linear_qkv.bias"] = _tp(torch.cat(biases, 1).flatten())
     if config.qk_layernorm:
         values |= {"q_layernorm.weight": _gain(source.q_norm), "k_layernorm.weight": _gain(source.k_norm)}
     return values

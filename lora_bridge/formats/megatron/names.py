@@ -145,19 +145,26 @@ class MegatronNames:
         position = self.position(site)
         return module_name(site) if position is None else f"{_LAYERS}.{position}.{module_name(site)}"
 
-    def factor_keys(self, site: Site, stacked: bool) -> tuple[str, str]:
+    def factor_keys(self, site: Site, stacked: bool, part: str | None = None) -> tuple[str, str]:
         """The keys of its A and B in a checkpoint: the inverse of `parse_key`."""
         module = f"{_LAYERS}.{module_name(site)}" if stacked and site.layer is not None else self.name(site)
         module = module.replace(_EXPERTS, f"{_EXPERTS}experts.")
-        a, b = (f"{self._tower}{module}.adapter.{parameter}" for parameter in FACTOR_PARAMETERS)
+        adapter = f"adapter.adapter_{part}" if part else "adapter"
+        a, b = (f"{self._tower}{module}.{adapter}.{parameter}" for parameter in FACTOR_PARAMETERS)
         return a, b
 
-    def target_pattern(self, site: Site) -> str:
+    def target_pattern(self, site: Site, part: str | None = None, canonical: bool = False) -> str:
         """For Bridge's `target_modules`: the site's like in every layer, but none in a vision tower or an MTP layer."""
         if site.layer is None:
             return self._tower + module_name(site)
-        # Where each expert is a module, its number follows.
-        return f"{self._tower}{_LAYERS}.*.{module_name(site).replace(_EXPERTS, f'{_EXPERTS}*')}"
+        module = module_name(site).replace(
+            _EXPERTS, f"{_EXPERTS}*"
+        )  # where each expert is a module, its number follows
+        if part:
+            module = module.removesuffix("qkv") + part
+        elif canonical and site.role is Role.EXPERTS_IN:
+            module += "_up"  # it wants a half named, though it adapts an expert's gate and up as one
+        return f"{self._tower}{_LAYERS}.*.{module}"
 
 
 def numbering_of(spec: ModelSpec, setting: Callable[[str], Any]) -> LayerNumbering | None:
@@ -165,7 +172,7 @@ def numbering_of(spec: ModelSpec, setting: Callable[[str], Any]) -> LayerNumberi
     pattern = setting("hybrid_layer_pattern") or setting("hybrid_override_pattern")
     # A pattern has a letter for each layer, bars between pipeline stages, and the MTP layers after a slash.
     layers = len(pattern.partition("/")[0].replace("|", "")) if isinstance(pattern, str) else setting("num_layers")
-    if layers == 2 * spec.layers and (pattern or setting("is_hybrid_model") or spec.family in HYBRID_FAMILIES):
+    if layers == 2 * spec.layers and (pattern or setting("is_hybrid_model")):
         return "hybrid"
     return "hf" if layers == spec.layers else None
 

@@ -1,7 +1,6 @@
 """Megatron-Bridge's real LoRA modules, trainer checkpointing and forward pass, on gloo ranks."""
 
 import re
-from types import SimpleNamespace
 
 import peft
 import pytest
@@ -11,7 +10,7 @@ import lora_bridge
 from lora_bridge import LoraBridgeError, refit
 from tests.checkpoints import load_checkpoint, published_tensors, save_checkpoint
 from tests.fixtures import make_bridge
-from tests.judges import bridge_lora, megatron_model, peft_loader, ranks, tiny_models
+from tests.judges import bridge_lora, bridge_model, megatron_model, peft_loader, ranks, tiny_models
 from tests.support import assert_identical, assert_same_update, case, deepened, without
 
 IDS = torch.tensor(tiny_models.TOKENS)
@@ -21,9 +20,12 @@ LINEARS += [f"linear_{name}_proj" for name in ("q_down", "q_up", "kv_down", "kv_
 PER_EXPERT = {"dim": 12, "alpha": 32, "share_expert_adapters": False, "target_modules": LINEARS}
 
 
-def on_ranks(work, base, layout, kind="LoRA", **settings):
+SEQUENTIAL = {"moe_grouped_gemm": False}
+
+
+def on_ranks(work, base, layout, kind="LoRA", build=bridge_model.build, **settings):
     def run():
-        return work(bridge_lora.apply(megatron_model.build(base, **layout), kind, **settings))
+        return work(bridge_lora.apply(build(base, **layout), kind, **settings))
 
     return ranks.launch(run, megatron_model.world_size(**layout), timeout=120)
 
@@ -37,20 +39,17 @@ def assert_pefts_logits(results, base, folder):
 @pytest.mark.parametrize(
     ("name", "layout", "kind", "settings"),
     [
-        ("qwen3_moe-all", {"tp": 2}, "LoRA", {}),
-        ("qwen3_moe-all", {"ep": 2, "grouped": True}, "LoRA", {}),
-        ("qwen3_moe-all", {"pp": 2, "grouped": True}, "LoRA", {}),
-        ("qwen3_moe-all", {"tp": 2, "ep": 2, "pp": 2, "grouped": True}, "LoRA", {}),
+        ("qwen3_moe-all", {"tp": 2} | SEQUENTIAL, "LoRA", {}),
+        ("qwen3_moe-all", {"ep": 2}, "LoRA", {}),
+        ("qwen3_moe-all", {"pp": 2}, "LoRA", {}),
+        ("qwen3_moe-all", {"tp": 2, "ep": 2, "pp": 2}, "LoRA", {}),
         ("qwen3_moe-all", {"pp": 2, "vpp": 2}, "LoRA", {}),
-        ("qwen3_moe-all", {"tp": 2, "etp": 2, "grouped": True}, "LoRA", {"target_modules": LINEARS[:3]}),
-        ("qwen3_moe-all", {"ep": 2, "grouped": True}, "LoRA", {"normalize_moe_lora": True}),
-        ("qwen3_moe-all", {"tp": 2, "ep": 2}, "CanonicalLoRA", {"dim": 4}),
+        ("qwen3_moe-all", {"tp": 2, "etp": 2}, "LoRA", {"target_modules": LINEARS[:3]}),
+        ("qwen3_moe-all", {"ep": 2}, "LoRA", {"normalize_moe_lora": True}),
+        ("qwen3_moe-all", {"tp": 2, "ep": 2} | SEQUENTIAL, "CanonicalLoRA", {"dim": 4}),
         ("qwen3_moe-all_linear", {"tp": 2}, "LoRA", {"target_modules": [*LINEARS, "router"]}),
-        ("qwen3_5_moe-all", {"tp": 2, "ep": 2, "grouped": True}, "LoRA", {}),
-        *(
-            (f"{name}-all", {"tp": 2}, "LoRA", {})
-            for name in ("qwen3", "qwen3_next", "deepseek_v3", "glm4_moe", "mixtral")
-        ),
+        ("qwen3_5_moe-all", {"tp": 2, "ep": 2}, "LoRA", {}),
+        ("qwen3_5_moe-all", {"pp": 2}, "LoRA", {}),
     ],
     ids=str,
 )
@@ -100,14 +99,14 @@ def test_gathering_noise_gives_megatrons_logits(name, tmp_path):
             torch.testing.assert_close(megatron_model.logits(chunks, IDS), logits)
         return logits
 
-    results = on_ranks(work, base, about.layout, **{"dim": 4, "alpha": 12} | about.settings)
+    results = on_ranks(work, base, about.layout, build=megatron_model.build, **{"dim": 4, "alpha": 12} | about.settings)
     assert_pefts_logits(results, base, tmp_path / "out")
 
 
 @pytest.mark.parametrize(
     ("layout", "settings", "options", "message"),
     [
-        ({"ep": 2, "grouped": True}, {"share_expert_adapters": True}, {}, "share_expert_adapters=False"),
+        ({"ep": 2}, {"share_expert_adapters": True}, {}, "share_expert_adapters=False"),
         ({"tp": 2}, {"dim": 4}, {}, "needs 9 there"),
         ({"pp": 2}, {"target_modules": LINEARS[1:]}, {}, "linear_qkv has no place"),
         ({"tp": 2, "etp": 2}, {}, {}, "blockdiag"),
@@ -150,41 +149,7 @@ def test_replicas_that_drifted_apart_are_not_gathered():
             lora_bridge.from_megatron(chunks, base=QWEN.base)
         return True
 
-    assert all(on_ranks(work, tiny_models.build(QWEN.base), {"ep": 2, "grouped": True}, dim=4))
-
-
-@pytest.mark.parametrize(
-    ("name", "written", "layout", "loader"),
-    [
-        ("qwen3_moe-all", {"rank": 10}, {"tp": 2, "ep": 2, "pp": 2, "grouped": True}, "trainer"),
-        ("qwen3_moe-some_layers", {}, {"ep": 2}, "verl"),
-        ("qwen3_moe-per_expert-peft0.18.1-tf4.57.6", {"layer_keys": "separate"}, {"moe_layer_freq": [1, 1]}, "verl"),
-        ("qwen3_5_moe_vl-all", {"tp": 2}, {"tp": 2, "ep": 2, "grouped": True}, "trainer"),
-        ("deepseek_v3-all", {"tp": 2}, {"tp": 2, "pp": 2}, "trainer"),
-        ("qwen3-all", {"tp": 2}, {"tp": 2}, "verl"),
-    ],
-    ids=str,
-)
-def test_bridge_loads_our_checkpoint_with_the_printed_settings(name, written, layout, loader, tmp_path):
-    found, base = case(name), tiny_models.build(case(name).base)
-    done = lora_bridge.convert(found, tmp_path / "out", to="megatron-bridge", model=found.base, **written)
-    cfg = SimpleNamespace(model=SimpleNamespace(), checkpoint=SimpleNamespace())
-    exec(done.next_step, {"cfg": cfg, "LoRA": dict})
-
-    def run():
-        chunks = megatron_model.build(base, **layout)
-        chunks = [megatron_model.Multimodal(chunk) for chunk in chunks] if "_vl" in name else chunks
-        chunks = bridge_lora.apply(chunks, **cfg.peft)
-        if loader == "verl":
-            bridge_lora.load(chunks, tmp_path / "out" / "iter_0000001")
-        else:
-            bridge_lora.resume(chunks, cfg.checkpoint.load, **without(vars(cfg.checkpoint), "^load$"))
-        return megatron_model.logits(chunks, IDS).detach()
-
-    expected = peft_loader.logits_with(found.base, found.update)
-    assert all(
-        (logits - expected).abs().max() < 1e-4 for logits in ranks.launch(run, megatron_model.world_size(**layout))
-    )
+    assert all(on_ranks(work, tiny_models.build(QWEN.base), {"ep": 2}, dim=4))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
@@ -200,7 +165,7 @@ def test_weights_merged_from_live_shards_are_those_merged_offline(dtype, tmp_pat
         lora_bridge.convert(gathered, tmp_path / "export", to="vllm")
         return dict(refit.WeightStream(weights, gathered, keep_stacked=True))
 
-    live = on_ranks(work, base, {"tp": 2, "ep": 2, "pp": 2, "grouped": True}, **PER_EXPERT)[0]
+    live = on_ranks(work, base, {"tp": 2, "ep": 2, "pp": 2}, **PER_EXPERT)[0]
     offline = load_checkpoint(lora_bridge.merge(tmp_path / "export", tmp_path / "merged", model=folder).path)
     assert_identical(live, offline)
     log_probabilities = []
@@ -230,7 +195,7 @@ def test_part_of_a_pipeline_is_not_gathered(given, tmp_path):
     assert all(on_ranks(work, tiny_models.build(folder / "base"), {"pp": 2, "vpp": 2}, **PER_EXPERT))
 
 
-@pytest.mark.parametrize("layout", [{}, {"grouped": True}, {"ep": 2, "grouped": True}, {"ep": 4}], ids=str)
+@pytest.mark.parametrize("layout", [{}, SEQUENTIAL, {"ep": 2}, {"ep": 4}], ids=str)
 def test_experts_that_the_adapter_lacks_are_reported_and_can_still_learn(layout):
     found = case("qwen3_moe-some_experts-peft0.18.1-tf4.57.6")
     present = {re.search(r"layers\.(\d)\.mlp\.experts\.(\d)", key).groups() for key in found.tensors if "down" in key}

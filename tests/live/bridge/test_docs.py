@@ -1,30 +1,51 @@
+"""The lines of docs/megatron.md, run on the models that Bridge's recipes build."""
+
 from types import SimpleNamespace
 
 import pytest
 import torch
 
-from tests.judges import bridge_lora, megatron_model, peft_loader, ranks, tiny_models
+from tests.judges import bridge_lora, bridge_model, megatron_model, peft_loader, ranks, tiny_models
 from tests.snippets import blocks, examples, furnish, run_example
-from tests.support import ROOT, assert_same_update
+from tests.support import ROOT, assert_same_update, case
+
+SNIPPETS = blocks(ROOT / "docs" / "megatron.md", "python")
+IDS = torch.tensor(tiny_models.TOKENS)
 
 
-def test_each_snippet_fills_the_model(tmp_path, monkeypatch):
+def add_lora(chunks):
+    targets = ["linear_qkv", "linear_proj", "*.linear_fc*", "in_proj", "out_proj", "*.linear_*_proj"]
+    return bridge_lora.apply(chunks, target_modules=targets, dim=12, alpha=20, share_expert_adapters=False)
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "deepseek_v3"], ids=["a builder", "a provider"])
+def test_the_hook_fills_the_model(name, tmp_path, monkeypatch):
+    found = case(f"{name}-all")
+    monkeypatch.chdir(tmp_path)
+    base = bridge_model.save_base(tiny_models.build(found.base), tmp_path / "base")
+    found.copy(tmp_path / "adapter")
+    (hook,) = (code for code in SNIPPETS if "def load_adapter" in code)
+
+    def run():
+        recipe = bridge_model.Recipe(base, tp=2)
+        recipe.before_wrapping(add_lora)
+        exec(hook, {"cfg": recipe})
+        return megatron_model.logits(recipe.build(), IDS).detach()
+
+    assert (ranks.launch(run, 2)[0] - peft_loader.logits_with(found.base, found.update)).abs().max() < 1e-4
+
+
+def test_the_snippets_for_a_live_model(tmp_path, monkeypatch):
     found = furnish(tmp_path)
     monkeypatch.chdir(tmp_path)
     base, expected = tiny_models.build(found.base), peft_loader.logits_with(found.base, found.update)
 
     def run():
-        provider = bridge_lora.GPTModelProvider(num_layers=1, hidden_size=8, num_attention_heads=1)
-        names = {"cfg": SimpleNamespace(model=provider), "optimizer": SimpleNamespace(reload_model_params=list)}
-        chunks = bridge_lora.apply(megatron_model.build(base, tp=2), dim=10, alpha=20, share_expert_adapters=False)
-        for code in blocks(ROOT / "docs" / "megatron.md", "python"):
-            for parameter in (parameter for parameter in chunks[0].parameters() if parameter.requires_grad):
-                parameter.data.zero_()
-            names["model"] = chunks
-            exec(code, names)
-            if "register_post_wrap_hook" in code:
-                provider.post_wrap_hook(chunks)
-            assert (megatron_model.logits(chunks, torch.tensor(tiny_models.TOKENS)) - expected).abs().max() < 1e-4
+        for code in (code for code in SNIPPETS if "def load_adapter" not in code):
+            chunks = add_lora(bridge_model.build(base, tp=2))
+            names = {"model": chunks, "optimizer": SimpleNamespace(reload_model_params=list)}
+            exec(f"import lora_bridge\n{code}", names)
+            assert (megatron_model.logits(chunks, IDS) - expected).abs().max() < 1e-4
 
     ranks.launch(run, 2)
     assert_same_update(peft_loader.updates(found.base, tmp_path / "trained", strict=False), found.update)
@@ -36,7 +57,7 @@ def test_a_docstrings_example(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def run():
-        chunks = bridge_lora.apply(megatron_model.build(base), dim=10, alpha=20, share_expert_adapters=False)
+        chunks = bridge_lora.apply(bridge_model.build(base), dim=10, alpha=20, share_expert_adapters=False)
         run_example(examples()[name], chunks=chunks)
 
     ranks.launch(run, 1)

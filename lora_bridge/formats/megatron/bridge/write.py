@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from ....adapter import Adapter
-from ....algebra.layout import Layout
-from ....common.spelling import option
+from ....common import shell
+from ....common.spelling import flag, option
 from ....conversion import marker
 from ....conversion.options import WriteOptions
 from ....conversion.plan import Output, Plan
-from ....conversion.slots import Slot, at_one_rank, slots_of
+from ....conversion.slots import Slot
 from ....conversion.unsupported import refuse_unsupported
 from ....conversion.verdict import Problem
 from ....errors import LoraBridgeError
@@ -23,15 +23,21 @@ from ....storage.staging import Stage
 from ....storage.tasks import Progress
 from ....storage.tensors import Info
 from ....storage.torch_dist_writer import write_torch_dist
-from ..names import WITH_EXPERT_BIAS, MegatronNames, row_order
-from ..topology import Topology
+from ..names import WITH_EXPERT_BIAS, MegatronNames
+from ..topology import OPTIONS, Topology
 from .modules import fc2_fault
+from .ranks import LoraChoice, choices
+from .releases import CONTENT_METADATA, WITHOUT_RECIPE, numbering_in, releases_that_load, wants_content_metadata
 from .run import RUN_CONFIG, TRACKER
 
+_MODULE_OF_CLASS = {"LoRA": "lora", "CanonicalLoRA": "canonical_lora"}
 
+
+@dataclass(frozen=True)
 class _RunFolder:
     """A container: the root of a run, with one iteration. A plan's config is its run_config.yaml."""
 
+    common: Mapping[str, Any]
     is_whole = False
 
     def save(self, stage: Stage, plan: Plan, blocks: Sequence[Block], progress: Progress | None) -> None:
@@ -39,35 +45,33 @@ class _RunFolder:
         import yaml
 
         iteration = "iter_0000001"  # the trainer refuses a tracker that says 0
-        write_torch_dist(stage, iteration, blocks, progress)
+        write_torch_dist(stage, iteration, blocks, self.common, progress)
         stage.create(f"{iteration}/{RUN_CONFIG}", yaml.safe_dump(plan.config | {marker.KEY: plan.marker}).encode())
         stage.create(TRACKER, b"1")
 
 
 def plan(adapter: Adapter, options: WriteOptions) -> Plan:
     """One pair for each of Megatron's matrices, and the trainer's settings that go with them."""
-    spec, names = adapter.spec, MegatronNames(adapter.spec)
-    refuse_unsupported(adapter, "Megatron-Bridge", _unsupported)
+    spec = adapter.spec
+    names = MegatronNames(spec, numbering_in(options.bridge_version, spec))
+    refuse_unsupported(adapter, "Megatron-Bridge", unsupported)
     topology = Topology.of(options, spec)
     for site in adapter.pieces:
         topology.require_even_cut(site, site.outputs)
         if fault := fc2_fault(site, topology.ranks_sharing(site), shared_expert_overlaps=False):
             raise LoraBridgeError(f"{fault}, which cannot be this update", f"Train with {option('etp', 1)}.")
-
-    def matrix(site: Site) -> dict[str, Layout]:
-        """Loading interleaves gate and up for each rank, but takes DeltaNet's rows as they are."""
-        return {"+".join(site.modules): row_order(site, topology.tp if site.role is Role.DELTA_NET_IN else 1)}
-
-    # Bridge picks modules by kind, and numbers layers by stage, so a kind is on every layer or on none.
-    patterns = {site.role: names.target_pattern(site) for site in adapter.pieces}
-    slots = slots_of(adapter, matrix, options, required=lambda site: site.role in patterns)
-    slots, dim, alpha = at_one_rank(slots, options, multiple_of=math.lcm(topology.tp, topology.etp))
-    stacked = _stacks_layers(spec, slots, options)
-    lora: dict[str, Any] = {"target_modules": list(patterns.values()), "dim": dim, "alpha": alpha}
-    if adapter.adapts_experts:
-        lora["share_expert_adapters"] = False  # the default would average the experts, in silence
+    plain, *others = choices(adapter, options, topology)
+    least = min(plain, *others, key=lambda choice: choice.parameters) if others else plain
+    choice, notes = least if options.bridge_version else plain, recipe_notes(spec)
+    if choice is not least:
+        notes.append(
+            f"with {option('bridge_version')}, each module gets the least rank that Bridge can be told to use: "
+            f"{least.parameters:,} parameters, and not {plain.parameters:,}"
+        )
+    stacked = _stacks_layers(spec, choice.slots, options)
+    kind, lora = "CanonicalLoRA" if choice.canonical else "LoRA", _lora_settings(adapter, choice, names)
     config = {
-        "peft": {"_target_": "megatron.bridge.peft.lora.LoRA", **lora},
+        "peft": {"_target_": f"megatron.bridge.peft.{_MODULE_OF_CLASS[kind]}.{kind}", **lora},
         "model": {
             "hf_model_id": adapter.config.get("base_model_name_or_path"),
             "hf_model_revision": adapter.config.get("revision"),
@@ -78,20 +82,50 @@ def plan(adapter: Adapter, options: WriteOptions) -> Plan:
         },
         "checkpoint": {"save_optim": False, "save_rng": False},
     }
+
+    def next_step(path: str) -> str:
+        arguments = ", ".join(f"{name}={value!r}" for name, value in lora.items())
+        # The trainer never reads `peft:` from the checkpoint, and takes a wrong alpha in silence.
+        lines = [f"cfg.peft = {kind}({arguments})", f"cfg.checkpoint.load = {path!r}"]
+        return "\n".join([*lines, *_model_settings(choice, spec, topology), *_releases(adapter, names, options, path)])
+
     return Plan(
         adapter,
-        {slot: _outputs(slot, names, stacked) for slot in slots},
+        {slot: _outputs(slot, names, stacked, choice.part_of(slot)) for slot in choice.slots},
         config,
-        marker.make("megatron-bridge"),
-        _RunFolder(),
-        next_step=lambda path: "\n".join(_settings(adapter, lora, topology, path)),
+        marker.make("megatron-bridge", **({"layer_numbering": "hybrid"} if names.numbering == "hybrid" else {})),
+        _RunFolder({CONTENT_METADATA: {}} if wants_content_metadata(options.bridge_version) else {}),
+        notes=notes,
+        next_step=next_step,
     )
 
 
-def _unsupported(spec: ModelSpec, site: Site, leaf: str) -> Problem | None:
+def unsupported(spec: ModelSpec, site: Site, leaf: str) -> Problem | None:
+    """What Bridge does with a module that it cannot adapt."""
     if site.role in (Role.EMBEDDING, Role.SHARED_EXPERT_GATE):
         return "refused", "it has no LoRA for that module"
     return None
+
+
+def recipe_notes(spec: ModelSpec) -> list[str]:
+    """A note if Bridge's own recipe for this model could not be the judge."""
+    if spec.family not in WITHOUT_RECIPE:
+        return []
+    return [f"Megatron-Bridge 0.8 has no recipe for {spec.family}: this is proved only on a plain megatron-core model"]
+
+
+def _lora_settings(adapter: Adapter, choice: LoraChoice, names: MegatronNames) -> dict[str, Any]:
+    kinds = dict.fromkeys(site.role for site in adapter.pieces)
+    patterns = {
+        names.target_pattern(slot.site, choice.part_of(slot), choice.canonical): None
+        for role in kinds
+        for slot in choice.slots
+        if slot.site.role is role
+    }
+    lora: dict[str, Any] = {"target_modules": list(patterns), "dim": choice.dim, "alpha": choice.alpha}
+    if adapter.adapts_experts:
+        lora["share_expert_adapters"] = False  # the default would average the experts, in silence
+    return lora | {"normalize_moe_lora": True} if choice.normalized else lora
 
 
 def _stacks_layers(spec: ModelSpec, slots: Sequence[Slot], options: WriteOptions) -> bool:
@@ -107,11 +141,11 @@ def _stacks_layers(spec: ModelSpec, slots: Sequence[Slot], options: WriteOptions
     return stacked
 
 
-def _outputs(slot: Slot, names: MegatronNames, stacked: bool) -> list[Output]:
+def _outputs(slot: Slot, names: MegatronNames, stacked: bool, part: str | None) -> list[Output]:
     site, position = slot.site, names.position(slot.site)
     entry = AxisPosition(position, len(names.positions)) if stacked and position is not None else None
     experts = (site.experts,) if site.experts else ()
-    a_key, b_key = names.factor_keys(site, stacked)
+    a_key, b_key = names.factor_keys(site, stacked, part)
     a_info, b_info = (
         Info(slot.dtype, (*experts, slot.rank, site.inputs)),
         Info(slot.dtype, (*experts, slot.layout.rows, slot.rank)),
@@ -122,17 +156,28 @@ def _outputs(slot: Slot, names: MegatronNames, stacked: bool) -> list[Output]:
     ]
 
 
-def _settings(adapter: Adapter, lora: dict[str, Any], topology: Topology, path: str) -> list[str]:
-    """The trainer never reads `peft:` from the checkpoint, and takes a wrong alpha in silence."""
-    roles = {site.role for site in adapter.pieces}
-    lines = [f"cfg.peft = LoRA({', '.join(f'{name}={value!r}' for name, value in lora.items())})"]
-    lines.append(f"cfg.checkpoint.load = {path!r}")
-    if Role.DELTA_NET_IN in roles:
-        lines.append(f"cfg.model.tensor_model_parallel_size = {topology.tp}  # DeltaNet's rows are ordered for this TP")
-    if Role.EXPERTS_OUT in roles:
-        lines.append("cfg.model.expert_tensor_parallel_size = 1")
-    if Role.SHARED_EXPERT_OUT in roles:
-        lines.append("cfg.model.moe_shared_expert_overlap = False")
-    if adapter.spec.family in WITH_EXPERT_BIAS:
-        lines.append('cfg.checkpoint.dist_ckpt_strictness = "log_unexpected"  # keeps the base\'s expert_bias')
-    return lines
+def _model_settings(choice: LoraChoice, spec: ModelSpec, topology: Topology) -> Iterator[str]:
+    sites = {slot.site.role: slot.site for slot in choice.slots}
+    if Role.DELTA_NET_IN in sites:
+        yield f"cfg.model.tensor_model_parallel_size = {topology.tp}  # DeltaNet's rows are ordered for this TP"
+    if choice.canonical:
+        yield f"assert cfg.model.tensor_model_parallel_size <= {sites[Role.QKV].groups}  # or CanonicalLoRA is wrong"
+    if choice.canonical and Role.EXPERTS_IN in sites:
+        yield "cfg.model.moe_grouped_gemm = True"  # or else it parts an expert's gate and up
+    if Role.EXPERTS_OUT in sites:
+        yield "cfg.model.expert_tensor_parallel_size = 1"
+    if Role.SHARED_EXPERT_OUT in sites:
+        yield "cfg.model.moe_shared_expert_overlap = False"
+    if spec.family in WITH_EXPERT_BIAS:
+        yield 'cfg.checkpoint.dist_ckpt_strictness = "log_unexpected"  # keeps the base\'s expert_bias'
+
+
+def _releases(adapter: Adapter, names: MegatronNames, options: WriteOptions, path: str) -> Iterator[str]:
+    """Which releases load it, and the command for the others. The result itself is its source."""
+    loading, other = releases_that_load(adapter.spec, names.numbering, wants_content_metadata(options.bridge_version))
+    yield f"# This loads in Megatron-Bridge {loading}."
+    for release in other:
+        words = ["lora-bridge", "convert", path, f"{path}-{release}", flag("to"), "megatron-bridge"]
+        for keyword, value in {**options.given(), "bridge_version": release}.items():
+            words += [flag(keyword), str(value)] if keyword in (*OPTIONS, "layer_keys", "bridge_version") else []
+        yield f"# For {release}: {shell.join(words)}"

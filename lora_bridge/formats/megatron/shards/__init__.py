@@ -9,5 +9,6 @@ from .write import plan
 FORMAT = Format(
     plan=plan,
     write_options=topology.OPTIONS,
+    for_training=True,
     reader=Reader(find_shard, read, "adapter_model-NN-of-NN shards", hub_files=("adapter_*",)),
 )
