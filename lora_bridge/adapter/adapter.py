@@ -30,6 +30,7 @@ class StoredLayout:
         packing: Of the B of fused experts.
         row_order: Of the modules whose rows transformers and Megatron order differently.
         layer_numbering: Of Megatron's own modules.
+        expert_rows_swapped: The experts' gate and up rows are in the order that Megatron-Bridge 0.5 needs.
         nesting_reversed: The wrapper of the experts' first projection holds that of their second, unlike PEFT's.
         expert_keys: Its experts are fused under PEFT's keys but left with three axes, or under a trainer's own keys.
     """
@@ -39,6 +40,7 @@ class StoredLayout:
     packing: ExpertPacking | None = None
     row_order: RowOrder | None = None
     layer_numbering: LayerNumbering | None = None
+    expert_rows_swapped: bool = False
     nesting_reversed: bool = False
     expert_keys: Literal["fused in 3-D", "native"] | None = None
 

@@ -51,7 +51,7 @@ class Format:
         plan: Says which tensors to write, from shapes alone.
         write_options: Those that `plan` takes, besides the common ones.
         reader: None if its files are read as another format's.
-        restore: For such files: undoes what `plan` has done to their rows, where that reader cannot know it.
+        restore: Undoes what `plan` has done to rows for the consumer's sake.
         predict: Says what its consumer does with any adapter as it stands. The options may name its release.
         on_invalid: What that consumer does with a file that we refuse, by the kind of finding.
         for_training: What is written is for a trainer to start from.

@@ -11,12 +11,12 @@ from ..storage.documents import parse_json
 
 KEY = "lora_bridge"
 NAME = f"the {KEY} marker"  # in messages
-VERSION = 1  # the one that is written. Every earlier one is read too
+VERSION = 2  # the latest that is read. What is written has the earliest that describes it
 
 
 def make(format: str, **layout: str) -> dict[str, Any]:
-    """A marker of the current version."""
-    return {"format": format, "version": VERSION, **layout}
+    """A marker of the first version."""
+    return {"format": format, "version": 1, **layout}
 
 
 def as_metadata(marker: Mapping[str, Any]) -> dict[str, str]:

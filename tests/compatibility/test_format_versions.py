@@ -9,12 +9,12 @@ from tests.judges import peft_loader
 from tests.support import FIXTURES, assert_same_update, case
 
 
-@pytest.mark.parametrize("version", range(1, VERSION + 1))
-@pytest.mark.parametrize("folder", WRITTEN)
+@pytest.mark.parametrize(("version", "folder"), [(v, folder) for v in range(1, VERSION + 1) for folder in WRITTEN[v]])
 def test_it_gives_the_update_that_peft_computed(version, folder, tmp_path):
-    found = case(WRITTEN[folder][0])
+    name, options = WRITTEN[version][folder]
+    found = case(name)
     adapter = lora_bridge.open_adapter(FIXTURES / "written" / f"v{version}" / folder, model=found.base)
-    assert (adapter.format, adapter.notes) == (WRITTEN[folder][1]["to"], [])
+    assert (adapter.format, adapter.notes) == (options["to"], [])
     lora_bridge.convert(adapter, tmp_path / "peft", to="peft")
     assert_same_update(peft_loader.updates(found.base, tmp_path / "peft"), found.update)
 
@@ -25,8 +25,8 @@ def test_a_later_version_is_refused(tmp_path, cli):
     assert (done.status, "Upgrade lora-bridge" in done.err) == (1, True)
 
 
-@pytest.mark.parametrize("folder", WRITTEN)
+@pytest.mark.parametrize("folder", WRITTEN[1])
 def test_raising_the_version_keeps_the_old_one_readable(folder, monkeypatch):
     monkeypatch.setattr("lora_bridge.conversion.marker.VERSION", VERSION + 1)
-    found = case(WRITTEN[folder][0])
+    found = case(WRITTEN[1][folder][0])
     assert lora_bridge.diff(found, FIXTURES / "written" / "v1" / folder, model=found.base).same

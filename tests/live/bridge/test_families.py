@@ -105,16 +105,18 @@ def test_in_and_out(name, tmp_path):
     ("name", "lora", "written", "layout"),
     [
         ("qwen3_moe", {}, {"rank": 10}, {"tp": 2, "ep": 2, "pp": 2}),
-        ("qwen3_moe", {"layers_to_transform": [1]}, {}, {"ep": 2, "moe_grouped_gemm": False}),
+        ("qwen3_moe", {"layers_to_transform": [1]}, {"rank": 9}, {"ep": 2, "moe_grouped_gemm": False}),
         ("qwen3_moe", {}, {"layer_keys": "separate"}, {"moe_layer_freq": [1, 1]}),
-        ("qwen3", {"target_modules": ["q_proj", "v_proj"]}, {"bridge_version": RELEASE}, {"pp": 2}),
-        ("qwen3_5_moe_vl", {}, {"bridge_version": RELEASE}, {"pp": 2}),
+        ("qwen3", {"target_modules": ["q_proj", "v_proj"]}, {}, {"pp": 2}),
+        ("qwen3_5_moe_vl", {}, {}, {"pp": 2}),
     ],
     ids=str,
 )
 def test_verls_loader_and_other_layouts(name, lora, written, layout, tmp_path):
     expected = adapted(name, tmp_path, **lora)
-    done = lora_bridge.convert(tmp_path / "adapter", tmp_path / "start", to="megatron-bridge", **written)
+    done = lora_bridge.convert(
+        tmp_path / "adapter", tmp_path / "start", to="megatron-bridge", bridge_version=RELEASE, **written
+    )
 
     def run():
         chunks, _ = build(tmp_path, done.next_step, layout)
@@ -132,10 +134,11 @@ def test_the_other_numbering_is_refused_as_we_say_and_the_printed_command_mends_
         tmp_path / "adapter", tmp_path / "start", to="megatron-bridge", bridge_version=OTHER_RELEASE
     )
     assert lora_bridge.check(done.path, consumer="megatron-bridge", bridge_version=RELEASE).verdict == "refused"
-    mended = cli(*done.next_step.splitlines()[-1].split()[4:]).out.partition("next:\n")[2]
+    (line,) = (line for line in done.next_step.splitlines() if line.startswith(f"# For {RELEASE[:3]}"))
+    mended = cli(*line.partition(": lora-bridge ")[2].split()).out.partition("next:\n")[2]
 
     def run():
-        with pytest.raises(CheckpointException, match=r"decoder\.layers\.\d"):
+        with pytest.raises((CheckpointException, TypeError)):
             resume(*build(tmp_path, done.next_step, {}))
         chunks, checkpoint = build(tmp_path, "\n".join(map(str.strip, mended.splitlines())), {})
         resume(chunks, checkpoint)
@@ -144,18 +147,38 @@ def test_the_other_numbering_is_refused_as_we_say_and_the_printed_command_mends_
     assert_logits(ranks.launch(run, 1)[0], expected, tiny_models.build(tmp_path / "base"))
 
 
-def test_the_verdict_on_a_checkpoint_for_no_release_is_what_the_trainer_does(tmp_path):
-    expected = adapted("qwen3_moe", tmp_path)
-    done = lora_bridge.convert(tmp_path / "adapter", tmp_path / "start", to="megatron-bridge")
+@pytest.mark.parametrize("written_for", [None, "0.5.2", "0.8.0"])
+@pytest.mark.parametrize("lora", [{}, {"target_modules": ["q_proj", "v_proj"], "target_parameters": None}], ids=str)
+def test_the_verdict_is_what_the_trainer_does(written_for, lora, tmp_path):
+    expected = adapted("qwen3_moe", tmp_path, **lora)
+    done = lora_bridge.convert(
+        tmp_path / "adapter", tmp_path / "start", to="megatron-bridge", bridge_version=written_for
+    )
 
     def run():
         chunks, checkpoint = build(tmp_path, done.next_step, {})
         try:
             resume(chunks, checkpoint)
-        except TypeError:
+        except (TypeError, AttributeError):
             return "refused"
-        assert (megatron_model.logits(chunks, IDS) - expected).abs().max() < 1e-4
-        return "applied"
+        return "applied" if (megatron_model.logits(chunks, IDS) - expected).abs().max() < 1e-4 else "misread"
 
     verdict = lora_bridge.check(done.path, consumer="megatron-bridge", bridge_version=RELEASE).verdict
     assert ranks.launch(run, 1) == [verdict]
+    assert (verdict == "applied") == (f"# For {RELEASE[:3]}" not in done.next_step)
+
+
+def test_the_verdict_on_the_trainers_own_save_is_what_it_does_on_resuming(tmp_path):
+    adapted("qwen3_moe", tmp_path)
+    done = lora_bridge.convert(tmp_path / "adapter", tmp_path / "start", to="megatron-bridge")
+
+    def run():
+        chunks, _ = build(tmp_path, done.next_step, {})
+        make_bridge.fill(chunks)
+        before = megatron_model.logits(chunks, IDS)
+        bridge_lora.save(chunks, tmp_path / "run")
+        bridge_lora.load(chunks, tmp_path / "run" / "iter_0000001")
+        return "applied" if megatron_model.logits(chunks, IDS).equal(before) else "misread"
+
+    (outcome,) = ranks.launch(run, 1)
+    assert lora_bridge.check(tmp_path / "run", consumer="megatron-bridge", bridge_version=RELEASE).verdict == outcome

@@ -23,6 +23,6 @@ def _predict(adapter: Adapter, options: WriteOptions) -> Verdict:
     return (predict_file if release.loads_one_file else shards.predict)(adapter, release)
 
 
-FORMAT = Format(plan=_plan, write_options=(*topology.OPTIONS, "art_version"), predict=_predict)
+FORMAT = Format(plan=_plan, write_options=(*topology.OPTIONS, "art_version"), predict=_predict, for_training=True)
 # Its one file has PEFT's name, so it is told apart as a trainer's is.
 TRAINER = Reader(find_save, read, "ART's adapter")

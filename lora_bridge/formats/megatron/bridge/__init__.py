@@ -2,6 +2,7 @@
 
 from ....conversion.format import Format, Reader
 from .. import topology
+from .expert_rows import restore
 from .predict import predict
 from .read import read
 from .run import TRACKER, find_iteration
@@ -10,6 +11,7 @@ from .write import plan
 FORMAT = Format(
     plan=plan,
     write_options=(*topology.OPTIONS, "layer_keys", "bridge_version"),
+    restore=restore,
     predict=predict,
     for_training=True,
     reader=Reader(find_iteration, read, "Bridge's iter_N folder", hub_files=(TRACKER, "iter_*")),

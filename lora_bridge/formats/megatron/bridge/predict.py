@@ -4,49 +4,77 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from ....adapter import Adapter
+from ....adapter import Adapter, Piece
+from ....common.spelling import option
 from ....conversion.options import WriteOptions
 from ....conversion.unsupported import add_unsupported
 from ....conversion.verdict import Outcome, Verdict
 from ....errors import LoraBridgeError
+from ....models.site import Role
 from ....storage.torch_dist import METADATA
 from ....storage.torch_dist_writer import COMMON
 from ....storage.torch_save import TorchSaveFile
-from ..names import FAMILIES, HYBRID_FAMILIES, MegatronNames, module_name, parse_key
-from .releases import CONTENT_METADATA, RELEASES, numbering_in, wants_content_metadata
-from .write import recipe_notes, unsupported
+from ..names import FAMILIES, MegatronNames, module_name, parse_key
+from .releases import CONTENT_METADATA, RELEASES, Release, recipe_notes, release_of
+from .write import unsupported
+
+_CONSUMER = "Megatron-Bridge"
 
 
 def predict(adapter: Adapter, options: WriteOptions) -> Verdict:
-    """The verdict holds for a recipe with the checkpoint's own LoRA settings."""
-    spec, verdict = adapter.spec, Verdict("Megatron-Bridge")
+    """The verdict holds for a recipe with the checkpoint's own LoRA settings. With no release named, for any."""
+    spec, folder, verdict = adapter.spec, adapter.origin.folder, Verdict(_CONSUMER)
+    release = release_of(options.bridge_version)
     if spec.family not in FAMILIES:
         verdict.add_unproved(spec.family)
         return verdict
-    wanted = numbering_in(options.bridge_version, spec)
-    verdict.notes += recipe_notes(spec)
+    verdict.notes += recipe_notes(spec, options.bridge_version)
     for extra in adapter.extras:
         verdict.add("refused", extra.name, f"it cannot hold {extra.kind.value}")
     for site, piece in adapter.each_piece():
         add_unsupported(verdict, adapter, site, piece, unsupported)
-    folder = adapter.origin.folder
     if folder is None or not _is_bridge_checkpoint(adapter, folder):
         verdict.add("refused", "this folder", "it loads only checkpoints of its own LoRA modules")
         return verdict
     verdict.notes.append("the trainer never reads a checkpoint's LoRA settings: give cfg.peft the same dim and alpha")
-    if wants_content_metadata(options.bridge_version) and not _has_content_metadata(folder):
-        verdict.add("refused", "this checkpoint", f"its trainer needs {CONTENT_METADATA} in {COMMON}; verl does not")
-    stored = adapter.stored.layer_numbering or "hf"
-    if spec.family in HYBRID_FAMILIES and options.bridge_version is None:
-        verdict.notes.append(f"its layers are numbered for Megatron-Bridge {RELEASES[stored]}, and no other loads it")
-    elif stored != wanted:
-        own, asked = MegatronNames(spec, stored), MegatronNames(spec, wanted)
-        found = {site: asked.parse(own.position(site), module_name(site)) for site in adapter.pieces}
-        # With the same targets, the trainer may find a module of the same kind under each number.
-        outcome: Outcome = "misread" if all(found.values()) else "refused"
-        for site in (site for site, taken in found.items() if taken != site):
-            verdict.add(outcome, own.name(site), f"its layers are numbered for the releases {RELEASES[stored]}")
+    if options.bridge_version is None and (applying := _releases_that_apply(adapter, folder)):
+        names = " and ".join(applying)
+        verdict.notes.append(f"{_CONSUMER} {names} can load it. To ask about another, pass {option('bridge_version')}")
+    else:
+        _add_loading(verdict, adapter, folder, release)
     return verdict
+
+
+def _releases_that_apply(adapter: Adapter, folder: Path) -> list[str]:
+    verdicts = {release: Verdict(_CONSUMER) for release in RELEASES.values()}
+    for release, verdict in verdicts.items():
+        _add_loading(verdict, adapter, folder, release)
+    return [release.name for release, verdict in verdicts.items() if verdict.outcome == "applied"]
+
+
+def _add_loading(verdict: Verdict, adapter: Adapter, folder: Path, release: Release) -> None:
+    spec, stored = adapter.spec, adapter.stored
+    if release.needs_content_metadata and not _has_content_metadata(folder):
+        verdict.add("refused", "this checkpoint", f"the trainer of {release.name} needs {CONTENT_METADATA} in {COMMON}")
+    own, asked = MegatronNames(spec, stored.layer_numbering or "hf"), MegatronNames(spec, release.numbering(spec))
+    found = {site: asked.parse(own.position(site), module_name(site)) for site in adapter.pieces}
+    # With the same targets, the trainer may find a module of the same kind under each number.
+    outcome: Outcome = "misread" if all(found.values()) else "refused"
+    for site in (site for site, taken in found.items() if taken != site):
+        verdict.add(outcome, own.name(site), f"{release.name} numbers this model's layers another way")
+    for site, piece in adapter.each_piece():
+        swaps = release.swaps_expert_rows != stored.expert_rows_swapped
+        if site.role is Role.EXPERTS_IN and swaps and _is_per_expert(piece):
+            verdict.add("misread", piece.name, f"{release.name} loads grouped experts' rows in another order")
+        parts = {part for other in adapter.pieces[site] for part in other.layout.parts}
+        if site.role is Role.QKV and release.needs_all_of_qkv and len(parts) < len(site.outputs.parts):
+            verdict.add("refused", piece.name, f"the CanonicalLoRA of {release.name} needs all of q, k and v")
+
+
+def _is_per_expert(piece: Piece) -> bool:
+    """Whether it is one matrix of gate and up, of which experts have their own."""
+    b = piece.load(range(2)).b
+    return len(piece.layout.parts) > 1 and len(b) > 1 and not b[0].equal(b[1])
 
 
 def _is_bridge_checkpoint(adapter: Adapter, folder: Path) -> bool:

@@ -18,7 +18,7 @@ from ....models.config import Config
 from ....models.site import Role, Site
 from ..names import row_order
 from ..topology import Topology
-from .releases import wants_all_of_qkv
+from .releases import release_of
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,11 @@ class LoraChoice:
     alpha: float
     canonical: bool = False
     normalized: bool = False
+
+    @property
+    def kind(self) -> str:
+        """The name of Bridge's class."""
+        return "CanonicalLoRA" if self.canonical else "LoRA"
 
     @property
     def parameters(self) -> int:
@@ -71,7 +76,7 @@ def _slots(adapter: Adapter, options: WriteOptions, topology: Topology, canonica
     """Bridge picks modules by kind, and numbers layers by stage, so a kind is on every layer or on none."""
     adapted = {(site.role, part) for site, piece in adapter.each_piece() for part in piece.layout.parts}
     roles = {role for role, _ in adapted}
-    if wants_all_of_qkv(options.bridge_version):
+    if release_of(options.bridge_version).needs_all_of_qkv:
         adapted |= {(Role.QKV, part) for part in "qkv"}
 
     def matrices(site: Site) -> dict[str, Layout]:

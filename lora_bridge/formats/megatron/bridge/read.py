@@ -27,7 +27,7 @@ from ....storage.tensors import Info
 from ....storage.torch_dist import METADATA, TorchDist
 from ..names import EXPERT_BIAS, FactorKey, MegatronNames, Split, parse_key, split_of
 from ..numbering import NumberedModule, settle_numbering
-from . import swift
+from . import expert_rows, swift
 from .modules import (
     EXPERT_BIAS_NOTE,
     FC2_ROLES,
@@ -115,7 +115,7 @@ def read_checkpoint(reading: Reading, checkpoint: Checkpoint, run: Run) -> Adapt
     may_share = reading.spec.experts and run.peft.get("share_expert_adapters") is not False
     exception = "unless the experts share one adapter, " if may_share else ""
     reading.note_copies(dict.fromkeys(checkpoint.files, 0), exception)
-    reading.stored.kind = "checkpoint"
+    reading.stored.kind, reading.stored.expert_rows_swapped = "checkpoint", expert_rows.KEY in run.marker
     return reading.finish("megatron-bridge", run.naming)
 
 

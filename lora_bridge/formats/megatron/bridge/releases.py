@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from ....adapter.adapter import LayerNumbering
 from ....common.spelling import option
 from ....common.versions import parse_version
@@ -9,47 +11,60 @@ from ....errors import LoraBridgeError
 from ....models.spec import ModelSpec
 from ..names import HYBRID_FAMILIES
 
-_LAST_PLAIN, _FIRST_HYBRID = (0, 6), (0, 8)  # no release between these was published
-RELEASES: dict[LayerNumbering, str] = {"hf": "0.6 and earlier", "hybrid": "0.8 and later"}
-_OLD, _NEW = "0.5.2", "0.8.0"
 CONTENT_METADATA = "content_metadata"
-
 # Bridge cannot build these from transformers' config. Its LoRA is judged on them in a plain megatron-core model.
 WITHOUT_RECIPE = ("mixtral", "qwen2_moe")
 
 
-def numbering_in(release: str | None, spec: ModelSpec) -> LayerNumbering:
-    """That of a release. With none, that of the releases before 0.8."""
-    version = parse_version(release)
-    if version is None or spec.family not in HYBRID_FAMILIES or version[:2] <= _LAST_PLAIN:
-        return "hf"
-    if version[:2] < _FIRST_HYBRID:
-        raise LoraBridgeError(
-            f"how Megatron-Bridge {release} numbers the layers of {spec.family} is not known",
-            f"Pass {option('bridge_version', _NEW)} if your model's config has a "
-            f"hybrid_layer_pattern, and otherwise {option('bridge_version', _OLD)}.",
-        )
-    return "hybrid"
+@dataclass(frozen=True)
+class Release:
+    """A line of releases.
+
+    Attributes:
+        name: Its number.
+        builds_hybrids: It builds some families as a HybridModel.
+        swaps_expert_rows: See `expert_rows`.
+        needs_content_metadata: Its trainer fails on a checkpoint whose common.pt has no such entry.
+        needs_all_of_qkv: Its CanonicalLoRA can be saved and loaded only with all three.
+    """
+
+    name: str
+    builds_hybrids: bool = False
+    swaps_expert_rows: bool = False
+    needs_content_metadata: bool = False
+    needs_all_of_qkv: bool = False
+
+    def numbering(self, spec: ModelSpec) -> LayerNumbering:
+        """How it numbers the model's layers."""
+        return "hybrid" if self.builds_hybrids and spec.family in HYBRID_FAMILIES else "hf"
 
 
-def wants_content_metadata(release: str | None) -> bool:
-    """Whether its trainer fails on a checkpoint whose common.pt has no such entry. verl's loader does not look."""
-    version = parse_version(release)
-    return version is not None and version < (0, 6, 0)
+RELEASES = {
+    (0, 5): Release("0.5", swaps_expert_rows=True, needs_content_metadata=True, needs_all_of_qkv=True),
+    (0, 6): Release("0.6", needs_all_of_qkv=True),
+    (0, 8): Release("0.8", builds_hybrids=True),
+}
+DEFAULT = RELEASES[0, 6]
 
 
-def wants_all_of_qkv(release: str | None) -> bool:
-    """Whether its CanonicalLoRA can be saved and loaded only with all three."""
-    version = parse_version(release)
-    return version is not None and version[:2] < _FIRST_HYBRID
+def release_of(stamp: str | None) -> Release:
+    """The line that a release is of. One that is newer than all is taken to be as the newest."""
+    version = parse_version(stamp)
+    if version is None:
+        return DEFAULT
+    line = min(version[:2], max(RELEASES))
+    if line not in RELEASES:
+        known = ", ".join(release.name for release in RELEASES.values())
+        advice = f"Give {option('bridge_version')} one of {known}, or fill the live model with load_into_megatron."
+        raise LoraBridgeError(f"what Megatron-Bridge {stamp} loads is not known", advice)
+    return RELEASES[line]
 
 
-def releases_that_load(spec: ModelSpec, numbering: LayerNumbering, has_content_metadata: bool) -> tuple[str, list[str]]:
-    """In words, the releases that load such a checkpoint. And one of each kind that does not."""
-    if numbering == "hybrid":
-        return "0.8", [_OLD]
-    last, others = ("0.6", [_NEW]) if spec.family in HYBRID_FAMILIES else ("0.8", [])
-    if has_content_metadata:
-        return f"0.5 to {last}", others
-    span = last if last == "0.6" else f"0.6 to {last}"
-    return f"{span}, and in 0.5 through verl but not through Bridge's own trainer", [_OLD, *others]
+def recipe_notes(spec: ModelSpec, stamp: str | None) -> list[str]:
+    """Notes on what Bridge's own recipe could not be the judge of."""
+    notes, newest = [], RELEASES[max(RELEASES)].name
+    if spec.family in WITHOUT_RECIPE:
+        notes.append(f"Megatron-Bridge has no recipe for {spec.family}: this is proved only on plain megatron-core")
+    if (version := parse_version(stamp)) and version[:2] > max(RELEASES):
+        notes.append(f"Megatron-Bridge {stamp} is unproved: it is taken to load what {newest} does")
+    return notes

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from ....adapter import Adapter
-from ....common import shell
-from ....common.spelling import flag, option
+from ....common.spelling import option
 from ....conversion import marker
 from ....conversion.options import WriteOptions
 from ....conversion.plan import Output, Plan
@@ -23,11 +23,13 @@ from ....storage.staging import Stage
 from ....storage.tasks import Progress
 from ....storage.tensors import Info
 from ....storage.torch_dist_writer import write_torch_dist
-from ..names import WITH_EXPERT_BIAS, MegatronNames
-from ..topology import OPTIONS, Topology
+from ..names import MegatronNames
+from ..topology import Topology
+from . import expert_rows
 from .modules import fc2_fault
+from .next_step import next_step
 from .ranks import LoraChoice, choices
-from .releases import CONTENT_METADATA, WITHOUT_RECIPE, numbering_in, releases_that_load, wants_content_metadata
+from .releases import CONTENT_METADATA, Release, recipe_notes, release_of
 from .run import RUN_CONFIG, TRACKER
 
 _MODULE_OF_CLASS = {"LoRA": "lora", "CanonicalLoRA": "canonical_lora"}
@@ -52,8 +54,8 @@ class _RunFolder:
 
 def plan(adapter: Adapter, options: WriteOptions) -> Plan:
     """One pair for each of Megatron's matrices, and the trainer's settings that go with them."""
-    spec = adapter.spec
-    names = MegatronNames(spec, numbering_in(options.bridge_version, spec))
+    spec, release = adapter.spec, release_of(options.bridge_version)
+    names = MegatronNames(spec, release.numbering(spec))
     refuse_unsupported(adapter, "Megatron-Bridge", unsupported)
     topology = Topology.of(options, spec)
     for site in adapter.pieces:
@@ -62,16 +64,26 @@ def plan(adapter: Adapter, options: WriteOptions) -> Plan:
             raise LoraBridgeError(f"{fault}, which cannot be this update", f"Train with {option('etp', 1)}.")
     plain, *others = choices(adapter, options, topology)
     least = min(plain, *others, key=lambda choice: choice.parameters) if others else plain
-    choice, notes = least if options.bridge_version else plain, recipe_notes(spec)
+    choice, notes = least if options.bridge_version else plain, recipe_notes(spec, options.bridge_version)
     if choice is not least:
         notes.append(
             f"with {option('bridge_version')}, each module gets the least rank that Bridge can be told to use: "
             f"{least.parameters:,} parameters, and not {plain.parameters:,}"
         )
+    swapped = release.swaps_expert_rows and any(site.role is Role.EXPERTS_IN for site in adapter.pieces)
+    if swapped and topology.etp > 1:
+        problem = f"the order in which Megatron-Bridge {release.name} loads experts' rows at that expert TP is unproved"
+        raise LoraBridgeError(problem, f"Train with {option('etp', 1)}.")
+    if swapped:
+        notes.append(
+            f"Megatron-Bridge {release.name} misorders the experts' rows whenever it loads them, in silence. This "
+            "checkpoint makes up for that, but the trainer's own do not: convert one of those before you resume from it"
+        )
+    numbering = {"layer_numbering": "hybrid"} if names.numbering == "hybrid" else {}
     stacked = _stacks_layers(spec, choice.slots, options)
-    kind, lora = "CanonicalLoRA" if choice.canonical else "LoRA", _lora_settings(adapter, choice, names)
+    lora = _lora_settings(adapter, choice, names)
     config = {
-        "peft": {"_target_": f"megatron.bridge.peft.{_MODULE_OF_CLASS[kind]}.{kind}", **lora},
+        "peft": {"_target_": f"megatron.bridge.peft.{_MODULE_OF_CLASS[choice.kind]}.{choice.kind}", **lora},
         "model": {
             "hf_model_id": adapter.config.get("base_model_name_or_path"),
             "hf_model_revision": adapter.config.get("revision"),
@@ -83,20 +95,14 @@ def plan(adapter: Adapter, options: WriteOptions) -> Plan:
         "checkpoint": {"save_optim": False, "save_rng": False},
     }
 
-    def next_step(path: str) -> str:
-        arguments = ", ".join(f"{name}={value!r}" for name, value in lora.items())
-        # The trainer never reads `peft:` from the checkpoint, and takes a wrong alpha in silence.
-        lines = [f"cfg.peft = {kind}({arguments})", f"cfg.checkpoint.load = {path!r}"]
-        return "\n".join([*lines, *_model_settings(choice, spec, topology), *_releases(adapter, names, options, path)])
-
     return Plan(
         adapter,
-        {slot: _outputs(slot, names, stacked, choice.part_of(slot)) for slot in choice.slots},
+        {slot: _outputs(slot, names, stacked, choice.part_of(slot), release) for slot in choice.slots},
         config,
-        marker.make("megatron-bridge", **({"layer_numbering": "hybrid"} if names.numbering == "hybrid" else {})),
-        _RunFolder({CONTENT_METADATA: {}} if wants_content_metadata(options.bridge_version) else {}),
+        marker.make("megatron-bridge", **numbering) | (expert_rows.MARKER if swapped else {}),
+        _RunFolder({CONTENT_METADATA: {}} if release.needs_content_metadata else {}),
         notes=notes,
-        next_step=next_step,
+        next_step=partial(next_step, spec, choice, lora, options),
     )
 
 
@@ -105,13 +111,6 @@ def unsupported(spec: ModelSpec, site: Site, leaf: str) -> Problem | None:
     if site.role in (Role.EMBEDDING, Role.SHARED_EXPERT_GATE):
         return "refused", "it has no LoRA for that module"
     return None
-
-
-def recipe_notes(spec: ModelSpec) -> list[str]:
-    """A note if Bridge's own recipe for this model could not be the judge."""
-    if spec.family not in WITHOUT_RECIPE:
-        return []
-    return [f"Megatron-Bridge 0.8 has no recipe for {spec.family}: this is proved only on a plain megatron-core model"]
 
 
 def _lora_settings(adapter: Adapter, choice: LoraChoice, names: MegatronNames) -> dict[str, Any]:
@@ -141,7 +140,7 @@ def _stacks_layers(spec: ModelSpec, slots: Sequence[Slot], options: WriteOptions
     return stacked
 
 
-def _outputs(slot: Slot, names: MegatronNames, stacked: bool, part: str | None) -> list[Output]:
+def _outputs(slot: Slot, names: MegatronNames, stacked: bool, part: str | None, release: Release) -> list[Output]:
     site, position = slot.site, names.position(slot.site)
     entry = AxisPosition(position, len(names.positions)) if stacked and position is not None else None
     experts = (site.experts,) if site.experts else ()
@@ -150,34 +149,8 @@ def _outputs(slot: Slot, names: MegatronNames, stacked: bool, part: str | None) 
         Info(slot.dtype, (*experts, slot.rank, site.inputs)),
         Info(slot.dtype, (*experts, slot.layout.rows, slot.rank)),
     )
+    swapped = release.swaps_expert_rows and site.role is Role.EXPERTS_IN
     return [
         Output(Stack([a_key], a_info, entry=entry), lambda lora: lora.a),
-        Output(Stack([b_key], b_info, entry=entry), lambda lora: lora.b),
+        Output(Stack([b_key], b_info, entry=entry), expert_rows.to_store if swapped else lambda lora: lora.b),
     ]
-
-
-def _model_settings(choice: LoraChoice, spec: ModelSpec, topology: Topology) -> Iterator[str]:
-    sites = {slot.site.role: slot.site for slot in choice.slots}
-    if Role.DELTA_NET_IN in sites:
-        yield f"cfg.model.tensor_model_parallel_size = {topology.tp}  # DeltaNet's rows are ordered for this TP"
-    if choice.canonical:
-        yield f"assert cfg.model.tensor_model_parallel_size <= {sites[Role.QKV].groups}  # or CanonicalLoRA is wrong"
-    if choice.canonical and Role.EXPERTS_IN in sites:
-        yield "cfg.model.moe_grouped_gemm = True"  # or else it parts an expert's gate and up
-    if Role.EXPERTS_OUT in sites:
-        yield "cfg.model.expert_tensor_parallel_size = 1"
-    if Role.SHARED_EXPERT_OUT in sites:
-        yield "cfg.model.moe_shared_expert_overlap = False"
-    if spec.family in WITH_EXPERT_BIAS:
-        yield 'cfg.checkpoint.dist_ckpt_strictness = "log_unexpected"  # keeps the base\'s expert_bias'
-
-
-def _releases(adapter: Adapter, names: MegatronNames, options: WriteOptions, path: str) -> Iterator[str]:
-    """Which releases load it, and the command for the others. The result itself is its source."""
-    loading, other = releases_that_load(adapter.spec, names.numbering, wants_content_metadata(options.bridge_version))
-    yield f"# This loads in Megatron-Bridge {loading}."
-    for release in other:
-        words = ["lora-bridge", "convert", path, f"{path}-{release}", flag("to"), "megatron-bridge"]
-        for keyword, value in {**options.given(), "bridge_version": release}.items():
-            words += [flag(keyword), str(value)] if keyword in (*OPTIONS, "layer_keys", "bridge_version") else []
-        yield f"# For {release}: {shell.join(words)}"
