@@ -60,7 +60,7 @@ def _fill(writes: Writes, module: LoraModule, updates: Sequence[Update], loaded:
     scale, dtype = signature.scale * (signature.fc2_fault_ranks or 1), dtypes.name_of(module.b.values.dtype)
     slot = Slot(site, module.name, signature.layout, signature.rank, scale, dtype)
     (lora,) = fit(updates, [slot], writes.report.fidelity, module.a.values.device)
-    b = torch.nn.functional.pad(lora.b, (0, 0, 0, signature.rows - signature.layout.rows))
+    b = signature.as_held(lora.b)
     used = (lora.a.any(2) | lora.b.any(1)).expand(max(lora.experts, own.stop), -1)  # by expert and rank column
     absent = [expert for expert, index in zip(module.experts, own, strict=True) if not used[index].any()]
     writes.report.unfilled += _of_experts(module, absent)

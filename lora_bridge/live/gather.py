@@ -211,7 +211,7 @@ def _receive(ranks: Ranks, like: torch.Tensor, device: torch.device, sender: int
 def _adapter(base: BaseModel, wholes: Wholes, inventories: Sequence[_Inventory], excluded: Exclusions) -> Adapter:
     pieces: dict[Site, list[Piece]] = {}
     for module in dict.fromkeys(module for module, _ in wholes):
-        site, lora = module.site, Lora(wholes[module, "A"], wholes[module, "B"][:, : module.layout.rows], module.scale)
+        site, lora = module.site, Lora(wholes[module, "A"], module.in_layout(wholes[module, "B"]), module.scale)
         if module.fc2_fault_ranks:
             lora = as_trained(site, lora, module.fc2_fault_ranks)
         name, dtype = " + ".join(map(site.name, site.leaves(module.layout))), dtypes.name_of(lora.a.dtype)

@@ -1,4 +1,4 @@
-"""The LoRA modules on this rank, Bridge's and ART's, in one form."""
+"""The LoRA modules on this rank, Bridge's, ART's and ms-swift's, in one form."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from ..algebra.layout import Layout
 from ..common.lazy import torch
 from ..conversion.options import ExpertFc2
 from ..errors import LoraBridgeError
+from ..formats.megatron.bridge import swift
 from ..formats.megatron.bridge.modules import follows_fc2_fault, rows_of
 from ..formats.megatron.names import FACTOR_PARAMETERS
 from ..formats.megatron.shards.names import numbered
@@ -30,6 +31,7 @@ class LoraSignature:
         rank: The rank of its factors.
         scale: What their product is multiplied by.
         fc2_fault_ranks: If it follows Bridge's fault in the second linear, the size of the group that causes that.
+        gates_alternate: Its B differs from `layout` as ms-swift's does in gated attention.
     """
 
     site: Site
@@ -38,6 +40,17 @@ class LoraSignature:
     rank: int
     scale: float
     fc2_fault_ranks: int | None = None
+    gates_alternate: bool = False
+
+    def as_held(self, b: torch.Tensor) -> torch.Tensor:
+        """A whole B in `layout`, with its rows as the module has them."""
+        if self.gates_alternate:
+            return swift.alternate_gates(self.site, b)
+        return torch.nn.functional.pad(b, (0, 0, 0, self.rows - self.layout.rows))
+
+    def in_layout(self, b: torch.Tensor) -> torch.Tensor:
+        """The inverse of `as_held`."""
+        return swift.group_gates(self.site, b) if self.gates_alternate else b[:, : self.layout.rows]
 
 
 @dataclass(frozen=True)
@@ -73,11 +86,12 @@ class LoraModule:
 
 def find_lora_modules(model: LocalModel, expert_fc2: ExpertFc2 | None) -> tuple[list[LoraModule], list[str]]:
     """Those of the language model, and the names of any outside it."""
-    others = {id(module): name for _, name, module in model.modules if _is_bridge(module) or _is_art(module)}
+    kinds = (_is_bridge, _is_art, _is_peft)
+    others = {id(module): name for _, name, module in model.modules if any(kind(module) for kind in kinds)}
     found: list[LoraModule] = []
-    if any(_is_bridge(module) for _, _, module in model.modules):
-        for place in (place for place in model.places() if _is_bridge(place.module)):
-            found += _of_bridge(model, place, expert_fc2)
+    if any(_is_bridge(module) or _is_swift(module) for _, _, module in model.modules):
+        for place in (place for place in model.places() if _is_bridge(place.module) or _is_swift(place.module)):
+            found += _of_bridge(model, place, expert_fc2) if _is_bridge(place.module) else _of_swift(model, place)
             others.pop(id(place.module), None)
     for _, _, module in model.modules:
         if _is_art(module) and (loras := _of_art(model, module)) is not None:
@@ -92,6 +106,15 @@ def _is_bridge(module: Any) -> bool:
 
 def _is_art(module: Any) -> bool:
     return hasattr(module, "A_T") and hasattr(module, "adapter_model_prefix")
+
+
+def _is_peft(module: Any) -> bool:
+    """ms-swift adds its own layers through PEFT, which itself wraps other towers and the modules to train whole."""
+    return hasattr(module, "adapter_layer_names")
+
+
+def _is_swift(module: Any) -> bool:
+    return _is_peft(module) and hasattr(module, "is_parallel_a")
 
 
 def _of_bridge(model: LocalModel, place: Place, expert_fc2: ExpertFc2 | None) -> Iterator[LoraModule]:
@@ -111,12 +134,34 @@ def _of_bridge(model: LocalModel, place: Place, expert_fc2: ExpertFc2 | None) ->
         signature = LoraSignature(
             site=site,
             layout=layout,
-            rows=max(layout.rows, b.shape[-2] * group.size) if site.role is Role.HEAD else layout.rows,
+            rows=_padded_rows(site, layout, b, group),
             rank=adapter.dim,
             scale=float(getattr(adapter, "scale", None) or adapter.alpha / adapter.dim),
             fc2_fault_ranks=group.size if faulty else None,
         )
         yield _checked(name, signature, place.experts, (a, b), group, place.grouped)
+
+
+def _of_swift(model: LocalModel, place: Place) -> Iterator[LoraModule]:
+    site, module, group = place.site, place.module, model.tensor_group(place.site)
+    active = [name for name in module.active_adapters if name in module.lora_A]  # another may be the reference policy
+    if len(active) != 1:
+        raise LoraBridgeError(f"{place.name} has {len(active)} active adapters", "Choose one with set_adapter.")
+    if module.merged:
+        raise LoraBridgeError(f"{place.name} has its adapter merged into the base weights", "Unmerge it first.")
+    factors = module.lora_A[active[0]], module.lora_B[active[0]]
+    if any(name.startswith("bias") and bias.numel() for factor in factors for name, bias in factor.named_parameters()):
+        raise LoraBridgeError(f"{place.name} has a bias in its factors, and so is not a plain LoRA", "Train without.")
+    layout, scale = swift.rows_of(model.spec, site, group.size), float(module.scaling[active[0]])
+    for index in range(len(place.experts)):
+        a, b = (getattr(factor, f"weight{index}" if place.grouped else "weight").data for factor in factors)
+        rows, gated = _padded_rows(site, layout, b, group), "q_gate" in layout.parts
+        signature = LoraSignature(site, layout, rows, b.shape[-1], scale, gates_alternate=gated)
+        yield _checked(place.name, signature, place.experts[index : index + 1], (a, b), group, grouped=False)
+
+
+def _padded_rows(site: Site, layout: Layout, b: torch.Tensor, group: TensorGroup) -> int:
+    return max(layout.rows, b.shape[-2] * group.size) if site.role is Role.HEAD else layout.rows
 
 
 def _of_art(model: LocalModel, module: Any) -> list[LoraModule] | None:

@@ -107,6 +107,10 @@ def read_checkpoint(reading: Reading, checkpoint: Checkpoint, run: Run) -> Adapt
             "Was the run trained without LoRA, or is this step still being written?",
         )
     alpha = _alpha(reading, run)
+    if "use_rslora" not in run.peft and any(map(swift.parse_key, pairs)):
+        reading.note(
+            "without ms-swift's args.json, nothing says whether it used rsLoRA: the scale is taken as alpha / r"
+        )
     modules = [NumberedModule(pair.position, pair.module) for pair in pairs.values() if pair]
     names = settle_numbering(reading, modules, run.layers, marker.NAME if run.marker else run.model_file)
     reading.read_keys(

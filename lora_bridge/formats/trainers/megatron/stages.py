@@ -10,6 +10,7 @@ from typing import Any
 from ....common.spelling import option
 from ....conversion.reading import Reading
 from ....errors import FindingKind, LoraBridgeError, wrong_model
+from ....models.site import Site
 from ...megatron.bridge.run import scalars
 from ...megatron.names import HYBRID_FAMILIES, MegatronNames, numbering_of
 from .sizes import FIELDS
@@ -36,7 +37,7 @@ def first_layers(
     tables = [MegatronNames(reading.spec, stated or "hf")]
     if stated is None and reading.spec.family in HYBRID_FAMILIES:
         tables.append(MegatronNames(reading.spec, "hybrid"))
-    fitting = [(names, starts) for names in tables if (starts := _packed(names, stages))]
+    fitting = [names for names in tables if _packed(names, stages)]
     if not fitting and len(stages) == 1:
         return [0]  # the reader names each key that does not fit
     if not fitting:
@@ -47,28 +48,35 @@ def first_layers(
             wrong_model(),
             kind=FindingKind.LAYER_COUNT,
         )
-    if len(fitting) > 1 and len(stages) > 1:
+    is_counted = FIELDS["pp"] in settings
+    placed = [
+        (names, _proved(names, stages, reading.spec.layers, is_counted) or _configured(names, stages, settings))
+        for names in fitting
+    ]
+    if not any(starts for _, starts in placed):
+        example = _even(len(fitting[0].positions), len(stages))
         raise LoraBridgeError(
-            "nothing settles how the pipeline stages number their layers",
-            f"Pass {option('layer_numbering', 'hybrid')} if Megatron-Bridge 0.8 or later trained it, and otherwise "
-            f"{option('layer_numbering', 'hf')}.",
+            f"the files in {next_file.parent} do not adapt all of the model's layers, and nothing says which they do",
+            *([] if is_counted else [f"Is {next_file.name} missing, or still being written?"]),
+            f"If only some layers were adapted, write {LAYOUT_FILE} in that folder with how many layers each pipeline "
+            f'stage had, as in {{"{LAYERS_PER_STAGE}": {example}}}.',
+            "With virtual pipeline stages, such files have lost layers: use from_megatron in the running job.",
+            kind=FindingKind.LAYER_COUNT,
+        )
+    meanings = [starts and _sites(names, stages, starts) for names, starts in placed]
+    if meanings[0] != meanings[-1]:
+        raise LoraBridgeError(
+            f"nothing settles how the files in {next_file.parent} number their layers",
+            f"Pass {option('layer_numbering', 'hybrid')} if Megatron-Bridge 0.8 or later trained it: that counts "
+            f"attention and the MLP as a layer each. Otherwise pass {option('layer_numbering', 'hf')}.",
             kind=FindingKind.LAYER_NUMBERING,
         )
-    for names, earliest in fitting:
-        latest = _packed(names, stages, to_end=True) or ()
-        is_proved = all(early == late for stage, early, late in zip(stages, earliest, latest, strict=True) if stage)
-        if is_proved and (FIELDS["pp"] in settings or _reaches_the_end(names, stages, earliest)):
-            return earliest
-        if starts := _configured(names, stages, settings):
-            return starts
-    raise LoraBridgeError(
-        f"the files in {next_file.parent} do not adapt all of the model's layers, and nothing says which they are for",
-        *([] if FIELDS["pp"] in settings else [f"Is {next_file.name} missing, or still being written?"]),
-        f"If only some layers were adapted, write {LAYOUT_FILE} in that folder with how many layers each pipeline "
-        f'stage had, as in {{"{LAYERS_PER_STAGE}": {_even(len(fitting[0][0].positions), len(stages))}}}.',
-        "With virtual pipeline stages, such files have lost layers: use from_megatron in the running job.",
-        kind=FindingKind.LAYER_COUNT,
-    )
+    return next(starts for _, starts in placed if starts)
+
+
+def _sites(names: MegatronNames, stages: Sequence[Stage], starts: Sequence[int]) -> list[Site | None]:
+    placed = zip(starts, stages, strict=True)
+    return [names.parse(start + local, module) for start, stage in placed for local, module in stage]
 
 
 def _fits(names: MegatronNames, stage: Stage, layers: range) -> bool:
@@ -93,11 +101,12 @@ def _packed(names: MegatronNames, stages: Sequence[Stage], to_end: bool = False)
     return [starts[index] for index in range(len(stages))]
 
 
-def _reaches_the_end(names: MegatronNames, stages: Sequence[Stage], starts: Sequence[int]) -> bool:
-    """Whether no later layer has any of the adapted modules, so that no further stage can be missing."""
-    end = max((start + _length(stage) for start, stage in zip(starts, stages, strict=True) if stage), default=None)
-    modules = {module for stage in stages for _, module in stage}
-    return end is None or not any(names.parse(later, module) for later in names.positions[end:] for module in modules)
+def _proved(names: MegatronNames, stages: Sequence[Stage], layers: int, is_counted: bool) -> list[int] | None:
+    """The starts, if the keys allow no others. Unless the stages are counted, they must leave no layer for one more."""
+    earliest, latest = (_packed(names, stages, to_end) or [] for to_end in (False, True))
+    sites = _sites(names, stages, earliest)
+    is_whole = not sites or is_counted or any(site and site.layer == layers - 1 for site in sites)
+    return earliest if is_whole and sites == _sites(names, stages, latest) else None
 
 
 def _configured(names: MegatronNames, stages: Sequence[Stage], settings: Mapping[str, Any]) -> list[int] | None:
