@@ -21,10 +21,11 @@ def blocks(page, language):
 
 
 def furnish(folder):
-    """With `base`, a tiny Qwen3-MoE, and `adapter`, which real PEFT saved for it."""
+    """With `base`, a tiny Qwen3-MoE; `adapter`, which real PEFT saved for it; and that as a Bridge `run`."""
     found = case("qwen3_moe-all")
     save_checkpoint(folder / "base", published_tensors(found), found.base)
     edit_json(found.copy(folder / "adapter") / "adapter_config.json", base_model_name_or_path=str(folder / "base"))
+    lora_bridge.convert(folder / "adapter", folder / "run", to="megatron-bridge")
     return found
 
 

@@ -89,10 +89,7 @@ class Multimodal(MegatronModule):
 def logits(chunks, ids):
     """The logits `[batch, sequence, vocabulary]`, on every rank. Gradients flow only without a pipeline."""
     chunks = [getattr(chunk, "language_model", chunk) for chunk in chunks]
-    batch, length = ids.shape
-    future = torch.ones(1, 1, length, length, dtype=torch.bool).triu(1)
-    axes = [3] if chunks[0].position_embedding_type == "mrope" else []  # for text, time, height and width are equal
-    inputs = ids, torch.arange(length).expand(*axes, batch, length), future
+    (batch, length), inputs = ids.shape, _inputs(chunks[0], ids)
     config, vocabulary = chunks[0].config, chunks[0].unpadded_vocab_size
     if config.pipeline_model_parallel_size == 1:
         return gather_from_tensor_model_parallel_region(chunks[0](*inputs))[..., :vocabulary]
@@ -113,6 +110,36 @@ def logits(chunks, ids):
     last = parallel_state.get_pipeline_model_parallel_last_rank()
     dist.broadcast(output, last, parallel_state.get_pipeline_model_parallel_group())
     return output[..., :vocabulary]
+
+
+def backward(chunks, ids):
+    """Leave the gradients of the next token's cross-entropy in this rank's one chunk."""
+    (chunk,) = (getattr(chunk, "language_model", chunk) for chunk in chunks)
+    previous, following = (
+        parallel_state.get_pipeline_model_parallel_prev_rank(),
+        parallel_state.get_pipeline_model_parallel_next_rank(),
+    )
+    hidden = torch.empty(*reversed(ids.shape), chunk.config.hidden_size)
+    if not chunk.pre_process:
+        dist.recv(hidden, previous)
+        chunk.set_input_tensor(hidden.requires_grad_())
+    output = chunk(*_inputs(chunk, ids))
+    if chunk.post_process:
+        whole = gather_from_tensor_model_parallel_region(output)[..., : chunk.unpadded_vocab_size]
+        F.cross_entropy(whole[:, :-1].mT, ids[:, 1:]).backward()
+    else:
+        dist.send(output.detach().contiguous(), following)
+        dist.recv(hidden, following)
+        output.backward(hidden)
+    if not chunk.pre_process:
+        dist.send(hidden.grad.contiguous(), previous)
+
+
+def _inputs(chunk, ids):
+    batch, length = ids.shape
+    future = torch.ones(1, 1, length, length, dtype=torch.bool).triu(1)
+    axes = [3] if chunk.position_embedding_type == "mrope" else []  # for text, time, height and width are equal
+    return ids, torch.arange(length).expand(*axes, batch, length), future
 
 
 def _config(text, overrides):

@@ -5,6 +5,7 @@ import pickle
 import subprocess
 import sys
 
+import peft
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -72,6 +73,33 @@ def test_with_no_run_config_alpha_needs_a_flag_and_the_chunks_show_the_tp(name, 
     assert error_of(name, tmp_path / "source", tmp_path / "out", source_alpha=12) < 1e-4
 
 
+def test_the_numbering_is_proved_by_the_run_config_or_by_the_keys(tmp_path):
+    name = "hybrid_tp2_ep2"
+
+    def numbering(source, **hints):
+        return lora_bridge.open_adapter(source, model=config_of(name), **hints).describe()["layout"]["layer numbering"]
+
+    assert numbering(RUNS / name) == {"value": "hybrid", "evidence": "stated by run_config.yaml"}
+    (iteration_copy(name, tmp_path / "bare") / "run_config.yaml").unlink()
+    assert numbering(tmp_path / "bare", source_alpha=12) == {"value": "hybrid", "evidence": "proved by the keys"}
+    assert error_of(name, tmp_path / "bare", tmp_path / "out", source_alpha=12) < 1e-4
+
+
+def test_keys_that_fit_both_numberings_are_never_guessed(tmp_path):
+    name, source = "hybrid_first_mlp", tmp_path / "bare"
+    (iteration_copy(name, source) / "run_config.yaml").unlink()
+    with pytest.raises(LoraBridgeError, match='layer_numbering="hybrid"'):
+        lora_bridge.open_adapter(source, model=config_of(name), source_alpha=12)
+    assert error_of(name, source, tmp_path / "right", source_alpha=12, layer_numbering="hybrid") < 1e-4
+    assert error_of(name, source, tmp_path / "wrong", source_alpha=12, layer_numbering="hf") > 1e-2
+
+
+def test_a_builders_run_config_names_the_base(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    copy_tree(case("qwen3_5_moe_vl-all").base, tmp_path / "base")
+    assert lora_bridge.open_adapter(RUNS / "hybrid_tp2_ep2").describe()["base_model"] == str(tmp_path / "base")
+
+
 def test_joined_chunks_take_the_tp_from_the_run_config_or_the_flag(tmp_path):
     name = "qwen3_5_tp2_ep2"
     assert error_of(name, resaved(name, tmp_path / "source"), tmp_path / "right") < 1e-4
@@ -118,6 +146,43 @@ def test_our_checkpoint_comes_back_at_the_original_ranks(name, tmp_path):
     assert "share_expert_adapters=False" in done.next_step
     assert len(read_whole(tmp_path / "out" / "iter_0000001")) > 4
     assert_identical(lora_bridge.convert(tmp_path / "out", to="peft").tensors, found.tensors)
+
+
+@pytest.mark.parametrize("release", ["0.5.2", "0.6.2", "0.8.0"])
+@pytest.mark.parametrize("name", ["qwen3_moe-all", "qwen3_5_moe_vl-all"])
+def test_a_checkpoint_for_any_release_comes_back_the_same(name, release, tmp_path):
+    found = case(name)
+    lora_bridge.convert(found, tmp_path / "out", to="megatron-bridge", model=found.base, bridge_version=release)
+    assert lora_bridge.diff(found, tmp_path / "out", model=found.base).same
+    assert lora_bridge.check(tmp_path / "out", consumer="megatron-bridge", bridge_version=release).verdict == "applied"
+
+
+def test_what_training_will_cost_is_said_before_it(tmp_path):
+    found = case("qwen3_moe-all")
+    source = tmp_path / "source"
+    config = peft.LoraConfig(
+        r=8,
+        target_modules=["q_proj", "k_proj", "v_proj"],
+        target_parameters=["mlp.gate.weight", "experts.gate_up_proj"],
+        init_lora_weights=False,
+    )
+    peft.get_peft_model(tiny_models.build(found.base), config).save_pretrained(source)
+    plain = lora_bridge.convert(source, tmp_path / "plain", to="megatron-bridge", model=found.base)
+    for expected in ("rank 8 became 24, on the experts too", "never learn", "vLLM cannot apply an adapter on mlp.gate"):
+        assert any(expected in note for note in plain.notes), expected
+    least = lora_bridge.convert(
+        source, tmp_path / "least", to="megatron-bridge", model=found.base, bridge_version="0.8"
+    )
+    assert (plain.config["peft"]["dim"], least.config["peft"]["dim"]) == (24, 8)
+    report = lora_bridge.check(source, consumer="megatron-bridge", model=found.base)
+    assert report.verdict == "refused" and "--to megatron-bridge" in report.command
+    assert any("vLLM cannot apply an adapter on mlp.gate" in note for note in report.notes)
+
+
+def test_a_release_whose_loader_is_not_known_is_refused(tmp_path):
+    found = case("qwen3-all")
+    with pytest.raises(LoraBridgeError, match=r"one of 0\.5, 0\.6, 0\.8"):
+        lora_bridge.convert(found, tmp_path / "out", to="megatron-bridge", model=found.base, bridge_version="0.4.1")
 
 
 def test_what_bridge_cannot_compute_is_not_written(tmp_path):

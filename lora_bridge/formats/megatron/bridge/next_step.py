@@ -1,4 +1,4 @@
-"""The lines to paste into a recipe. The trainer never reads `peft:` from a checkpoint, and takes any alpha in silence."""
+"""The lines to paste into a recipe. The trainer reads no LoRA settings from a checkpoint, and takes any alpha."""
 
 from __future__ import annotations
 
