@@ -11,11 +11,18 @@ from ..conversion.format import Reader
 from ..conversion.source import CONFIG_FILE
 from ..errors import LoraBridgeError
 from .table import FORMATS, TRAINERS, readers
-from .trainers.steps import POINTERS, UNFINISHED, latest_step, read_pointer, require_finished, step_number
+from .trainers.steps import (
+    POINTERS,
+    STEP_DEPTH,
+    STEPS_FOLDER,
+    UNFINISHED,
+    latest_step,
+    read_pointer,
+    require_finished,
+    step_number,
+)
 
 _DEFAULT = "peft"  # for a file that no format claims
-_STEP_DEPTH = 4  # the deepest folder in any trainer's step is verl's actor/model/huggingface/adapter
-_STEPS_FOLDER = "checkpoints"
 
 
 class Found(NamedTuple):
@@ -45,12 +52,12 @@ def _within(path: Path, depth: int = 0) -> Found | None:
         return next((found for folder in _outwards(path) if (found := _of_a_trainer(folder, own.path))), own)
     if found := _of_a_trainer(path):
         return _noted(found, path)
-    if not path.is_dir() or depth > _STEP_DEPTH:  # a link may lead back to its own run
+    if not path.is_dir() or depth > STEP_DEPTH:  # a link may lead back to its own run
         return None
     names = [entry.name for entry in path.iterdir() if entry.name.endswith(UNFINISHED) or entry.is_dir()]
-    step = latest_step(path, names, read_pointer(path))
+    step = latest_step(Path(os.path.abspath(path)), names, read_pointer(path))
     if step is None:
-        return _within(path / _STEPS_FOLDER, depth + 1) if _STEPS_FOLDER in names else None
+        return _within(path / STEPS_FOLDER, depth + 1) if STEPS_FOLDER in names else None
     if found := _within(path / step.name, depth + 1):
         return found._replace(notes=(step.note, *found.notes)) if step.note else found
     raise LoraBridgeError(
@@ -61,7 +68,7 @@ def _within(path: Path, depth: int = 0) -> Found | None:
 
 def _around(path: Path) -> Found | None:
     for folder in _outwards(path)[1:] if path.is_dir() else ():
-        is_step = step_number(folder.name) is not None
+        is_step = step_number(folder) is not None
         if found := _of_a_trainer(folder) or (_of_a_format(folder) if is_step else None):
             return _noted(found, path)
     return None
@@ -70,8 +77,8 @@ def _around(path: Path) -> Found | None:
 def _outwards(path: Path) -> list[Path]:
     """The path, and the folders around it as far as its step's."""
     path = Path(os.path.abspath(path))
-    folders = [path, *path.parents[: _STEP_DEPTH + (0 if path.is_dir() else 1)]]
-    steps = [depth for depth, folder in enumerate(folders) if step_number(folder.name) is not None]
+    folders = [path, *path.parents[: STEP_DEPTH + (0 if path.is_dir() else 1)]]
+    steps = [depth for depth, folder in enumerate(folders) if step_number(folder) is not None]
     return folders[: steps[-1] + 1] if steps else folders
 
 
@@ -102,13 +109,13 @@ def _noted(found: Found, given: Path) -> Found:
 
 
 def _nothing_in(path: Path) -> LoraBridgeError:
-    signs = (CONFIG_FILE, _STEPS_FOLDER, *POINTERS)  # of an adapter, or of a run
+    signs = (CONFIG_FILE, STEPS_FOLDER, *POINTERS)  # of an adapter, or of a run
     inner = sorted({sign.parent for name in signs for sign in path.glob(f"*/{name}")}, key=lambda p: (len(p.name), p))
     if inner:
         names = listing(folder.name for folder in reversed(inner))
         return LoraBridgeError(f"{path} is no adapter, but holds some: {names}", f"Choose one, such as {inner[-1]}.")
     expected = "; or ".join(reader.description for reader in readers())
     advice = [f"Expected {expected}; or a run: see docs/trainers.md."]
-    if any(step_number(folder.name) is not None for folder in _outwards(path)):
+    if any(step_number(folder) is not None for folder in _outwards(path)):
         advice.append("If this step is still being written, wait, or name an earlier one.")
     return LoraBridgeError(f"{path} holds no adapter", *advice)

@@ -17,6 +17,9 @@ from ..conversion.source import Source, unused_config
 from ..errors import LoraBridgeError, explain_os_errors, warn
 from ..storage.hub import locate
 from .finding import find_adapter
+from .megatron import art
+from .megatron.art.config import is_arts
+from .megatron.art.read import has_its_config, read_in_memory
 from .peft.in_memory import PeftModelLike, is_peft_model, read_peft_model, read_state_dict
 from .table import FORMATS, readers
 
@@ -40,11 +43,15 @@ def open_one(
         hub_files = [pattern for reader in readers() for pattern in reader.hub_files]
         path = locate(source, hub_files, "the adapter")
         found = find_adapter(path)
-        adapter = found.reader.read(Source(path, found.path, options, config, one_of_several, found.notes))
+        files = Source(path, found.path, options, config, one_of_several, found.notes)
+        is_from_art = found.reader is FORMATS["peft"].reader and has_its_config(files)
+        adapter = (art.TRAINER if is_from_art else found.reader).read(files)
     elif is_peft_model(source):
         adapter = read_peft_model(source, options, one_of_several)
         if config is not None:
             warn([unused_config("a PeftModel")])
+    elif isinstance(source, Mapping) and is_arts(config):
+        adapter = read_state_dict(source, config, options, read=read_in_memory)
     elif isinstance(source, Mapping):
         adapter = read_state_dict(source, config, options)
     else:

@@ -19,6 +19,7 @@ from ..conversion.options import (
     TransformersVersion,
     WriteOptions,
 )
+from ..formats.megatron.art.config import is_arts
 from ..formats.opening import open_one
 from ..formats.peft.in_memory import PeftModelLike
 from ..formats.table import FormatName
@@ -104,14 +105,15 @@ def megatron_to_peft(
         tp, ep, pp, etp, rank, alpha, dtype, lossy, peft_version, transformers_version, layer_keys:
             As for `convert`. PEFT takes no parallel size, and no `layer_keys`.
         model, exclude, orientation, packing, row_order, source_alpha, source_tp, source_etp, expert_fc2:
-            As for `open_adapter`, but `row_order` is "megatron" unless the config's marker gives one.
+            As for `open_adapter`, but `row_order` is "megatron" unless the config is ART's or its marker gives one.
 
     >>> pairs, config = lora_bridge.peft_to_megatron(peft_model)
     >>> tensors, fields = lora_bridge.megatron_to_peft(pairs, config, model="base")
     >>> peft.set_peft_model_state_dict(peft_model, tensors).unexpected_keys
     []
     """
-    if row_order is None and not (config and marker.read(as_dict(config), "the config").get("row_order")):
+    is_stated = config and (is_arts(config) or marker.read(as_dict(config), "the config").get("row_order"))
+    if row_order is None and not is_stated:
         row_order = "megatron"
     return _convert(locals(), "peft")
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, Protocol, TypeGuard
 
@@ -13,7 +13,7 @@ from ...conversion.base_model import as_dict, find_base
 from ...conversion.options import ConfigLike, ReadOptions
 from ...conversion.reading import Reading
 from ...errors import LoraBridgeError
-from ...storage.tensors import MemoryTensors
+from ...storage.tensors import MemoryTensors, Tensors
 from .read import read_tensors
 
 
@@ -38,9 +38,13 @@ def is_peft_model(source: object) -> TypeGuard[PeftModelLike]:
 
 
 def read_state_dict(
-    tensors: Mapping[str, torch.Tensor], config: ConfigLike | None, options: ReadOptions, one_of_several: bool = False
+    tensors: Mapping[str, torch.Tensor],
+    config: ConfigLike | None,
+    options: ReadOptions,
+    one_of_several: bool = False,
+    read: Callable[[Reading, Tensors, Mapping[str, Any], Mapping[str, Any]], Adapter] = read_tensors,
 ) -> Adapter:
-    """Read tensors in memory as an adapter, without copying them."""
+    """Read tensors in memory as an adapter, without copying them. Another writer's have their own `read`."""
     if config is None:
         advice = "Give open_adapter the state dict and a LoraConfig, or a dict with r and lora_alpha."
         raise LoraBridgeError("a state dict needs its adapter config", advice)
@@ -48,7 +52,7 @@ def read_state_dict(
     base = find_base(options.model, fields)
     origin = Origin(model_folder=base.folder, device=next((value.device for value in tensors.values()), None))
     reading = Reading(base, options, origin, one_of_several)
-    return read_tensors(reading, in_memory, fields, marker.read(fields, "the config"))
+    return read(reading, in_memory, fields, marker.read(fields, "the config"))
 
 
 def read_peft_model(model: PeftModelLike, options: ReadOptions, one_of_several: bool) -> Adapter:

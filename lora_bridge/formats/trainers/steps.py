@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Collection
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import NamedTuple
 
 from ...errors import LoraBridgeError
@@ -23,6 +23,10 @@ POINTERS = (
 # NeMo 2 puts this after a step's name, for a file that lies beside the step until that is whole.
 UNFINISHED = "-unfinished"
 
+STEPS_FOLDER = "checkpoints"  # some trainers keep their steps in this, and not in the run's root
+STEP_DEPTH = 4  # the deepest folder in any trainer's step is verl's actor/model/huggingface/adapter
+
+_BARE_STEP = re.compile(r"(\d{4,18})")  # ART's. Outside the folder of steps, that may be a year or a seed.
 _STEP = re.compile(r"(?:iter_|checkpoint-|(?:global_|epoch_\d+_)?step_)(\d{1,18})")
 _TEMPORARY = re.compile(r"_?tmp_step_\d+")  # NeMo-RL and miles rename it when it is whole
 # NeMo 2 lists metrics in the name. Either of these counts up, and the first is the better.
@@ -43,15 +47,17 @@ class Step(NamedTuple):
     note: str | None
 
 
-def step_number(name: str) -> int | None:
+def step_number(folder: PurePath) -> int | None:
     """The number in the name of a step's folder.
 
-    >>> step_number("global_step_20"), step_number("checkpoint-500"), step_number("tmp_step_3")
-    (20, 500, None)
-    >>> step_number("llama--val_loss=1.25-step=99-consumed_samples=800.0-last")
+    >>> [step_number(PurePath(name)) for name in ("global_step_20", "checkpoints/0040", "seeds/0040", "tmp_step_3")]
+    [20, 40, None, None]
+    >>> step_number(PurePath("llama--val_loss=1.25-step=99-consumed_samples=800.0-last"))
     99
     """
-    match = _STEP.fullmatch(name) or next(filter(None, (counter.search(name) for counter in _COUNTERS)), None)
+    name = folder.name
+    match = _STEP.fullmatch(name) or (_BARE_STEP.fullmatch(name) if folder.parent.name == STEPS_FOLDER else None)
+    match = match or next(filter(None, (counter.search(name) for counter in _COUNTERS)), None)
     return int(match[1]) if match and not name.endswith(UNFINISHED) else None
 
 
@@ -75,14 +81,15 @@ def read_pointer(run: Path) -> Pointer | None:
     return None
 
 
-def latest_step(run: object, folders: Collection[str], pointer: Pointer | None) -> Step | None:
+def latest_step(run: PurePath, folders: Collection[str], pointer: Pointer | None) -> Step | None:
     """The one that the pointer names, or else the whole one with the highest number. None if the run has no steps.
 
     `folders` may have the names of markers of unfinished steps too.
     """
     marked = {name.removesuffix(UNFINISHED) for name in folders if name.endswith(UNFINISHED)}
     unfinished = sorted(name for name in folders if name in marked or _TEMPORARY.fullmatch(name))
-    numbers = {name: n for name in sorted(folders) if name not in marked and (n := step_number(name)) is not None}
+    whole = sorted(set(folders) - marked)
+    numbers = {name: number for name in whole if (number := step_number(run / name)) is not None}
     if pointer is None and not numbers:
         if unfinished:
             raise _unfinished(f"{unfinished[-1]} in {run}", "The run has no other step.")

@@ -260,3 +260,22 @@ def test_a_save_with_another_alpha_than_the_backends_gets_a_note(tmp_path):
     saved = DENSE.copy(tmp_path, art_lora_format="vllm")
     assert any("pass source_alpha=32" in note for note in lora_bridge.open_adapter(saved).notes)
     assert not any("pass source_alpha=32" in note for note in lora_bridge.open_adapter(saved, source_alpha=32).notes)
+
+
+@pytest.mark.parametrize("saved_as", ["vllm", "art-trainer-rank-v1"])
+def test_its_config_means_the_same_wherever_the_tensors_are(saved_as, tmp_path):
+    """An imitation: PEFT's tensors, with gated queries, under ART's config."""
+    tensors = without(trainable(HYBRID), "experts")
+    saved = HYBRID.copy(tmp_path / "saved", tensors, art_lora_format=saved_as, use_rslora=True)
+    config, plain = read_json(saved / CONFIG), HYBRID.copy(tmp_path / "plain", tensors)
+    expected = lora_bridge.convert(saved, to="peft")
+    assert lora_bridge.diff(saved, plain).same == (saved_as == "vllm")
+    torch.save(tensors, saved / "adapter_model.bin")
+    (saved / WEIGHTS).unlink()
+    for arguments in ((tensors, config), (plain, config), (saved,)):
+        found = lora_bridge.convert(lora_bridge.open_adapter(*arguments), to="peft")
+        assert_identical(found.tensors, expected.tensors)
+        assert found.config == expected.config
+    assert_identical(lora_bridge.megatron_to_peft(tensors, config)[0], expected.tensors)
+    with pytest.raises(LoraBridgeError, match="which is not known"):
+        lora_bridge.open_adapter(tensors, config | {"art_lora_format": "v9"})

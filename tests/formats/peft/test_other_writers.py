@@ -176,10 +176,10 @@ def test_a_weights_file_by_its_path_and_a_pickled_one(tmp_path):
         lora_bridge.open_adapter(source)
 
 
-def test_a_trainers_folder_says_which_checkpoint_to_choose(tmp_path):
-    for step in (90, 100):
-        QWEN.copy(tmp_path / f"checkpoint-{step}")
-    with pytest.raises(LoraBridgeError, match=r"(?s)checkpoint-100, checkpoint-90.*such as .*checkpoint-100"):
+def test_a_folder_of_adapters_that_are_no_steps_says_which_to_choose(tmp_path):
+    for size in (90, 100):
+        QWEN.copy(tmp_path / f"trial-{size}")
+    with pytest.raises(LoraBridgeError, match=r"(?s)trial-100, trial-90.*such as .*trial-100"):
         lora_bridge.open_adapter(tmp_path)
 
 

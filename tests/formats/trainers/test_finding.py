@@ -29,6 +29,14 @@ def test_the_highest_number_is_taken_and_that_is_said(name, within, tmp_path):
     assert taken(tmp_path) == (10, f"of 2 steps, took {name.format(10)}, which has the highest number")
 
 
+def test_bare_numbers_are_steps_only_where_art_keeps_them(tmp_path, monkeypatch):
+    monkeypatch.chdir(run_with(tmp_path / "checkpoints", **{"0040": 40, "9999": 9999, "10000": 10000}))
+    assert taken(tmp_path) == taken(".") == (10000, "of 3 steps, took 10000, which has the highest number")
+    assert taken("0040") == (40, "")
+    with pytest.raises(LoraBridgeError, match="holds some: 4242, 1234"):
+        taken(run_with(tmp_path / "seeds", **{"1234": 1, "4242": 2}))
+
+
 def test_one_step_needs_no_note_and_other_folders_are_no_steps(tmp_path):
     assert taken(run_with(tmp_path, **{"checkpoint-5": 5, "checkpoint-5-merged": 6, "best_7": 7})) == (5, "")
 

@@ -18,7 +18,9 @@ from tests.judges import peft_loader, tiny_models
 from tests.support import FIXTURES, assert_identical, copy_tree, edit_json, read_json
 
 RUNS = FIXTURES / "runs"
-NAMES = sorted(path.parent.name for path in RUNS.glob("*/logits.safetensors") if (path.parent / "run").exists())
+NAMES = sorted(
+    path.parent.name for path in RUNS.glob("*/logits.safetensors") if "layout" in read_json(path.parent / "about.json")
+)
 FAULTY = ("verl_overlap_tp2", "skyrl_etp2", "skyrl_deepseek_tp2", "miles_etp2")
 ACTOR, POLICY, ADAPTER = "global_step_3/actor", "global_step_3/policy", "iter_0000003/adapter"
 

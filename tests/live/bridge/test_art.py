@@ -181,6 +181,8 @@ def test_padded_and_renamed_families(name, dense, tmp_path, monkeypatch):
         saves.append(tmp_path / "exported")
     for saved in saves:
         assert_same_update(peft_loader.updates(tmp_path / "base", as_peft(saved, f"{saved}-peft")), expected)
+        tensors, _ = lora_bridge.megatron_to_peft(load_file(saved / WEIGHTS), read_json(saved / CONFIG))
+        torch.testing.assert_close(tensors, load_file(f"{saved}-peft/{WEIGHTS}"))
 
 
 def test_the_rows_that_0_5_20_loses_are_noticed(tmp_path, monkeypatch):

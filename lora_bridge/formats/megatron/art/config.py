@@ -5,9 +5,17 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from ....conversion.base_model import as_dict
+from ....conversion.options import ConfigLike
+
 FORMAT_FIELD = "art_lora_format"
 SERVED, CHECKPOINT = "vllm", "art-trainer-rank-v1"  # its values
 LAYOUT_FIELD = "art_lora_layout"
+
+
+def is_arts(config: ConfigLike | None) -> bool:
+    """Whether it says that ART saved its tensors."""
+    return config is not None and as_dict(config).get(FORMAT_FIELD) is not None
 
 
 def expansion(config: Mapping[str, Any]) -> int:

@@ -14,20 +14,19 @@ from ....adapter import Adapter, Piece
 from ....adapter.adapter import Evidence
 from ....algebra.layout import Layout
 from ....common.spelling import option
-from ....conversion import marker as markers
 from ....conversion.options import CHECKPOINT_OPTIONS, LAYOUT_OPTIONS
 from ....conversion.reading import Reading
 from ....conversion.source import CONFIG_FILE, WEIGHTS_FILE, Source
 from ....errors import LoraBridgeError
 from ....models.site import Site
 from ....storage.documents import read_config
-from ....storage.safetensors import SafetensorsFile
+from ....storage.tensors import Tensors
 from ...peft.names import Pair, parse_keys
-from ...peft.read import read_tensors
+from ...peft.read import open_weights, read_tensors
 from ...peft.read_pairs import read_pairs
 from ...peft.settings import Settings
 from ..names import row_order
-from .config import CHECKPOINT, FORMAT_FIELD, SERVED, expansion
+from .config import CHECKPOINT, FORMAT_FIELD, SERVED, expansion, is_arts
 from .handlers import HANDLERS, Handler, is_gemma4_moe
 from .lost_rows import guarded
 from .releases import ALPHA
@@ -44,24 +43,43 @@ def find_save(path: Path) -> Path | None:
     return weights if weights.is_file() and _format_in(path) is not None else None
 
 
+def has_its_config(source: Source) -> bool:
+    """Whether the config that is given, or that lies beside a weights file of any name, is from ART."""
+    return is_arts(source.config) or _format_in(source.folder) is not None
+
+
 def read(source: Source) -> Adapter:
     """The weights, with the config beside them."""
     with source.adapter_config() as config:
         reading = source.start_reading(config)
-        file, saved_as = SafetensorsFile(source.found), _format_in(source.folder)
-        marker = markers.read(file.metadata, source.found)  # one in the config may just have been copied forward
-        handler = HANDLERS.get(reading.spec.family, Handler())
-        tensors = ArtTensors(file, reading.spec, handler)
-        if marker:  # ours, which describes the tensors even if the config is not theirs
-            adapter = read_tensors(reading, tensors, config, marker)
-        elif saved_as == SERVED:
-            _note_alpha(reading, config)
-            adapter = read_tensors(reading, tensors, _as_trained(reading, config), {})
-            adapter = guarded(replace(adapter, format="art"), handler)
-        elif saved_as == CHECKPOINT:
-            adapter = _read_checkpoint(reading, tensors, _as_trained(reading, config), source.folder)
-        else:
-            raise LoraBridgeError(f"{FORMAT_FIELD} in {CONFIG_FILE} is {saved_as!r}, which is not known", _EXPORT)
+        file, marker = open_weights(source.found, {})  # a marker in the config may just have been copied forward
+        saved_as = _format_in(source.folder) or config.get(FORMAT_FIELD)
+        if saved_as == CHECKPOINT and (source.folder / _CUSTOM_TENSORS).exists():
+            reading.note(f"{_CUSTOM_TENSORS} holds tensors that were trained beside the adapter, and is not read")
+        return _read_saved(reading, file, config, marker, saved_as)
+
+
+def read_in_memory(reading: Reading, tensors: Tensors, config: Mapping[str, Any], marker: Mapping[str, Any]) -> Adapter:
+    """A state dict. We write no checkpoint, so a marker in the config of one has been copied forward."""
+    saved_as = config[FORMAT_FIELD]
+    return _read_saved(reading, tensors, config, marker if saved_as == SERVED else {}, saved_as)
+
+
+def _read_saved(
+    reading: Reading, file: Tensors, config: Mapping[str, Any], marker: Mapping[str, Any], saved_as: object
+) -> Adapter:
+    handler = HANDLERS.get(reading.spec.family, Handler())
+    tensors = ArtTensors(file, reading.spec, handler)
+    if marker:  # ours, which describes the tensors even if the config is not theirs
+        adapter = read_tensors(reading, tensors, config, marker)
+    elif saved_as == SERVED:
+        _note_alpha(reading, config)
+        adapter = read_tensors(reading, tensors, _as_trained(reading, config), {})
+        adapter = guarded(replace(adapter, format="art"), handler)
+    elif saved_as == CHECKPOINT:
+        adapter = _read_checkpoint(reading, tensors, _as_trained(reading, config))
+    else:
+        raise LoraBridgeError(f"{FORMAT_FIELD} in {CONFIG_FILE} is {saved_as!r}, which is not known", _EXPORT)
     # A consumer's verdict depends on the keys and the config as they are stored.
     pieces = {site: [_as_stored(tensors, piece) for piece in own] for site, own in adapter.pieces.items()}
     stored = {field: config[field] for field in _IGNORED if field in config}
@@ -94,14 +112,12 @@ def _note_alpha(reading: Reading, config: Mapping[str, Any]) -> None:
         )
 
 
-def _read_checkpoint(reading: Reading, tensors: ArtTensors, config: Mapping[str, Any], folder: Path) -> Adapter:
+def _read_checkpoint(reading: Reading, tensors: ArtTensors, config: Mapping[str, Any]) -> Adapter:
     """It has the tensors of ART's modules, joined over the ranks."""
     if is_gemma4_moe(reading.spec):
         problem = "in a TrainerRank checkpoint of Gemma 4 with experts, factors are scaled by the base's norm weights"
         raise LoraBridgeError(problem, _EXPORT)
     reading.note_unused((*LAYOUT_OPTIONS, *CHECKPOINT_OPTIONS), "a TrainerRank checkpoint")
-    if (folder / _CUSTOM_TENSORS).exists():
-        reading.note(f"{_CUSTOM_TENSORS} holds tensors that were trained beside the adapter, and is not read")
 
     def stored_rows(site: Site, rows: Layout, _: Pair) -> Layout:
         return row_order(site).only(rows.parts)

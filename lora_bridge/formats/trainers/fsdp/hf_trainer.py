@@ -49,7 +49,7 @@ def read(source: Source) -> Adapter:
     if not (folder / METADATA).exists():
         advice = "The step is still being written, or was copied without hidden files. Wait, or name an earlier one."
         raise LoraBridgeError(f"{folder} has no {METADATA}", advice)
-    run = [] if step_number(step.name) is None else [step.parent]
+    run = [] if step_number(step) is None else [step.parent]
     with peft_config(source, [folder, step, *run]) as config:
         tensors = _AdapterTensors(TorchDist(folder))
     require_lora(tensors, folder)
