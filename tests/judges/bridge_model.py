@@ -60,6 +60,8 @@ class Recipe:
         hf = self._bridge.hf_pretrained.config
         if hf.model_type == "glm4_moe":  # Bridge assumes the one shared expert that the published models have
             self.model.moe_shared_expert_intermediate_size = hf.n_shared_experts * hf.moe_intermediate_size
+        if hf.model_type in ("glm4_moe", "qwen3_next"):  # Bridge 0.5 looks for it where transformers 4 had it
+            self.model.rotary_percent = hf.rope_parameters["partial_rotary_factor"]
         on_cpu = {name: value for name, value in _ON_CPU.items() if hasattr(self.model, name)}
         for name, value in (on_cpu | layout | settings).items():
             setattr(self.model, name, value)
