@@ -14,7 +14,7 @@ from ..errors import LoraBridgeError
 from ..models.families import spec_of
 from ..models.spec import ModelSpec
 from ..storage.documents import read_config
-from ..storage.hub import locate
+from ..storage.hub import locate_file, names_subfolder
 
 
 class BaseModel(NamedTuple):
@@ -38,21 +38,24 @@ def find_base(model: Any, config: Mapping[str, Any] | None = None, beside: Path 
     if model is not None and not isinstance(model, str | os.PathLike):
         return BaseModel(spec_of(as_dict(model)), None, _naming(recorded))
     if model is not None:
-        path = locate(model, ["config.json"], "the model")
+        file = locate_file(model, "config.json", "the model")
     elif recorded is None:
         raise LoraBridgeError("the adapter does not name its base model", advice)
     else:
         try:
-            path = locate(recorded, ["config.json"], "the adapter's base model")
+            file = locate_file(recorded, "config.json", "the adapter's base model")
         except LoraBridgeError as error:
             raise LoraBridgeError(error.findings[0].problem, advice) from None
-    file = path / "config.json" if path.is_dir() else path
     spec, name = spec_of(read_config(file)), recorded
     if model is not None and not os.path.exists(os.path.expanduser(model)):
         name = str(model)
-    elif model is not None and (not recorded or any(file.parent.glob("model*.safetensors"))):
+    elif model is not None and (not recorded or _has_weights(file.parent)):
         name = os.path.abspath(file.parent)  # but a config alone cannot be served, so then the recorded name stays
     return BaseModel(spec, file.parent, _naming(name))
+
+
+def _has_weights(folder: Path) -> bool:
+    return any(not path.name.startswith("adapter_") for path in folder.glob("*.safetensors"))
 
 
 def recorded_base(config: Mapping[str, Any], beside: Path = Path()) -> str | None:
@@ -83,6 +86,8 @@ def as_dict(config: Any) -> dict[str, Any]:
 
 def base_argument(config: Mapping[str, Any]) -> str:
     """The base that an adapter's config names, for a server's command line."""
+    if names_subfolder(str(config.get("base_model_name_or_path"))):
+        return "MODEL"
     name, revision = (_word(config.get(field)) for field in ("base_model_name_or_path", "revision"))
     return f"{name} --revision {revision}" if name and revision else name or "MODEL"
 

@@ -25,7 +25,7 @@ class Reader:
         detect: Given a folder or a file, the path to read if it is of this format.
         read: Holds every shape against the model, and reads no value.
         description: What its files are, for a user whose folder has none.
-        hub_files: Patterns for the files to fetch from the Hub.
+        hub_files: Patterns for the files to fetch from the Hub, from the adapter's folder, or a step's or a role's.
     """
 
     detect: Callable[[Path], Path | None]

@@ -16,6 +16,7 @@ from .trainers.steps import (
     STEP_DEPTH,
     STEPS_FOLDER,
     UNFINISHED,
+    as_far_as_step,
     latest_step,
     read_pointer,
     require_finished,
@@ -37,7 +38,7 @@ def find_adapter(given: Path) -> Found:
     """A path that holds an adapter means that one. A run means its latest step, and any other folder its own step."""
     path = given.parent if given.name == CONFIG_FILE else given
     for folder in _outwards(path):
-        require_finished(folder)
+        require_finished(folder, is_marked=os.path.isfile(f"{folder}{UNFINISHED}"))
     found = _within(path) or _around(path)
     if found is None and not path.is_dir() and (default := FORMATS[_DEFAULT].reader):
         return Found(default, path)
@@ -77,9 +78,7 @@ def _around(path: Path) -> Found | None:
 def _outwards(path: Path) -> list[Path]:
     """The path, and the folders around it as far as its step's."""
     path = Path(os.path.abspath(path))
-    folders = [path, *path.parents[: STEP_DEPTH + (0 if path.is_dir() else 1)]]
-    steps = [depth for depth, folder in enumerate(folders) if step_number(folder) is not None]
-    return folders[: steps[-1] + 1] if steps else folders
+    return as_far_as_step([path, *path.parents[: STEP_DEPTH + (0 if path.is_dir() else 1)]])
 
 
 def _of_a_format(path: Path) -> Found | None:

@@ -15,13 +15,14 @@ from ..conversion.base_model import find_base
 from ..conversion.options import ConfigLike, ReadOptions
 from ..conversion.source import Source, unused_config
 from ..errors import LoraBridgeError, explain_os_errors, warn
-from ..storage.hub import locate
+from ..storage.hub import HubPath, locate
+from .fetching import fetch_adapter
 from .finding import find_adapter
 from .megatron import art
 from .megatron.art.config import is_arts
 from .megatron.art.read import has_its_config, read_in_memory
 from .peft.in_memory import PeftModelLike, is_peft_model, read_peft_model, read_state_dict
-from .table import FORMATS, readers
+from .table import FORMATS
 
 AdapterLike: TypeAlias = str | os.PathLike[str] | Adapter | PeftModelLike
 
@@ -40,10 +41,10 @@ def open_one(
             warn([unused_config("an open adapter")])
         return source
     if isinstance(source, str | os.PathLike):
-        hub_files = [pattern for reader in readers() for pattern in reader.hub_files]
-        path = locate(source, hub_files, "the adapter")
+        place = locate(source, "the adapter")
+        path, notes = fetch_adapter(place) if isinstance(place, HubPath) else (place, [])
         found = find_adapter(path)
-        files = Source(path, found.path, options, config, one_of_several, found.notes)
+        files = Source(path, found.path, options, config, one_of_several, [*notes, *found.notes])
         is_from_art = found.reader is FORMATS["peft"].reader and has_its_config(files)
         adapter = (art.TRAINER if is_from_art else found.reader).read(files)
     elif is_peft_model(source):

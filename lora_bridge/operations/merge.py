@@ -19,10 +19,9 @@ from ..conversion.options import ExpertFc2, ModelLike, ReadOptions
 from ..errors import LoraBridgeError, explain_os_errors, warn
 from ..formats.opening import AdapterLike, as_list, open_several
 from ..ranks import Ranks
-from ..storage.hub import locate
 from ..storage.staging import staged
 from ..storage.tasks import Progress
-from ..weights.checkpoint import HUB_FILES, Checkpoint
+from ..weights.checkpoint import Checkpoint, open_checkpoint
 from ..weights.merged_folder import MergedFolder
 from ..weights.plan import WeightPlan
 from ..weights.rounding import Rounding
@@ -119,5 +118,4 @@ def _open_base(adapters: Sequence[Adapter], model: ModelLike | None) -> Checkpoi
         raise LoraBridgeError(
             "a merge needs the base model's weights", f"Pass {option('model')}: a folder or a hub id."
         )
-    located = locate(model, HUB_FILES, "the model")
-    return Checkpoint(located if located.is_dir() else located.parent)
+    return open_checkpoint(model)

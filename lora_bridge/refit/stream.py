@@ -19,9 +19,8 @@ from ..errors import LoraBridgeError, explain_os_errors, warn
 from ..formats.opening import AdapterLike, as_list, open_several
 from ..formats.peft.in_memory import is_peft_model
 from ..storage.blocks import Block, Stack
-from ..storage.hub import locate
 from ..storage.tensors import MemoryTensors, Tensors
-from ..weights.checkpoint import HUB_FILES, Checkpoint
+from ..weights.checkpoint import open_checkpoint
 from ..weights.plan import WeightPlan
 from ..weights.rounding import Rounding
 from .served import ServedWeights
@@ -86,7 +85,7 @@ class WeightStream:
         if isinstance(base, Mapping):
             tensors, model = MemoryTensors(base), model or _config_in(sources)
         elif isinstance(weights := base or model, str | os.PathLike):
-            tensors = Checkpoint(locate(weights, HUB_FILES, "the model"))
+            tensors = open_checkpoint(weights)
             model = model or tensors.folder
         else:
             raise LoraBridgeError(

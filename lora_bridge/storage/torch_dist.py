@@ -119,9 +119,7 @@ class TorchDist:
 
     def _open(self, name: str) -> SourceFile:
         path = self.folder / name
-        # A download from the Hub is links into its cache, and its .metadata is one too.
-        homes = (os.path.realpath(self.folder), os.path.dirname(os.path.realpath(self.folder / METADATA)))
-        if os.path.basename(name) != name or os.path.dirname(os.path.realpath(path)) not in homes:
+        if os.path.basename(name) != name or not _is_beside(path, self.folder / METADATA):
             raise self._damaged(f"it points to {name!r}, outside the checkpoint's folder")
         if not path.exists():
             raise LoraBridgeError(f"{self.folder} lacks {name}", _RESAVE)
@@ -191,3 +189,14 @@ class TorchDist:
 
     def _damaged(self, why: str) -> LoraBridgeError:
         return LoraBridgeError(f"{self.folder / METADATA} cannot be used: {why}", _RESAVE)
+
+
+def _is_beside(path: Path, metadata: Path) -> bool:
+    """A download from the Hub is links into one folder of its cache, which may link on to files that it shares."""
+    homes = (os.path.realpath(metadata.parent), os.path.dirname(os.path.realpath(metadata)))
+    if os.path.dirname(os.path.realpath(path)) in homes:
+        return True
+    if not (path.is_symlink() and metadata.is_symlink()):
+        return False
+    own, expected = (os.path.realpath((link.parent / link.readlink()).parent) for link in (path, metadata))
+    return own == expected != homes[0]

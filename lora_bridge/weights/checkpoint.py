@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from ..common.lazy import torch
 from ..errors import LoraBridgeError
 from ..storage.documents import read_table
+from ..storage.hub import HubPath, locate
 from ..storage.raw import unchanged
 from ..storage.safetensors import SafetensorsFile
 from ..storage.tensors import Info
 
 INDEX = "model.safetensors.index.json"
-HUB_FILES = ("model*.safetensors", "*.json", "*.txt", "*.model", "*.jinja", "*.py", "*.tiktoken", "LICENSE*")
+_SIDE_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.py", "*.tiktoken", "LICENSE*")
 
 
 class Checkpoint:
@@ -46,6 +48,23 @@ class Checkpoint:
     def read(self, key: str, rows: range | None = None) -> torch.Tensor:
         """One tensor, or a run of its first axis."""
         return self.file_of[key].read(key, rows)
+
+
+def open_checkpoint(model: str | os.PathLike[str]) -> Checkpoint:
+    """That of a folder, of a file in one, or of a hub id."""
+    place = locate(model, "the model")
+    if isinstance(place, HubPath):
+        return Checkpoint(_fetch(place))
+    return Checkpoint(place if place.is_dir() else place.parent)
+
+
+def _fetch(place: HubPath) -> Path:
+    """The weights that the index lists, and no other copy of them."""
+    files = place.listing().files
+    folder = place.inner.parent if place.inner in files else place.inner
+    wanted = [file for file in files if file.parent == folder and any(map(file.match, _SIDE_FILES))]
+    listed = _index(place.fetch([folder / INDEX]) / folder) if folder / INDEX in files else {}
+    return place.fetch([*wanted, *(folder / name for name in {*listed.values(), "model.safetensors"})]) / folder
 
 
 def _index(folder: Path) -> dict[str, str]:

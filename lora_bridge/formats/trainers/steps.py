@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from pathlib import Path, PurePath
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from ...errors import LoraBridgeError
 from ...storage.documents import read_bounded
@@ -24,6 +23,7 @@ POINTERS = (
 UNFINISHED = "-unfinished"
 
 STEPS_FOLDER = "checkpoints"  # some trainers keep their steps in this, and not in the run's root
+ROLES = ("actor", "policy")  # the folders in a step that have the model that is trained
 STEP_DEPTH = 4  # the deepest folder in any trainer's step is verl's actor/model/huggingface/adapter
 
 _BARE_STEP = re.compile(r"(\d{4,18})")  # ART's. Outside the folder of steps, that may be a year or a seed.
@@ -31,6 +31,8 @@ _STEP = re.compile(r"(?:iter_|checkpoint-|(?:global_|epoch_\d+_)?step_)(\d{1,18}
 _TEMPORARY = re.compile(r"_?tmp_step_\d+")  # NeMo-RL and miles rename it when it is whole
 # NeMo 2 lists metrics in the name. Either of these counts up, and the first is the better.
 _COUNTERS = tuple(re.compile(rf"-{name}=(\d{{1,18}})(?:\.0)?(?:-|$)") for name in ("step", "consumed_samples"))
+
+_Folder = TypeVar("_Folder", bound=PurePath)
 
 
 class Pointer(NamedTuple):
@@ -61,13 +63,18 @@ def step_number(folder: PurePath) -> int | None:
     return int(match[1]) if match and not name.endswith(UNFINISHED) else None
 
 
-def require_finished(folder: Path) -> None:
-    """Refuse a step that its trainer marks as not whole yet."""
-    marker = Path(f"{folder}{UNFINISHED}")
+def as_far_as_step(outwards: Sequence[_Folder]) -> list[_Folder]:
+    """Of a folder and those around it, all up to the outermost step. With no step among them, all."""
+    steps = [depth for depth, folder in enumerate(outwards) if step_number(folder) is not None]
+    return list(outwards[: steps[-1] + 1] if steps else outwards)
+
+
+def require_finished(folder: PurePath, is_marked: bool) -> None:
+    """Refuse a step whose name says that it is not whole yet, or that has the marker of that beside it."""
     if _TEMPORARY.fullmatch(folder.name):
         raise _unfinished(folder, "The trainer renames it when it is whole.")
-    if os.path.isfile(marker):
-        raise _unfinished(folder, f"The trainer removes {marker.name} when it is whole.")
+    if is_marked:
+        raise _unfinished(folder, f"The trainer removes {folder.name}{UNFINISHED} when it is whole.")
 
 
 def read_pointer(run: Path) -> Pointer | None:

@@ -1,11 +1,12 @@
 """Megatron-Bridge's adapter-only `torch_dist` checkpoints, which verl and NeMo-RL save too."""
 
 from ....conversion.format import Format, Reader
+from ....storage.torch_dist import METADATA
 from .. import topology
 from .expert_rows import restore
 from .predict import predict
 from .read import read
-from .run import TRACKER, find_iteration
+from .run import RUN_CONFIG, find_iteration
 from .write import plan
 
 FORMAT = Format(
@@ -14,5 +15,5 @@ FORMAT = Format(
     restore=restore,
     predict=predict,
     for_training=True,
-    reader=Reader(find_iteration, read, "Bridge's iter_N folder", hub_files=(TRACKER, "iter_*")),
+    reader=Reader(find_iteration, read, "Bridge's iter_N folder", hub_files=(METADATA, "*.distcp", RUN_CONFIG)),
 )

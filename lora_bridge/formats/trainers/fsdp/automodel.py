@@ -86,4 +86,9 @@ def _expert_rank(reading: Reading, config: dict[str, Any]) -> dict[str, Any]:
     return {"rank_pattern": {r"experts\..+": rank}}
 
 
-READER = Reader(detect, read, "Automodel's adapter", hub_files=("adapter_*", _OWN_CONFIG))
+_HUB_FILES = (
+    _OWN_CONFIG,
+    *(f"{inner}model/{name}" for inner in ("", "weights/") for name in ("adapter_*", _OWN_CONFIG)),
+    *(f"{inner}{_INCOMPLETE}" for inner in ("", "weights/")),
+)
+READER = Reader(detect, read, "Automodel's adapter", _HUB_FILES)

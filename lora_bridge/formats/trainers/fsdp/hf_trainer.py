@@ -61,4 +61,4 @@ def read(source: Source) -> Adapter:
     return read_with_config(reading, tensors, config)
 
 
-READER = Reader(detect, read, "Trainer's FSDP shards", hub_files=(f"{_FOLDER}/*", CONFIG_FILE))
+READER = Reader(detect, read, "Trainer's FSDP shards", hub_files=(f"{_FOLDER}/*",))

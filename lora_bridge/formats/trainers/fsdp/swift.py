@@ -32,4 +32,4 @@ def read(source: Source) -> Adapter:
     return read_tensors(reading, tensors, config, marker)
 
 
-READER = Reader(detect, read, "ms-swift's export", hub_files=("adapter_*", _ARGUMENTS))
+READER = Reader(detect, read, "ms-swift's export", hub_files=(_ARGUMENTS,))

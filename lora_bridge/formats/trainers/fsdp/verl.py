@@ -17,15 +17,16 @@ from ....conversion.source import CONFIG_FILE, Source
 from ....errors import LoraBridgeError
 from ....storage.documents import read_config
 from ....storage.fsdp_shards import FsdpShards
+from ..steps import ROLES
 from .saved_base import BASE_CONFIG, start_reading
 from .state_dict import adapter_keys, peft_config, read_with_config, read_without_config, require_lora
 
 EXPORT = "lora_adapter"  # PEFT's folder, which SkyRL and early releases of verl add
 FSDP_CONFIG = "fsdp_config.json"
 _LORA_CONFIG = "lora_train_meta.json"
-_RANK_FILES = "model_world_size_*_rank_*.pt"
+RANK_FILES = "model_world_size_*_rank_*.pt"
 _RANK_FILE = re.compile(r"model_world_size_([1-9]\d{0,8})_rank_\d+\.pt")
-_ROLES = (".", "actor", "policy")  # supervised training has no folder for the role
+_ROLES = (".", *ROLES)  # supervised training has no folder for the role
 
 
 def detect(path: Path) -> Path | None:
@@ -60,7 +61,7 @@ def read(source: Source) -> Adapter:
 
 
 def _world_sizes(folder: Path) -> set[int]:
-    return {int(match[1]) for name in glob.glob(_RANK_FILES, root_dir=folder) if (match := _RANK_FILE.fullmatch(name))}
+    return {int(match[1]) for name in glob.glob(RANK_FILES, root_dir=folder) if (match := _RANK_FILE.fullmatch(name))}
 
 
 def _rank_files(folder: Path) -> list[Path]:
@@ -83,5 +84,5 @@ def _rank_files(folder: Path) -> list[Path]:
 
 
 READER = Reader(
-    detect, read, "FSDP's rank files", hub_files=(_RANK_FILES, FSDP_CONFIG, _LORA_CONFIG, CONFIG_FILE, BASE_CONFIG)
+    detect, read, "FSDP's rank files", hub_files=(RANK_FILES, FSDP_CONFIG, _LORA_CONFIG, CONFIG_FILE, BASE_CONFIG)
 )

@@ -19,6 +19,7 @@ from .folders import matching
 from .rank_files import Place, read_rank_files, with_layout
 from .rank_state import RankState, shown_sizes, sites_by_module
 from .sizes import Sizes
+from .stages import LAYOUT_FILE
 
 _BY_RANK = re.compile(r"adapter_megatron_rank(0|[1-9]\d{0,5})\.pt")
 _BY_PLACE = re.compile(r"adapter_megatron_tp(\d{1,4})_pp(\d{1,4})(?:_ep(\d{1,4}))?\.pt")  # older runs, and multi-LoRA
@@ -85,4 +86,4 @@ def _read_rank_files(source: Source, run: Run) -> Adapter:
     return read_rank_files(start_reading(source, run), run, by_rank or by_place, file_of)
 
 
-READER = Reader(detect, read, "miles's adapter")
+READER = Reader(detect, read, "miles's adapter", hub_files=("adapter/adapter_*", f"adapter/{LAYOUT_FILE}", LAYOUT_FILE))

@@ -14,11 +14,12 @@ from ....conversion.source import Source
 from ....errors import FindingKind, LoraBridgeError
 from ....models.site import Role
 from ....storage.documents import read_config, read_yaml
+from ....storage.torch_dist import METADATA
 from ...megatron.bridge.modules import OVERLAP
 from ...megatron.bridge.read import read_torch_dist
 from ...megatron.bridge.run import Run, scalars, section
 
-_BASE_FILE = "adapter_metadata.json"
+_BASE_FILE, _SETTINGS = "adapter_metadata.json", "context/model.yaml"
 _IMPORTED = re.compile(r".*/nemo/models/([\w.-]+/[\w.-]+)/?")  # where NeMo puts a model that it imports from the Hub
 
 
@@ -29,7 +30,7 @@ def detect(path: Path) -> Path | None:
 
 def read(source: Source) -> Adapter:
     """What `detect` has found."""
-    path = Path(os.path.abspath(source.found)).parent / "context" / "model.yaml"
+    path = Path(os.path.abspath(source.found)).parent / _SETTINGS
     model = read_yaml(path) if path.exists() else {}
     base = _IMPORTED.fullmatch(str(read_config(source.found / _BASE_FILE).get("model_ckpt_path")))
     if base and source.options.model is None:
@@ -49,4 +50,5 @@ def read(source: Source) -> Adapter:
     return adapter
 
 
-READER = Reader(detect, read, "NeMo 2's checkpoint")
+_HUB_FILES = (_SETTINGS, *(f"weights/{name}" for name in (_BASE_FILE, METADATA, "*.distcp")))
+READER = Reader(detect, read, "NeMo 2's checkpoint", _HUB_FILES)

@@ -11,8 +11,9 @@ from ....adapter import Adapter
 from ....conversion.format import Reader
 from ....conversion.source import Source
 from ....storage.documents import read_yaml
+from ....storage.torch_dist import METADATA
 from ...megatron.bridge.read import read_torch_dist
-from ...megatron.bridge.run import read_run, scalars, section
+from ...megatron.bridge.run import RUN_CONFIG, read_run, scalars, section
 from .folders import matching
 
 _CONFIG = "config.yaml"
@@ -40,4 +41,5 @@ def read(source: Source) -> Adapter:
     )
 
 
-READER = Reader(detect, read, "NeMo-RL's Megatron checkpoint")
+_HUB_FILES = (_CONFIG, *(f"policy/weights/iter_*/{name}" for name in (RUN_CONFIG, METADATA, "*.distcp")))
+READER = Reader(detect, read, "NeMo-RL's Megatron checkpoint", _HUB_FILES)

@@ -20,9 +20,9 @@ from ...megatron.bridge.run import Run, scalars, section
 from .folders import matching
 from .rank_files import Place, read_rank_files, with_layout
 from .sizes import Sizes
-from .stages import split_settings
+from .stages import LAYOUT_FILE, split_settings
 
-_STATE = "trainer_state.pt"
+_STATE, _BASE_CONFIG = "trainer_state.pt", "huggingface/config.json"
 _STATE_CLASSES = ("skyrl.train.config.sft_config.TrainOnWhat",)
 _RANK_FILE = re.compile(r"adapter_tp(\d{1,4})_pp(\d{1,4})_cp\d+_dp\d+_ep(\d{1,4})_etp(\d{1,4})\.pt")
 
@@ -68,8 +68,8 @@ def _translate(config: Any, state: Path, folder: Path) -> Run:
     }
     model = {**megatron, **section(megatron, "transformer_config_kwargs")}
     model["hf_model_id"] = section(policy, "model").get("path")
-    base_config = folder / "huggingface" / "config.json"
+    base_config = folder / _BASE_CONFIG
     return Run(scalars(peft), split_settings(model), peft_file=state, model_file=_STATE, base_config=base_config)
 
 
-READER = Reader(detect, read, "SkyRL's rank files")
+READER = Reader(detect, read, "SkyRL's rank files", ("adapter_tp*.pt", _STATE, _BASE_CONFIG, LAYOUT_FILE))

@@ -40,4 +40,4 @@ def read(source: Source) -> Adapter:
     return read_torch_dist(source, Run(peft, scalars(model), peft_file=path, model_file=_ARGUMENTS))
 
 
-READER = Reader(detect, read, "ms-swift's Megatron checkpoint")
+READER = Reader(detect, read, "ms-swift's Megatron checkpoint", hub_files=(_ARGUMENTS,))

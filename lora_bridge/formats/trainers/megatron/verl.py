@@ -123,4 +123,6 @@ def _read_rank_files(source: Source, run: Run) -> Adapter:
     return read_rank_files(start_reading(source, run), run, places, file_of)
 
 
-READER = Reader(detect, read, "verl's Megatron checkpoint")
+_OF_THE_MODEL = (f"{_CHECKPOINT}/*", f"{_EXPORT}/adapter_*", "huggingface/config.json")
+_HUB_FILES = (_SETTINGS, _MANIFEST, f"{_RANK_FILES}/*", *_OF_THE_MODEL, *(f"model/{name}" for name in _OF_THE_MODEL))
+READER = Reader(detect, read, "verl's Megatron checkpoint", _HUB_FILES)
