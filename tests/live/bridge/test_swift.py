@@ -1,21 +1,14 @@
 """ms-swift's real LoRA layers in a running Megatron model, on gloo ranks."""
 
-import importlib.util
-
 import pytest
 import torch
 from peft.utils import ModulesToSaveWrapper
 
 import lora_bridge
 from lora_bridge import LoraBridgeError
-from tests.judges import megatron_model, peft_loader, ranks, tiny_models
-from tests.support import assert_identical, assert_same_update, case
-
-if not importlib.util.find_spec("mcore_bridge"):
-    pytest.skip("it needs mcore-bridge, which may be installed with --no-deps", allow_module_level=True)
-
 from tests.fixtures.make_megatron_runs import LATENT, LINEARS, fill
-from tests.judges import swift_lora
+from tests.judges import megatron_model, peft_loader, ranks, swift_lora, tiny_models
+from tests.support import assert_identical, assert_same_update, case
 
 
 def on_ranks(work, base, layout, targets=LINEARS + LATENT, **settings):
