@@ -65,7 +65,7 @@ def read_config(path: Path) -> dict[str, Any]:
         fields: dict[str, Any] = {}
         for key, value in pairs:
             if fields.setdefault(key, value) is not value and fields[key] != value:
-                raise LoraBridgeError(f"{path} gives {key} twice, with different values", "Remove one of them.")
+                raise _twice(path, key)
         return fields
 
     document = parse_json(read_bounded(path, limits.CONFIG_BYTES), path, object_pairs_hook=unambiguous)
@@ -87,6 +87,11 @@ def read_yaml(path: Path) -> dict[str, Any]:
             # Merge keys copy, so a few lines of them can ask for gigabytes.
             if any(key.tag == "tag:yaml.org,2002:merge" for key, _ in node.value):
                 raise ValueError("merge keys (<<) are not supported")
+            seen: dict[tuple[str, str], object] = {}
+            for key, value in node.value:
+                content = value.value if isinstance(value, yaml.ScalarNode) else value
+                if isinstance(key, yaml.ScalarNode) and seen.setdefault((key.tag, key.value), content) != content:
+                    raise _twice(path, key.value)
 
     Loader.add_multi_constructor("", lambda *_: None)
     data = read_bounded(path, limits.YAML_BYTES)
@@ -107,6 +112,10 @@ def read_yaml(path: Path) -> dict[str, Any]:
 def to_json(document: object) -> bytes:
     """The document as JSON, as we write every config."""
     return json.dumps(document, indent=2, sort_keys=True).encode() + b"\n"
+
+
+def _twice(path: Path, key: str) -> LoraBridgeError:
+    return LoraBridgeError(f"{path} gives {key} twice, with different values", "Remove one of them.")
 
 
 def _too_deep(origin: object) -> LoraBridgeError:

@@ -342,6 +342,29 @@ def test_swifts_rows_of_gated_attention_and_delta_net_are_those_of_its_own_expor
     assert (converted.config["r"], converted.config["lora_alpha"]) == (4, 12)
 
 
+@pytest.mark.parametrize(
+    ("name", "file", "switch"),
+    [
+        ("swift_tp2_ep2_pp2", "checkpoint-3/args.json", "use_rslora"),
+        ("verl_overlap_tp2", f"{ACTOR}/transformer_config.json", "moe_shared_expert_overlap"),
+    ],
+)
+def test_a_switch_in_quotes_is_not_taken_for_true(name, file, switch, run_of):
+    run = run_of(name)
+    edit_json(run / file, **{switch: "false"})
+    run.refuses(f"{os.path.basename(file)} gives {switch} as 'false'")
+
+
+def test_a_field_that_yaml_gives_twice(run_of):
+    run = run_of("nemo_megatron_core0.15")
+    (settings,) = run.root.rglob("model.yaml")
+    saved = settings.read_text()
+    settings.write_text(f"{saved}  alpha: 12\n")
+    assert run.error() < 1e-4
+    settings.write_text(f"{saved}  alpha: 24\n")
+    run.refuses("gives alpha twice")
+
+
 def test_swifts_checkpoint_alone(run_of):
     run = run_of("swift_tp2_ep2_pp2")
     (run / "checkpoint-3/args.json").unlink()

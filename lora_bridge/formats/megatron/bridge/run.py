@@ -8,12 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from ....conversion import marker
+from ....errors import LoraBridgeError
 from ....storage.documents import read_yaml
 from ....storage.torch_dist import METADATA
 from ...peft.read import find_weights
+from .modules import OVERLAP
 
 RUN_CONFIG = "run_config.yaml"
 TRACKER = "latest_checkpointed_iteration.txt"
+_SWITCHES = ("use_rslora", "normalize_moe_lora", "share_expert_adapters", OVERLAP)
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,14 @@ class Run:
     base_config: Path | None = None
     saves_base: bool = False
     saves_slices: bool = False
+
+    def __post_init__(self) -> None:
+        # The text "false" would count as true, and so change the scale.
+        for file, fields in ((self.peft_file, self.peft), (self.model_file, self.model)):
+            for name in _SWITCHES:
+                if fields.get(name, False) not in (True, False):
+                    problem = f"{file} gives {name} as {fields[name]!r}"
+                    raise LoraBridgeError(problem, "Write true or false, with no quotes.")
 
     @property
     def layers(self) -> Mapping[str, Any]:
