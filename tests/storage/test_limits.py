@@ -3,6 +3,7 @@
 import cProfile
 import json
 import pickle
+import shutil
 import subprocess
 import sys
 
@@ -11,7 +12,7 @@ import torch
 
 import lora_bridge
 from lora_bridge.common import limits
-from tests.support import CONFIG, ROOT, WEIGHTS, case, copy_tree, edit_json
+from tests.support import CONFIG, FIXTURES, ROOT, WEIGHTS, case, copy_tree, edit_json
 
 QWEN = case("qwen3_moe-all")
 CAPPED = """
@@ -36,8 +37,7 @@ def as_checkpoint(name, data):
     def make(folder):
         for file in (WEIGHTS, CONFIG):
             (folder / file).unlink()
-        (folder / ".metadata").write_bytes(b"")
-        (folder / "run_config.yaml").write_text("peft: {alpha: 1}")
+        shutil.copytree(FIXTURES / "bridge/shared_tp2_ep2/iter_0000001", folder, dirs_exist_ok=True)
         (folder / name).write_bytes(data())
 
     return make
@@ -79,7 +79,7 @@ BEYOND = {
     "layers": (model(num_hidden_layers=10**9), "from 1 to 1024"),
     "experts in all": (model(num_hidden_layers=1000, num_local_experts=16000, num_experts=16000), "limit of 250,000"),
     "shard count": (lambda f: (f / WEIGHTS).rename(f / "adapter_model-01-of-999999999.safetensors"), "out of range"),
-    "YAML aliases": (as_checkpoint("run_config.yaml", yaml_bomb), "has no peft.alpha"),
+    "YAML aliases": (as_checkpoint("run_config.yaml", yaml_bomb), "has no alpha"),
     "YAML nesting": (as_checkpoint("run_config.yaml", lambda: b"a: " + b"[" * 10**5), "nests deeper"),
     "pickle memo": (as_checkpoint(".metadata", lambda: b"\x80\x04Nr\xff\xff\xff\x7f."), "opcode"),
     "pickle length": (as_checkpoint(".metadata", lambda: b"\x80\x04\x8e" + b"\xff" * 7 + b"\x0f."), "opcode"),

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from ....models.names import Prefixes
 from ....models.site import Role, Site
 from ....models.spec import ModelSpec
+from .names import GEMMA4_RENAMES, GPT_OSS_RENAMES, QWEN3_5_RENAMES
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,21 +48,17 @@ class Handler:
 
 
 _QWEN3 = Handler(in_0_5_18=True)
-_QWEN3_5 = Handler(
-    in_0_5_18=True, fuses_experts=True, joins_experts=True, renames={"model.layers.": "model.language_model.layers."}
-)
+_QWEN3_5 = Handler(in_0_5_18=True, fuses_experts=True, joins_experts=True, renames=QWEN3_5_RENAMES)
 _GEMMA4 = Handler(
     fuses_experts=True,
     joins_experts=True,
-    renames={".experts.": ".moe.experts."},
+    renames=GEMMA4_RENAMES,
     takes_plain_names=False,
     reads_base_config=True,
     pads_experts=(1, 128),
     transposes_experts=True,
 )
-_GPT_OSS = Handler(
-    fuses_experts=True, renames={".self_attn.": ".attn."}, reads_base_config=True, pads_experts=(128, 1024)
-)
+_GPT_OSS = Handler(fuses_experts=True, renames=GPT_OSS_RENAMES, reads_base_config=True, pads_experts=(128, 1024))
 
 HANDLERS = {
     "llama": Handler(),
@@ -78,7 +75,7 @@ def plain_name(site: Site, leaf: str) -> str:
 
 
 def keys_are_values(site: Site) -> bool:
-    """Whether this is attention with no `v_proj`. ART's file then has a copy of `k_proj` under that name."""
+    """Whether this is attention with no projection for values. ART's file then has a copy of the keys' for it."""
     return site.role is Role.QKV and "v" not in site.outputs.parts
 
 

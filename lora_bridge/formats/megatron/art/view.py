@@ -12,10 +12,11 @@ from ....storage.raw import bytes_of
 from ....storage.tensors import Info, Tensors
 from ...peft.names import factor_keys
 from .handlers import Handler, keys_are_values
+from .names import DOWN_A, DOWN_B, GATE_UP_A, GATE_UP_B, KEYS, VALUES, is_experts_key
 
 
 class ArtTensors:
-    """A `Tensors` without what ART adds: its own name for experts, copies of `k_proj`, and padding."""
+    """A `Tensors` without what ART adds: its own name for experts, copies of the keys' factors, and padding."""
 
     def __init__(self, file: Tensors, spec: ModelSpec, handler: Handler) -> None:
         self._file = file
@@ -39,12 +40,12 @@ class ArtTensors:
         values = self._file.stack(stored)
         for key, own in zip(stored, values, strict=True) if self._copies else ():
             if key in self._copies and bytes_of(self._file.read(self._copies[key])) != bytes_of(own):
-                problem = f"{self._copies[key]} is no copy of k_proj, though this layer's keys are its values"
+                problem = f"{self._copies[key]} is no copy of {KEYS}, though this layer's keys are its values"
                 raise LoraBridgeError(problem, "ART saves them equal, so the file was changed. Save it again.")
         rows, columns = self.infos[keys[0]].shape[-2:] if values.ndim == 3 else values.shape[-2:]
         if values.shape[-2:] == (rows, columns):
             return values
-        blocks = 2 if keys[0].endswith(".gate_up_proj.lora_B.weight") else 1  # gate and up are each padded
+        blocks = 2 if keys[0].endswith(GATE_UP_B) else 1  # gate and up are each padded
         return torch.cat([block[:, : rows // blocks, :columns] for block in values.chunk(blocks, 1)], 1)
 
     def read(self, key: str, rows: range | None = None) -> torch.Tensor:
@@ -63,16 +64,16 @@ class ArtTensors:
     def _info(self, key: str) -> Info:
         info = self._file.infos[key]
         for ending, (axis, padded, size) in self._shapes.items():
-            if key.endswith(ending) and ".experts." in key and len(info.shape) == 2 and info.shape[axis] == padded:
+            if key.endswith(ending) and is_experts_key(key) and len(info.shape) == 2 and info.shape[axis] == padded:
                 return Info(info.dtype, (size, info.shape[1]) if axis == 0 else (info.shape[0], size))
         return info
 
 
 def _copies_of_keys(file: Tensors, spec: ModelSpec, handler: Handler) -> dict[str, str]:
-    """For each factor of a `k_proj`, the key of its copy."""
+    """For each factor of attention's keys, the key of its copy."""
     copies: dict[str, str] = {}
     for site in filter(keys_are_values, spec.sites):
-        of_keys, of_values = (factor_keys(handler.name(site, leaf)) for leaf in ("k_proj", "v_proj"))
+        of_keys, of_values = (factor_keys(handler.name(site, leaf)) for leaf in (KEYS, VALUES))
         copies |= dict(zip(of_keys, of_values, strict=True))
     return {key: copy for key, copy in copies.items() if key in file.infos and copy in file.infos}
 
@@ -85,9 +86,9 @@ def _unpadded_shapes(spec: ModelSpec, handler: Handler) -> dict[str, tuple[int, 
     hidden, width = site.outputs.rows, site.inputs
     padded_hidden, padded_width = handler.padded(hidden, width)
     shapes = {
-        ".gate_up_proj.lora_A.weight": (1, padded_hidden, hidden),
-        ".gate_up_proj.lora_B.weight": (0, 2 * padded_width, 2 * width),
-        ".down_proj.lora_A.weight": (1, padded_width, width),
-        ".down_proj.lora_B.weight": (0, padded_hidden, hidden),
+        GATE_UP_A: (1, padded_hidden, hidden),
+        GATE_UP_B: (0, 2 * padded_width, 2 * width),
+        DOWN_A: (1, padded_width, width),
+        DOWN_B: (0, padded_hidden, hidden),
     }
     return {ending: (axis, padded, size) for ending, (axis, padded, size) in shapes.items() if padded != size}

@@ -23,6 +23,7 @@ from .. import topology
 from .config import FORMAT_FIELD, SERVED
 from .handlers import Handler, keys_are_values
 from .lost_rows import FAULTY_RELEASE, zeros_at_the_end
+from .names import KEYS, QUERIES, VALUES
 from .releases import ALPHA, ONE_FILE, Release, spelled
 
 
@@ -75,15 +76,15 @@ def _outputs(handler: Handler, slot: Slot) -> list[Output]:
     site, name = slot.site, handler.name(slot.site, slot.leaf)
     if site.experts and handler.fuses_experts:
         return as_fused(slot, name, "standard", nested=site.role is Role.EXPERTS_IN)
-    if keys_are_values(site) and slot.leaf == "k_proj":
-        return [*as_pairs(slot, name), *as_pairs(slot, handler.name(site, "v_proj"))]
+    if keys_are_values(site) and slot.leaf == KEYS:
+        return [*as_pairs(slot, name), *as_pairs(slot, handler.name(site, VALUES))]
     return as_pairs(slot, name)
 
 
 def _attention_sizes(spec: ModelSpec) -> dict[str, Any]:
     """ART reorders gated queries by these. Without them, 0.5.20 needs the base in its local cache."""
     for site in spec.sites:
-        if site.role is Role.QKV and len(site.modules["q_proj"].parts) > 1:
-            head_dim = site.modules["k_proj"].rows // site.groups
+        if site.role is Role.QKV and len(site.modules[QUERIES].parts) > 1:
+            head_dim = site.modules[KEYS].rows // site.groups
             return {"num_attention_heads": spec.heads, "num_key_value_heads": site.groups, "head_dim": head_dim}
     return {}

@@ -1,4 +1,4 @@
-"""When Bridge 0.5 loads a B for each grouped expert's `linear_fc1`, it swaps the middle quarters of its rows.
+"""When Bridge 0.5 loads a B for each grouped expert's gate and up, it swaps the middle quarters of its rows.
 
 It does so in silence, and to its own checkpoints too. So for that release we swap them first.
 """

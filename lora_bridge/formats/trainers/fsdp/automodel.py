@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -17,16 +16,14 @@ from ....errors import LoraBridgeError
 from ....models.config import Config
 from ....storage.documents import read_config
 from ....storage.tensors import Info, Tensors
-from ...peft.names import FUSED_GATE_AND_UP
 from ...peft.read import open_weights, read_tensors
 from ...peft.settings import Settings
+from .names import EXPERTS_PATTERN, from_automodel
 
 _OWN_CONFIG = "automodel_peft_config.json"
 _INCOMPLETE = ".incomplete"  # in a step's folder, until it is whole
 _FOLDERS = (".", "model", "weights/model", "policy/weights/model")  # the longer ones are NeMo-RL's
 _ORIENTATIONS = {"peft-0.19.1": "standard", "peft-0.18": "transposed"}
-_NATIVE_KEY = re.compile(r"(.+?)(?:\.moe)?\.experts\.lora_(gate_and_up|down)_([AB])")  # `moe` is its Gemma 4's
-_NATIVE_LEAVES = {"gate_and_up": FUSED_GATE_AND_UP, "down": "down_proj"}
 
 
 class _StackedExperts:
@@ -38,11 +35,9 @@ class _StackedExperts:
     def __init__(self, file: Tensors) -> None:
         self._file, self.infos, self.native = file, dict(file.infos), dict[str, str]()
         for key, (dtype, shape) in file.infos.items():
-            if len(shape) == 3 and (match := _NATIVE_KEY.fullmatch(key)):
-                name = f"{match[1]}.experts.{_NATIVE_LEAVES[match[2]]}.lora_{match[3]}.weight"
-                if name not in self.infos:
-                    del self.infos[key]
-                    self.infos[name], self.native[name] = Info(dtype, (shape[0], shape[2], shape[1])), key
+            if len(shape) == 3 and (name := from_automodel(key)) and name not in self.infos:
+                del self.infos[key]
+                self.infos[name], self.native[name] = Info(dtype, (shape[0], shape[2], shape[1])), key
 
     def stack(self, keys: Sequence[str]) -> torch.Tensor:
         """Tensors of one shape and dtype, along a new first axis."""
@@ -83,7 +78,7 @@ def _expert_rank(reading: Reading, config: dict[str, Any]) -> dict[str, Any]:
         return {}
     active = Config(reading.spec.config).integer("num_experts_per_tok", "experts_per_token", "top_k_experts")
     rank = max(Settings(config, reading.options.source_alpha).rank // active, 1)
-    return {"rank_pattern": {r"experts\..+": rank}}
+    return {"rank_pattern": {EXPERTS_PATTERN: rank}}
 
 
 _HUB_FILES = (

@@ -18,6 +18,7 @@ from ....storage.torch_dist import METADATA
 from ...megatron.bridge.modules import OVERLAP
 from ...megatron.bridge.read import read_torch_dist
 from ...megatron.bridge.run import Run, scalars, section
+from ...megatron.names import module_name
 
 _BASE_FILE, _SETTINGS = "adapter_metadata.json", "context/model.yaml"
 _IMPORTED = re.compile(r".*/nemo/models/([\w.-]+/[\w.-]+)/?")  # where NeMo puts a model that it imports from the Hub
@@ -41,10 +42,11 @@ def read(source: Source) -> Adapter:
     adapter = read_torch_dist(source, run)
     for site, pieces in adapter.pieces.items():
         if site.role is Role.QKV and site.groups > 1 and any(piece.layout.rows < site.outputs.rows for piece in pieces):
+            module = module_name(site).rpartition(".")[2]
             raise LoraBridgeError(
-                "NeMo 2's CanonicalLoRA adds the outputs for q, k and v to the wrong rows of linear_qkv, so no LoRA of "
+                f"NeMo 2's CanonicalLoRA adds the outputs for q, k and v to the wrong rows of {module}, so no LoRA of "
                 "q, k and v computes what it trained",
-                f"Train with LoRA. {option('exclude', 'linear_qkv')} keeps the rest, but loses what these have learnt.",
+                f"Train with LoRA. {option('exclude', module)} keeps the rest, but loses what these have learnt.",
                 kind=FindingKind.UNSUPPORTED,
             )
     return adapter
