@@ -4,7 +4,7 @@ import json
 
 import torch
 
-from lora_bridge.models.families import spec_of
+from lora_bridge.models.derived import spec_of
 from lora_bridge.models.site import Role
 from lora_bridge.storage.blocks import Block, Stack
 from lora_bridge.storage.safetensors_writer import write_safetensors

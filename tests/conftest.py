@@ -4,9 +4,15 @@ from types import SimpleNamespace
 
 import pytest
 
-os.environ["HF_HUB_OFFLINE"] = "1"
+os.environ["HF_HUB_OFFLINE"] = "0" if os.environ.get("USE_THE_HUB") else "1"
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the models are tiny, and the tests run side by side
-pytest.register_assert_rewrite("tests.support", "tests.judges.peft_loader")
+pytest.register_assert_rewrite("tests.support", "tests.judges.peft_loader", "tests.zoo.judging")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """Derived specs are kept out of the user's cache."""
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture

@@ -1,7 +1,7 @@
 """The neutral form that every format is read into and written from. It holds shapes, and loads values on demand."""
 
 from .adapter import Adapter, LeftOut, Origin, StoredLayout
-from .extras import Extra, ExtraKind, ExtraSetting, ExtraTensor, TowerFactor
+from .extras import Extra, ExtraKind, ExtraSetting, ExtraTensor
 from .piece import Change, Piece, load_updates
 
 __all__ = [
@@ -15,6 +15,5 @@ __all__ = [
     "Origin",
     "Piece",
     "StoredLayout",
-    "TowerFactor",
     "load_updates",
 ]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ..algebra.layout import Layout
 from ..algebra.lora import Lora
@@ -22,6 +22,10 @@ class DenseUpdate:
     """One matrix's update. It has terms for each adapter that touches it."""
 
     terms: Sequence[Sequence[Lora]]
+
+    def permuted(self, order: Sequence[int]) -> DenseUpdate:
+        """The update whose rows are these of this one."""
+        return DenseUpdate([[replace(lora, b=lora.b[:, list(order)]) for lora in adapter] for adapter in self.terms])
 
     def tile(self, rows: slice, columns: slice, transposed: bool, device: torch.device) -> torch.Tensor:
         """A tile of the update, in float32. If `transposed`, it is of the transposed matrix, whose rows are inputs."""

@@ -1,4 +1,4 @@
-"""What an adapter can hold besides the language model's LoRA pairs. Only PEFT's own format can carry these."""
+"""What an adapter can hold besides LoRA pairs. Only PEFT's own format can carry these."""
 
 from __future__ import annotations
 
@@ -23,7 +23,6 @@ class ExtraKind(Enum):
     SAVED_MODULE = "a fully trained module (modules_to_save)"
     TRAINED_BIAS = "a trained bias"
     BASE_COPY = "a copy of a base weight (PEFT saves the embeddings with their adapters)"
-    TOWER_FACTOR = "a vision or audio tower's adapter"
     # Settings under which the pairs compute something other than `scale · B · A` on the base as it is.
     DORA = "DoRA"
     ACTIVATED_LORA = "activated LoRA"
@@ -36,7 +35,7 @@ class ExtraKind(Enum):
 
 @dataclass(frozen=True, kw_only=True)
 class Extra:
-    """Something in a source that is no LoRA pair of the language model.
+    """Something in a source that is no LoRA pair.
 
     Attributes:
         name: Its key, or the field of the config.
@@ -80,15 +79,6 @@ class ExtraTensor(Extra):
     load: Callable[[], torch.Tensor]
     under_lora: bool = False
     resized: bool = False
-
-
-@dataclass(frozen=True, kw_only=True)
-class TowerFactor(ExtraTensor):
-    """An A or a B of `module`, which is outside the language model."""
-
-    module: str
-    rank: int
-    scale: float
 
 
 def report_extras(extras: Iterable[Extra], target: str, findings: Findings) -> None:

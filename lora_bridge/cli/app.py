@@ -9,6 +9,7 @@ from .. import __version__
 from ..formats.table import FORMATS, consumers
 from . import commands
 from .flags import READING, RELEASES, WRITING, Flag, with_flags
+from .model_types import models_command
 from .terminal import say
 
 
@@ -69,4 +70,5 @@ def build_app() -> typer.Typer:
     app.command("convert", cls=_Command)(with_flags(commands.convert_command, to, *READING, *WRITING, *RELEASES))
     app.command("diff", cls=_Command)(with_flags(commands.diff_command, *READING))
     app.command("merge", cls=_Command)(with_flags(commands.merge_command, *READING))
+    app.command("models", cls=_Command)(models_command)
     return app

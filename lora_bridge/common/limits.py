@@ -14,6 +14,7 @@ SHARDS = 16_384
 LAYERS = 1_024
 EXPERTS = 16_384
 EXPERTS_IN_ALL = 250_000  # over all layers; Kimi K2 has 23,040
+MODULES = 400_000  # in a model that transformers builds
 SIZE = 2**24  # any one dimension of a model
 RANK = 16_384
 PATTERN_LENGTH = 4_096

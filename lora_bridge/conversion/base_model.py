@@ -11,10 +11,11 @@ from ..common import shell
 from ..common.spelling import option
 from ..common.text import is_printable
 from ..errors import LoraBridgeError
-from ..models.families import spec_of
+from ..models.derived import spec_of
 from ..models.spec import ModelSpec
+from ..storage.checkpoint import Checkpoint
 from ..storage.documents import read_config
-from ..storage.hub import locate_file, names_subfolder
+from ..storage.hub import HubPath, locate, locate_file, names_subfolder
 
 
 class BaseModel(NamedTuple):
@@ -46,12 +47,20 @@ def find_base(model: Any, config: Mapping[str, Any] | None = None, beside: Path 
             file = locate_file(recorded, "config.json", "the adapter's base model")
         except LoraBridgeError as error:
             raise LoraBridgeError(error.findings[0].problem, advice) from None
-    spec, name = spec_of(read_config(file)), recorded
+    spec, name = spec_of(read_config(file), lambda: _shapes(file.parent, model or recorded)), recorded
     if model is not None and not os.path.exists(os.path.expanduser(model)):
         name = str(model)
     elif model is not None and (not recorded or _has_weights(file.parent)):
         name = os.path.abspath(file.parent)  # but a config alone cannot be served, so then the recorded name stays
     return BaseModel(spec, file.parent, _naming(name))
+
+
+def _shapes(folder: Path, name: Any) -> Mapping[str, tuple[int, ...]]:
+    """Those of the base's tensors, if it has weights here or on the Hub. Only headers are read."""
+    place = locate(name, "the model")
+    if isinstance(place, HubPath) and (shapes := place.tensor_shapes()):
+        return shapes
+    return {key: info.shape for key, info in Checkpoint(folder).infos.items()} if _has_weights(folder) else {}
 
 
 def _has_weights(folder: Path) -> bool:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from ..adapter import Adapter
 from ..errors import FindingKind
@@ -15,6 +16,9 @@ from .unsupported import Unsupported
 from .verdict import Outcome, Verdict
 
 COMMON_WRITE_OPTIONS = ("rank", "alpha", "dtype", "lossy")
+
+# How far a format goes on one model type. docs/models.md explains each.
+Support = Literal["proved", "in part", "unproved", "refused"]
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,7 @@ class Format:
         on_invalid: What that consumer does with a file that we refuse, by the kind of finding.
         for_training: What is written is for a trainer to start from.
         server: Given if its consumer is one.
+        support: How far it goes on the model type of this name.
     """
 
     plan: Callable[[Adapter, WriteOptions], Plan]
@@ -66,3 +71,4 @@ class Format:
     on_invalid: Mapping[FindingKind, Outcome] = field(default_factory=dict)
     for_training: bool = False
     server: Server | None = None
+    support: Callable[[str], Support] = lambda _: "unproved"

@@ -52,10 +52,11 @@ class Reading:
         excluded: Tells whether the user has left a name out.
         findings: What is wrong so far.
         pieces: What is right so far.
-        extras: What is no LoRA pair of the language model.
+        extras: What is no LoRA pair.
         stored: How the source holds its factors.
         evidence: How we know that.
         unchecked: Tensors of which the spec knows no shape.
+        unlisted_sites: A tower's matrices that the spec lacks, as the adapter's own shapes describe them.
         changes: What loading does to values, besides moving them.
         left_out: What exclusions have taken.
         is_aside: It reads only what exclusions have taken, so gaps are expected.
@@ -75,6 +76,7 @@ class Reading:
         self.stored = StoredLayout()
         self.evidence: dict[str, Evidence] = {}
         self.unchecked: list[str] = []
+        self.unlisted_sites: list[Site] = []
         self.changes: set[Change] = set()
         self.left_out = LeftOut()
         self.is_aside = False
@@ -186,10 +188,12 @@ class Reading:
     def finish(self, format: str, config: Mapping[str, Any]) -> Adapter:
         """The adapter, or an error with every finding."""
         self.findings.raise_any()
+        if self.unlisted_sites:
+            self.spec = replace(self.spec, sites=(*self.spec.sites, *sorted(self.unlisted_sites, key=_name_of)))
         pieces = in_model_order(self.spec, self.pieces)
         if not pieces:
             raise LoraBridgeError(
-                "the adapter has no LoRA pair for the language model",
+                "the adapter has no LoRA pair",
                 *(f"It has {extra.name}, which is {extra.kind.value}." for extra in self.extras[:1]),
                 *self.excluded.notes(),
                 "Was it saved before its weights were gathered from the ranks, as under DeepSpeed ZeRO-3?",
@@ -216,8 +220,14 @@ class Reading:
     def _spell_notes(self) -> list[str]:
         notes = [*dict.fromkeys(note() for note in self._notes), *self.excluded.notes()]
         if self.unchecked:
-            notes.append(f"{listing(self.unchecked, 1)}: outside the language model, so the shape is not checked")
+            notes.append(
+                f"{listing(self.unchecked, 1)}: the model's config does not give its shape, so that is not checked"
+            )
         return notes
+
+
+def _name_of(site: Site) -> str:
+    return site.name(site.leaf)
 
 
 def finite(stack: torch.Tensor, keys: Sequence[str]) -> torch.Tensor:

@@ -22,7 +22,7 @@ def refuse_unsupported(adapter: Adapter, consumer: str, unsupported: Unsupported
     report_extras(adapter.extras, consumer, findings)
     for site, piece in adapter.each_piece():
         for leaf, (_, reason) in _problems(adapter, site, piece, unsupported):
-            pattern = site.name_in_layer(leaf)
+            pattern = site.pattern(leaf)
             findings.add(
                 FindingKind.UNSUPPORTED,
                 f"{consumer} cannot apply {site.name(leaf)}: {reason}",
@@ -37,7 +37,7 @@ def add_unsupported(verdict: Verdict, adapter: Adapter, site: Site, piece: Piece
     problems = list(_problems(adapter, site, piece, unsupported))
     for leaf, problem in problems:
         verdict.add_problem(piece.key, problem)
-        verdict.excludes.add(site.name_in_layer(leaf))
+        verdict.excludes.add(site.pattern(leaf))
     return bool(problems)
 
 

@@ -83,7 +83,7 @@ def as_list(sources: AdapterLike | Sequence[AdapterLike]) -> Sequence[AdapterLik
 
 def _require_no_effect(adapter: Adapter, options: ReadOptions) -> None:
     """An open adapter has been read, so it takes no option but the model that it already has."""
-    if options.model is not None and find_base(options.model).spec.sites == adapter.spec.sites:
+    if options.model is not None and find_base(options.model).spec.is_same_model(adapter.spec):
         options = replace(options, model=None)
     if given := options.given():
         raise LoraBridgeError(

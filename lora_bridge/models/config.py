@@ -88,7 +88,17 @@ class Config:
     def experts(self) -> int:
         """How many routed experts a sparse layer has."""
         count = self.integer("num_experts", "num_local_experts", "n_routed_experts", most=limits.EXPERTS)
-        if count * self.layers > limits.EXPERTS_IN_ALL:
-            problem = f"{self.layers} layers of {count} experts are more than the limit of {limits.EXPERTS_IN_ALL:,}"
-            raise LoraBridgeError(problem, f"Check {option('model')}.")
+        require_few_enough_experts(self.layers, count)
         return count
+
+    def tower(self, name: str) -> Config | None:
+        """The config of a vision or audio tower, if the model has that."""
+        fields = self.document.get(name)
+        return Config(fields) if self.multimodal and isinstance(fields, dict) else None
+
+
+def require_few_enough_experts(layers: int, experts: int) -> None:
+    """Raise if a model with so many is past the limit."""
+    if experts * layers > limits.EXPERTS_IN_ALL:
+        problem = f"{layers} layers of {experts} experts are more than the limit of {limits.EXPERTS_IN_ALL:,}"
+        raise LoraBridgeError(problem, f"Check {option('model')}.")

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from ..algebra.layout import Layout
@@ -19,6 +20,27 @@ def linear(role: Role, name: str, inputs: int, outputs: int, part: str = "out") 
     path, _, leaf = name.rpartition(".")
     rows = Layout.of(**{part: outputs})
     return Site(role, path, inputs, rows, {leaf: rows})
+
+
+def other(name: str, inputs: int, outputs: int) -> Site:
+    """A linear module of which nothing more is known."""
+    return linear(Role.OTHER, name, inputs, outputs, part=name.rpartition(".")[2])
+
+
+def other_embedding(name: str, entries: int, size: int) -> Site:
+    """A table besides that of the tokens."""
+    return replace(other(name, entries, size), role=Role.OTHER_EMBEDDING, transposed=True)
+
+
+def convolution(name: str, channels: int, outputs: int, *kernel: int) -> Site:
+    """One whose every output sees all channels."""
+    return replace(other(name, channels * math.prod(kernel), outputs), kernel=kernel)
+
+
+def tower(parent: str, sites: Iterable[Site]) -> list[Site]:
+    """The sites, under a module outside the language model. `parent` is its full name."""
+    name = parent.rpartition(".")[2]
+    return [replace(site, path=f"{parent}.{site.path}".removesuffix("."), tower=name) for site in sites]
 
 
 def attention(config: Config, head_dim: int | None = None, gated: bool = False, parts: str = "qkv") -> list[Site]:
@@ -123,27 +145,28 @@ def model(
     layer: Callable[[int], list[Site]],
     *,
     storage: ExpertStorage | None = None,
-    legacy_names: Mapping[str, str] | None = None,
     multimodal_prefixes: Prefixes = _MULTIMODAL,
     tied: bool = False,
+    others: Sequence[Site] = (),
 ) -> ModelSpec:
-    """The embedding, the sites that `layer` gives for each layer's number, and the head."""
+    """The embedding, the sites that `layer` gives for each layer's number, the head, and `others` such as towers."""
     hidden, vocabulary, storage = config.hidden, config.integer("vocab_size"), storage or ExpertStorage()
-    sites = [replace(linear(Role.EMBEDDING, EMBEDDING, vocabulary, hidden), transposed=True)]
+    tied = config.boolean("tie_word_embeddings", tied)
+    sites = [replace(linear(Role.EMBEDDING, EMBEDDING, vocabulary, hidden), transposed=True, shares_weights=tied)]
     for number in range(config.layers):
         for site in layer(number):
             transposed = bool(site.experts) and storage.transposed
-            sites.append(replace(site, layer=number, path=f"{LAYERS}.{number}.{site.path}", transposed=transposed))
-    sites.append(linear(Role.HEAD, HEAD, hidden, vocabulary))
+            path = f"{LAYERS}.{number}.{site.path}".removesuffix(".")
+            sites.append(replace(site, layer=number, path=path, transposed=transposed))
+    sites += [replace(linear(Role.HEAD, HEAD, hidden, vocabulary), shares_weights=tied), *others]
     return ModelSpec(
         family=config.document["model_type"],
         sites=tuple(sites),
         layers=config.layers,
         heads=config.heads,
-        tied=config.boolean("tie_word_embeddings", tied),
+        tied=tied,
         multimodal=config.multimodal,
         prefixes=multimodal_prefixes if config.multimodal else Prefixes(),
         storage=storage,
-        legacy_names=legacy_names or {},
         config=config.document,
     )

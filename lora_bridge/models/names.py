@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import NamedTuple, TypeVar
 
 from ..algebra.layout import Layout
-from .site import Role, Site
+from .site import Role, Site, Stored
 
 EMBEDDING, HEAD = "embed_tokens", "lm_head"
 LAYERS, EXPERTS = "layers", "experts"  # what comes before a layer's number, and an expert's
@@ -18,27 +19,43 @@ _EXPERT = re.compile(rf"(?<=\.{EXPERTS}\.)(\d{{1,9}})\.")
 # Unsloth's gpt-oss has a list of experts under each projection, and not the other way round.
 _EXPERT_LISTS = {"gate_up_projs": "gate_up_proj", "down_projs": "down_proj"}
 _IN_EXPERT_LIST = re.compile(rf"(.*\.{EXPERTS}\.(?:{'|'.join(_EXPERT_LISTS)}))\.(\d{{1,9}})")
-_MODEL_PREFIX = re.compile(r"(?:(?:base_model|model|language_model|module)\.)*")
+_MODEL_SEGMENTS = ("base_model", "model", "language_model", "module")
+_PEFT_PREFIX = "base_model.model."
+_EXACT = "="  # in a table, before a full name
 _TRAINING_WRAPPERS = re.compile(r"(?<![^.])(?:_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 _OTHER_TOWER = re.compile(r"(?:^|\.)(?:visual|vision_\w+|audio_\w+|embed_vision|embed_audio|multi_modal_projector)\.")
-_OTHER_SPELLINGS = {"attn": "self_attn", "unembed_tokens": HEAD, **_EXPERT_LISTS}
+_OTHER_SPELLINGS = {"unembed_tokens": HEAD, **_EXPERT_LISTS}
+
+T = TypeVar("T")
 
 
 class Prefixes(NamedTuple):
-    """What one of transformers' classes puts before the names of its layers and embedding, and of its head."""
+    """What one of transformers' classes puts before names.
+
+    Attributes:
+        body: Before those of the language model's layers and embedding.
+        head: Before the head's.
+        base: What a class with a head has before all that `AutoModel`'s class has.
+        is_headless: These are of `AutoModel`'s class.
+    """
 
     body: str = "model."
     head: str = ""
+    base: str = "model."
+    is_headless: bool = False
 
     @property
     def headless(self) -> Prefixes:
         """Those of `AutoModel`'s class."""
-        return self._replace(body=self.body.removeprefix("model."))
+        if not (self.base and self.body.startswith(self.base)):
+            return self
+        return self._replace(body=self.body.removeprefix(self.base), is_headless=True)
 
-    @property
-    def is_headless(self) -> bool:
-        """Whether these are of `AutoModel`'s class."""
-        return "model" not in self.body.split(".")
+    def of(self, site: Site, name: str) -> str:
+        """The full name of one of the site's modules."""
+        if site.tower:
+            return name.removeprefix(self.base) if self.is_headless else name
+        return (self.head if site.role is Role.HEAD else self.body) + name
 
 
 class ParsedName(NamedTuple):
@@ -50,52 +67,120 @@ class ParsedName(NamedTuple):
 
 
 class TransformersNames:
-    """The name table of one model."""
+    """The name table of one model. `tensors` are the full names of any that are no matrices."""
 
-    def __init__(self, sites: Sequence[Site], prefixes: Prefixes, legacy_names: Mapping[str, str]) -> None:
-        self._prefixes, self._legacy_names = prefixes, legacy_names
-        self._current_names = _OTHER_SPELLINGS | {old: new for new, old in legacy_names.items()}
+    def __init__(self, sites: Sequence[Site], prefixes: Prefixes, tensors: Iterable[str] = ()) -> None:
+        self._sites, self._prefixes, self._tensors = sites, prefixes, tensors
         self._by_path: dict[str, list[Site]] = {}
-        self.modules: dict[str, ParsedName] = {}  # by canonical name
         for site in sites:
             self._by_path.setdefault(site.path, []).append(site)
-            for leaf, rows in {**site.aliases, **site.modules}.items():
-                self.modules[site.name(leaf)] = ParsedName(site, rows)
+        # Any of these may stand before a name, in any order.
+        segments = {*_MODEL_SEGMENTS, prefixes.base.removesuffix(".")} - {""}
+        self._any_prefix = re.compile(rf"(?:(?:{'|'.join(map(re.escape, segments))})\.)*")
+        self._rest_of_body = self._any_prefix.sub("", prefixes.body, 1)
+        own = {segment for path in self._by_path for segment in path.split(".")}
+        has_attn = any("attn" in site.path.split(".") for site in sites if not site.tower)
+        self._spellings = _OTHER_SPELLINGS | ({"attn": "self_attn"} if "self_attn" in own and not has_attn else {})
 
     def name(self, site: Site, leaf: str, expert: int | None = None, *, legacy: bool = False) -> str:
         """A module's full name. With `legacy`, as checkpoints and transformers 4 spell it."""
-        name = with_expert(site.name(leaf), expert)
-        prefix = self._prefixes.head if site.role is Role.HEAD else self._prefixes.body
-        return prefix + (self.as_legacy(site, name) if legacy else name)
+        name = self._prefixes.of(site, site.name(leaf))
+        if legacy and site.stored:
+            rows = {**site.separate, **site.modules}.get(leaf)
+            if found := next((own for own, held in site.older_names.items() if held == rows), None):
+                name = found.removeprefix(self._prefixes.base) if self._prefixes.is_headless else found
+        return with_expert(name, expert)
 
     def parse(self, name: str) -> ParsedName | None:
         """The module that a name means, with any prefix and in any spelling."""
-        name, expert = split_expert(self.canonical(name))
-        module = self.modules.get(name)
+        name, expert = split_expert(name)
+        module = self._look_up(self._modules, name) or self._look_up(self._older_modules, name)
         return module._replace(expert=expert) if module and expert is not None else module
 
-    def canonical(self, name: str) -> str:
-        """The name with no prefix, in transformers 5's spelling."""
-        segments = _MODEL_PREFIX.sub("", without_wrappers(name), 1).split(".")
-        return ".".join(self._current_names.get(segment, segment) for segment in segments)
+    def parse_stored(self, name: str) -> tuple[ParsedName, Stored] | None:
+        """As `parse`, for the name of a tensor that a checkpoint is known to have. It may be another module's now."""
+        name, expert = split_expert(name)
+        found = self._look_up(self._stored, name)
+        return (ParsedName(found[0], found[1].rows, expert), found[1]) if found else None
 
-    def as_legacy(self, site: Site, name: str) -> str:
-        """A name of this site, or any part of one, as checkpoints and transformers 4 spell it."""
-        if not (site.experts or site.role is Role.ROUTER):
-            return name
-        return ".".join(self._legacy_names.get(segment, segment) for segment in name.split("."))
+    def parse_tensor(self, name: str) -> str | None:
+        """The full name of one of `tensors`, given one with any prefix."""
+        return self._look_up(self._full_names, name)
+
+    def canonical(self, name: str) -> str:
+        """The name with no prefix, and without other trainers' spellings."""
+        name = self._any_prefix.sub("", without_wrappers(name), 1).removeprefix(self._rest_of_body)
+        return ".".join(self._spellings.get(segment, segment) for segment in name.split("."))
 
     def sites_under(self, path: str) -> Sequence[Site]:
-        """The sites of a parent module, by its canonical name."""
+        """The sites that have this `path`."""
         return self._by_path.get(path, ())
 
     def experts_under(self, name: str) -> Sequence[Site]:
         """The sites of a layer's experts, if this names the module that holds them."""
-        return [site for site in self.sites_under(self.canonical(name)) if site.experts]
+        path = self._look_up(self._expert_paths, name)
+        return [site for site in self.sites_under(path) if site.experts] if path else ()
 
-    def with_prefix(self, name: str) -> str:
-        """A name from the model's root, given one that may have lost its prefix."""
-        return name if name.startswith(("model.", "language_model.", HEAD)) else self._prefixes.body + name
+    def with_prefix(self, site: Site, name: str) -> str:
+        """A name from the model's root, given one of this site that may have lost its prefix."""
+        has_one = name.startswith(("model.", "language_model.", self._prefixes.body, self._prefixes.base or "."))
+        return name if has_one or site.tower or site.role is Role.HEAD else self._prefixes.body + name
+
+    def _look_up(self, table: Mapping[str, T], name: str) -> T | None:
+        return table.get(_EXACT + without_wrappers(name).removeprefix(_PEFT_PREFIX)) or table.get(self.canonical(name))
+
+    def _table(self, entries: Iterable[tuple[str, T]]) -> dict[str, T]:
+        """By full name, and by canonical name where that means one thing only."""
+        table, ambiguous = dict[str, T](), set[str]()
+        for name, value in entries:
+            table[_EXACT + name] = value
+            if table.setdefault(canonical := self.canonical(name), value) != value:
+                ambiguous.add(canonical)
+        return {name: value for name, value in table.items() if name not in ambiguous}
+
+    @cached_property
+    def _modules(self) -> dict[str, ParsedName]:
+        return self._table(
+            (self.name(site, leaf), ParsedName(site, rows))
+            for site in self._sites
+            for leaf, rows in {**site.aliases, **site.modules}.items()
+        )
+
+    @cached_property
+    def _older_modules(self) -> dict[str, ParsedName]:
+        """Writers mix the two spellings of a parent and of a leaf."""
+        return self._table(
+            (f"{name.rpartition('.')[0]}.{leaf}".lstrip("."), ParsedName(site, rows))
+            for site in self._sites
+            for name, held in site.older_names.items()
+            for leaf, rows in (*_experts_leaves(site).items(), (_leaf(name), held))
+        )
+
+    @cached_property
+    def _stored(self) -> dict[str, tuple[Site, Stored]]:
+        return self._table((name, (site, stored)) for site in self._sites for name, stored in site.stored.items())
+
+    @cached_property
+    def _expert_paths(self) -> dict[str, str]:
+        return self._table(
+            (parent, site.path)
+            for site in self._sites
+            if site.experts
+            for name in (self.name(site, site.leaf), *site.stored)
+            if _leaf(parent := name.rpartition(".")[0]) == EXPERTS
+        )
+
+    @cached_property
+    def _full_names(self) -> dict[str, str]:
+        return self._table((name, name) for name in self._tensors)
+
+
+def _experts_leaves(site: Site) -> dict[str, Layout]:
+    return {**site.separate, **site.modules} if site.experts else {}
+
+
+def _leaf(name: str) -> str:
+    return name.rpartition(".")[2]
 
 
 def split_expert(name: str) -> tuple[str, int | None]:

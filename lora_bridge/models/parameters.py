@@ -5,55 +5,78 @@ from __future__ import annotations
 import re
 
 from .config import Config
-from .names import EMBEDDING, HEAD, LAYERS
-from .site import Site
+from .names import LAYERS
+from .site import Role, Site
 from .spec import ModelSpec
 
 Shape = tuple[int, ...]
 
-VOCABULARY_TENSORS = (f"{EMBEDDING}.weight", f"{HEAD}.weight", f"{HEAD}.bias")  # their first axis is the tokens
-
-_LAYER_NORM = re.compile(rf"(?:{LAYERS}\.\d+\.\w+_layernorm(?:_\d)?|norm)\.weight")
+_LAYER_NORM = re.compile(rf"(?:{LAYERS}\.\d+\.\w+_(?:layer|input_)norm(?:_\d)?|norm)\.weight")
 _IN_LAYER = re.compile(rf"({LAYERS}\.\d+)\.(.+)")
 
 
-def shape_of(spec: ModelSpec, name: str) -> Shape | None:
-    """The shape of the tensor of this canonical name. None if the language model has none."""
-    config, modules = Config(spec.config), spec.names.modules
-    parent, _, leaf = name.rpartition(".")
-    if module := modules.get(parent):
+def shape_of(spec: ModelSpec, key: str) -> Shape | None:
+    """The shape of the tensor of this name, with any prefix. None if it is not known."""
+    parent, _, leaf = key.rpartition(".")
+    if module := spec.names.parse(parent):
         if leaf in ("bias", "e_score_correction_bias"):
             return (module.rows.rows,)
         if leaf == "weight":
-            matrix = (module.rows.rows, module.site.inputs)
-            return matrix[::-1] if module.site.transposed and not module.site.experts else matrix
-    if (module := modules.get(name.removesuffix("_bias"))) and module.site.experts:
-        if name.endswith("_bias"):
-            return (module.site.experts, module.rows.rows)
-        matrix = (module.rows.rows, module.site.inputs)
-        return (module.site.experts, *(matrix[::-1] if module.site.transposed else matrix))
+            rows = module.rows.rows
+            return (rows, module.site.inputs) if module.site.experts else weight_shape(module.site, rows)
+    if (module := spec.names.parse(key.removesuffix("_bias"))) and module.site.experts:
+        site, rows = module.site, module.rows.rows
+        return (site.experts, rows) if key.endswith("_bias") else weight_shape(site, rows)
+    if spec.source != "family":
+        return spec.shapes.get(spec.names.parse_tensor(key) or "")
+    name, config = spec.names.canonical(key), Config(spec.config)
     if _LAYER_NORM.fullmatch(name):
         return (config.hidden,)
+    if name == "per_layer_projection_norm.weight":
+        return (config.integer("hidden_size_per_layer_input", default=256, least=0),)
     match = _IN_LAYER.fullmatch(name)
     return _in_layer(spec, config, match[1]).get(match[2]) if match else None
 
 
-def norms_of(spec: ModelSpec) -> list[str]:
-    """The full names of the norms that every family has."""
-    in_layer = ("input_layernorm", "post_attention_layernorm")
-    names = ["norm", *(f"{LAYERS}.{layer}.{name}" for layer in range(spec.layers) for name in in_layer)]
-    return [spec.prefixes.body + name for name in names]
+def weight_shape(site: Site, rows: int) -> Shape:
+    """That of the parameter of one of the site's modules, in transformers."""
+    inputs = site.factor_shapes(rows, 1)[0][1:]
+    matrix = (*inputs, rows) if site.transposed else (rows, *inputs)
+    return (site.experts, *matrix) if site.experts else matrix
+
+
+def unsettled_under(spec: ModelSpec, module: str) -> str | None:
+    """A stack of matrices in this module, or the one that it is, of which the layout is not known."""
+    name = spec.names.canonical(module)
+    return next(
+        (own for own in spec.unsettled if name in map(spec.names.canonical, (own, own.rpartition(".")[0]))), None
+    )
+
+
+def modules_of(spec: ModelSpec) -> set[str]:
+    """The full names of the modules that have tensors, and of all above them. Only a few of a family's norms are."""
+    names = [
+        spec.names.name(site, leaf) + ("" if site.experts else ".weight")
+        for site in spec.sites
+        for leaf in site.modules
+    ]
+    names += [name.removeprefix(spec.prefixes.base) if spec.prefixes.is_headless else name for name in spec.shapes]
+    if spec.source == "family":
+        in_layer = ("input_layernorm", "post_attention_layernorm")
+        norms = ["norm", *(f"{LAYERS}.{layer}.{name}" for layer in range(spec.layers) for name in in_layer)]
+        names += [f"{spec.prefixes.body}{norm}.weight" for norm in norms]
+    return {name[: dot.start()] for name in names for dot in re.finditer(r"\.", name)}
 
 
 def _in_layer(spec: ModelSpec, config: Config, layer: str) -> dict[str, Shape]:
     """The small tensors that a layer with these matrices can have."""
 
     def site_of(name: str) -> Site | None:
-        module = spec.names.modules.get(f"{layer}.{name}")
+        module = spec.names.parse(f"{layer}.{name}")
         return module.site if module else None
 
     shapes: dict[str, Shape] = {"layer_scalar": (1,), "self_attn.sinks": (spec.heads,)}
-    if attention := site_of("self_attn.k_proj"):
+    if (attention := site_of("self_attn.q_proj")) and attention.role is Role.QKV:
         q, k = (attention.outputs.only([part]).rows for part in "qk")
         shapes["self_attn.q_norm.weight"] = (q // spec.heads if spec.norms_each_head else q,)
         shapes["self_attn.k_norm.weight"] = (q // spec.heads if spec.norms_each_head else k,)

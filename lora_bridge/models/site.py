@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from functools import cached_property
+from typing import NamedTuple
 
 from ..algebra.layout import Layout
 
@@ -32,12 +35,27 @@ class Role(Enum):
     SHARED_EXPERT_OUT = auto()
     SHARED_EXPERT_GATE = auto()
     HEAD = auto()
+    OTHER_EMBEDDING = auto()  # of positions, say
     OTHER = auto()  # a matrix of which nothing is known but its name and shape
 
 
 EMBEDDINGS = frozenset({Role.EMBEDDING, Role.HEAD})
 DELTA_NET = frozenset({Role.DELTA_NET_IN, Role.DELTA_NET_OUT})
 SHARED_EXPERT = frozenset({Role.SHARED_EXPERT_IN, Role.SHARED_EXPERT_OUT})
+
+
+class Stored(NamedTuple):
+    """How a checkpoint's tensor holds some of a site.
+
+    Attributes:
+        rows: Those that it has.
+        transposed: It is `[in, out]`.
+        order: If it has them permuted, as for a rotary kernel: the place in `rows` of each of its own.
+    """
+
+    rows: Layout
+    transposed: bool = False
+    order: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -48,15 +66,21 @@ class Site:
 
     Attributes:
         role: What it does.
-        path: Its parent module in transformers, without the model's prefix: "layers.3.self_attn".
+        path: Its parent module in transformers, without the model's prefix: "layers.3.self_attn". In a tower, it is the
+            parent's full name.
         inputs: The size of its input.
         outputs: Its output rows, with each part in one run.
         modules: transformers' modules under `path`, or its fused expert parameters, each with its rows.
         aliases: Other names that writers have for some of these rows.
         experts: How many experts each have such projections, or 0.
-        layer: Its layer's number, or None for the embedding and the head.
+        layer: Its layer's number, or None outside the language model's layers.
         groups: How many key-value heads its parts are divided among.
         transposed: transformers holds its weights as `[in, out]`.
+        tower: The module outside the language model that it is in, such as "visual".
+        kernel: A convolution's. Its `inputs` are the channels times this.
+        shares_weights: Another module has the same weight, as a tied head has the embedding's.
+        stored: The tensors in which checkpoints and transformers 4 have its rows, by their full names without an
+            expert's number. A hand-written family gives these only where they are not the modules' own.
     """
 
     role: Role
@@ -69,6 +93,10 @@ class Site:
     layer: int | None = None
     groups: int = 1
     transposed: bool = False
+    tower: str | None = None
+    kernel: tuple[int, ...] = ()
+    shares_weights: bool = field(default=False, compare=False)
+    stored: Mapping[str, Stored] = field(default_factory=dict, compare=False)
 
     def name(self, leaf: str) -> str:
         """A module's name, without the model's prefix."""
@@ -76,7 +104,28 @@ class Site:
 
     def name_in_layer(self, leaf: str) -> str:
         """A module's name from its layer on, which is the same in every layer."""
-        return self.name(leaf) if self.layer is None else self.name(leaf).partition(f".{self.layer}.")[2]
+        if self.layer is None:
+            return re.sub(r"(?<=\.)\d+(?=\.)", "*", self.name(leaf))
+        return f".{self.name(leaf)}".partition(f".{self.layer}.")[2]
+
+    def pattern(self, leaf: str) -> str:
+        """The exclusion that leaves out a module and its like."""
+        return self.tower or self.name_in_layer(leaf)
+
+    def factor_shapes(self, rows: int, rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Those of one A and one B, as PEFT holds them."""
+        channels = self.inputs // math.prod(self.kernel)
+        return (rank, channels, *self.kernel), (rows, rank, *(1 for _ in self.kernel))
+
+    @property
+    def older_names(self) -> dict[str, Layout]:
+        """The full names of `stored` that stand for these rows as they are."""
+        return {name: stored.rows for name, stored in self.stored.items() if not stored.order}
+
+    @property
+    def is_embedding(self) -> bool:
+        """Whether it is a table that is looked up."""
+        return self.role in (Role.EMBEDDING, Role.OTHER_EMBEDDING)
 
     @property
     def leaf(self) -> str:

@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 from .names import Prefixes, TransformersNames
 from .site import Role, Site
+
+# Where a spec is from: a hand-written family, transformers' own model, or the names and shapes in a checkpoint.
+SpecSource = Literal["family", "transformers", "checkpoint"]
 
 
 @dataclass(frozen=True)
@@ -20,12 +23,14 @@ class ExpertStorage:
         flagged: transformers 5 says so, with `is_transposed`.
         hub_transposed: The published checkpoints and transformers 4 hold them so.
         separate_in_v4: transformers 4 has a module for each expert.
+        fused: The model's class holds a layer's experts in one module. Only remote code does not.
     """
 
     transposed: bool = False
     flagged: bool = False
     hub_transposed: bool = False
     separate_in_v4: bool = True
+    fused: bool = True
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,10 +46,13 @@ class ModelSpec:
         multimodal: The language model is one tower of a larger model.
         prefixes: What stands before its sites' names in transformers.
         storage: How its experts' weights are held.
-        legacy_names: Segments of the experts' and the router's names that checkpoints and transformers 4 spell
-            another way.
         config: Its config.json.
         norms_each_head: Its norms of queries and keys, if it has any, have one head's size and not all heads'.
+        source: Where it is from.
+        shapes: Of every tensor, by its full name. Empty for a hand-written family, which has rules for them.
+        unsettled: The full names of stacked matrices whose orientation or order of rows nothing declares.
+        generates: The model can generate text.
+        is_encoder_decoder: It does so from an encoder's output.
     """
 
     family: str
@@ -55,9 +63,22 @@ class ModelSpec:
     multimodal: bool
     prefixes: Prefixes
     storage: ExpertStorage
-    legacy_names: Mapping[str, str]
     config: Mapping[str, Any] = field(repr=False)
     norms_each_head: bool = True
+    source: SpecSource = "family"
+    shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict, repr=False)
+    unsettled: Sequence[str] = ()
+    generates: bool = True
+    is_encoder_decoder: bool = False
+
+    def is_same_model(self, other: ModelSpec) -> bool:
+        """Whether the language models are alike. An adapter may add a tower's matrices that the config does not."""
+        return [site for site in self.sites if not site.tower] == [site for site in other.sites if not site.tower]
+
+    @cached_property
+    def embedding(self) -> Site | None:
+        """That of the tokens."""
+        return next((site for site in self.sites if site.role is Role.EMBEDDING), None)
 
     @cached_property
     def experts(self) -> int:
@@ -67,7 +88,7 @@ class ModelSpec:
     @cached_property
     def names(self) -> TransformersNames:
         """Between its sites and transformers' names."""
-        return TransformersNames(self.sites, self.prefixes, self.legacy_names)
+        return TransformersNames(self.sites, self.prefixes, self.shapes)
 
     def siblings(self, site: Site) -> Sequence[Site]:
         """The sites under the same parent module, this one among them."""

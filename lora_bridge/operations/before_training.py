@@ -23,7 +23,7 @@ def training_notes(plan: Plan) -> list[str]:
 
 def serving_notes(spec: ModelSpec, trained: Iterable[tuple[Site, Layout]]) -> Iterator[str]:
     """A note for each server that could not apply some of these rows, once they are trained."""
-    modules = {site.name_in_layer(leaf): (site, leaf) for site, rows in trained for leaf in site.leaves(rows)}
+    modules = {site.pattern(leaf): (site, leaf) for site, rows in trained for leaf in site.leaves(rows)}
     for server in (format.server for format in FORMATS.values()):
         if server is None or spec.family not in server.families:
             continue

@@ -96,16 +96,17 @@ def diff(
     if tolerance is not None and not 0 <= tolerance < 1:
         raise LoraBridgeError(f"{option('tolerance')} must be at least 0 and below 1, not {tolerance}")
     one, other = open_several([first, second], options)
-    if one.spec.sites != other.spec.sites:
+    if not one.spec.is_same_model(other.spec):
         raise LoraBridgeError("the two adapters are for different models", f"Pass one {option('model')} for both.")
     refuse_extras([*one.extras, *other.extras], "a comparison of low-rank updates")
     if tolerance is None:
         tolerance = dtypes.tolerance(piece.dtype for side in (one, other) for _, piece in side.each_piece())
     found: list[ModuleDifference] = []
-    for done, site in enumerate(one.spec.sites, 1):
+    sites = dict.fromkeys((*one.spec.sites, *other.spec.sites))
+    for done, site in enumerate(sites, 1):
         found += compare(site, *(load_updates(site, side.pieces.get(site, ())) for side in (one, other)))
         if progress:
-            progress(done, len(one.spec.sites))
+            progress(done, len(sites))
     beyond = sorted((module for module in found if module.error > tolerance), key=lambda module: -module.error)
     return Difference(not beyond, max(module.error for module in found), tolerance, len(found), tuple(beyond))
 

@@ -19,9 +19,9 @@ from ..conversion.options import ExpertFc2, ModelLike, ReadOptions
 from ..errors import LoraBridgeError, explain_os_errors, warn
 from ..formats.opening import AdapterLike, as_list, open_several
 from ..ranks import Ranks
+from ..storage.checkpoint import Checkpoint, open_checkpoint
 from ..storage.staging import staged
 from ..storage.tasks import Progress
-from ..weights.checkpoint import Checkpoint, open_checkpoint
 from ..weights.merged_folder import MergedFolder
 from ..weights.plan import WeightPlan
 from ..weights.rounding import Rounding

@@ -19,8 +19,8 @@ from ..errors import LoraBridgeError, explain_os_errors, warn
 from ..formats.opening import AdapterLike, as_list, open_several
 from ..formats.peft.in_memory import is_peft_model
 from ..storage.blocks import Block, Stack
+from ..storage.checkpoint import open_checkpoint
 from ..storage.tensors import MemoryTensors, Tensors
-from ..weights.checkpoint import open_checkpoint
 from ..weights.plan import WeightPlan
 from ..weights.rounding import Rounding
 from .served import ServedWeights

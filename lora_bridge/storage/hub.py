@@ -65,6 +65,18 @@ class HubPath:
         except Exception as error:
             raise self._not_served(error) from error
 
+    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Those of the model in the repository's root, from its files' headers. Empty if the Hub does not tell."""
+        import huggingface_hub
+
+        if self.inner.parts:
+            return {}
+        try:
+            found = huggingface_hub.HfApi().get_safetensors_metadata(self.repository, revision=self.revision)
+        except Exception:
+            return {}
+        return {key: tuple(own.shape) for file in found.files_metadata.values() for key, own in file.tensors.items()}
+
     def _snapshot(self, patterns: list[str], cached_only: bool = False) -> Path:
         import huggingface_hub
 

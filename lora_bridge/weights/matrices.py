@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from ..algebra.layout import Layout
 from ..errors import FindingKind, Findings, LoraBridgeError
 from ..models.names import ParsedName
-from ..models.site import Site
+from ..models.parameters import Shape, weight_shape
+from ..models.site import Site, Stored
 from ..models.spec import ModelSpec
 from ..storage.tensors import Info
 
@@ -24,6 +25,7 @@ class Matrix:
         experts: One of them, or all if it is stacked. For a dense matrix, `range(1)`.
         stacked: It has a first axis of experts.
         transposed: It is held as `[in, out]`.
+        order: If its rows are permuted, the place of each in `layout`.
     """
 
     key: str
@@ -32,6 +34,7 @@ class Matrix:
     experts: range
     stacked: bool
     transposed: bool
+    order: tuple[int, ...] = ()
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -40,8 +43,17 @@ class Matrix:
 
 
 def identify(key: str, spec: ModelSpec) -> ParsedName | None:
-    """The module whose weight has this name."""
-    return spec.names.parse(key.removesuffix(".weight"))
+    """The rows that the tensor of this name has."""
+    name = key.removesuffix(".weight")
+    if stored := spec.names.parse_stored(name):
+        return stored[0]
+    module = spec.names.parse(name)
+    return module if module and (spec.source == "family" or is_stored(module.site, module.rows.parts)) else None
+
+
+def is_stored(site: Site, parts: Iterable[str]) -> bool:
+    """For a derived spec: whether it is known where a checkpoint has these rows."""
+    return {part for stored in site.stored.values() for part in stored.rows.parts}.issuperset(parts)
 
 
 def find_matrices(infos: Mapping[str, Info], spec: ModelSpec) -> dict[str, Matrix]:
@@ -61,9 +73,13 @@ def find_matrices(infos: Mapping[str, Info], spec: ModelSpec) -> dict[str, Matri
     matrices, findings, stacks_transposed = {}, Findings(), next(iter(proofs), False)
     for key, (site, layout, expert) in known.items():
         experts = range(site.batch) if expert is None else range(expert, expert + 1)
-        transposed = stacks_transposed if key in stacked else site.transposed and not site.experts
-        matrix = matrices[key] = Matrix(key, site, layout, experts, key in stacked, transposed)
-        expected = (site.experts, *matrix.shape) if matrix.stacked else matrix.shape
+        as_stored = spec.names.parse_stored(key.removesuffix(".weight"))
+        stored = as_stored[1] if as_stored else Stored(layout, site.transposed and not site.experts)
+        transposed = stacks_transposed if key in stacked else stored.transposed
+        matrix = matrices[key] = Matrix(key, site, layout, experts, key in stacked, transposed, stored.order)
+        expected: Shape = (site.experts, *matrix.shape) if matrix.stacked else matrix.shape
+        if site.kernel:
+            expected = weight_shape(site, layout.rows)
         if infos[key].shape != expected or experts.stop > site.batch:
             problem = f"the base's {key} has shape {list(infos[key].shape)}, but its config needs {list(expected)}"
             findings.add(FindingKind.SHAPE, problem, "The weights and config.json are of different models.")

@@ -9,12 +9,12 @@ from ..common.text import listing
 from ..errors import LoraBridgeError
 from ..models.site import Site
 from ..storage.blocks import Block, Stack
+from ..storage.checkpoint import Checkpoint
 from ..storage.raw import SourceFile
 from ..storage.staging import Stage
 from ..storage.tasks import Progress
 from ..storage.tensors import Info
 from ..storage.writing import copy_of, write_blocks, writing
-from .checkpoint import Checkpoint
 from .plan import WeightPlan
 
 _OTHER_RUNTIMES = (".gguf", ".h5", ".msgpack", ".onnx", ".onnx_data")

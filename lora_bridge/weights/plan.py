@@ -16,11 +16,11 @@ from ..errors import FindingKind, Findings, LoraBridgeError
 from ..models.site import EMBEDDINGS, Site
 from ..models.spec import ModelSpec
 from ..storage.blocks import AxisPosition, Band, Block, Stack
+from ..storage.checkpoint import Checkpoint
 from ..storage.tensors import Info, Tensors
 from ..storage.writing import copy_of
-from .checkpoint import Checkpoint
 from .fp8 import Scales, find_scales, scheme_of
-from .matrices import Matrix, find_matrices
+from .matrices import Matrix, find_matrices, is_stored
 from .rounding import Rounding
 
 _SITES_KEPT = 2  # by each thread: a checkpoint may alternate between an expert's matrices
@@ -41,7 +41,7 @@ class WeightPlan:
         self.matrices = find_matrices(base.infos, spec)
         adapted: dict[Site, set[str]] = {}
         for adapter in adapters:
-            if adapter.spec.sites != spec.sites:
+            if not adapter.spec.is_same_model(spec):
                 advice = f"Check {option('model')}."
                 raise LoraBridgeError("the adapter was opened for another model than this base", advice)
             refuse_unmergeable(adapter, spec.tied)
@@ -52,7 +52,7 @@ class WeightPlan:
             for key, matrix in self.matrices.items()
             if not adapted.get(matrix.site, set()).isdisjoint(matrix.layout.parts)
         }
-        self._require_coverage(adapted)
+        self._require_coverage(spec, adapted)
         for matrix in self.changed.values():
             self.scales(matrix)  # raises if they are unusable
         self.start_pass()
@@ -97,13 +97,14 @@ class WeightPlan:
         if update is None:
             yield from (Band(stack, 0, self.base.read(stack.names[0], own)) for stack in stacks)
             return
+        update = update.permuted(matrix.order) if matrix.order else update
         # A dense matrix in a file may be large, and is read band by band.
         in_bands = isinstance(self.base, Checkpoint) and not matrix.stacked
         whole = None if in_bands else self.base.read(matrix.key, own).reshape(matrix.shape)
         grid = self.base.read(scales.key, own).reshape(scales.grid) if scales else None
         height, shares = scales.cell[0] if scales else 1, []
         for rows in row_bands(*matrix.shape, height, "cpu" if whole is None else whole.device.type):
-            weight = self.base.read(matrix.key, rows) if whole is None else whole[rows.start : rows.stop]
+            weight = self.base.read(matrix.key, rows).flatten(1) if whole is None else whole[rows.start : rows.stop]
             tile = update.tile(slice(rows.start, rows.stop), slice(None), matrix.transposed, weight.device)
             first_cell = rows.start // height
             cells = None if grid is None else grid[first_cell : -(-rows.stop // height)]
@@ -122,7 +123,7 @@ class WeightPlan:
             recent[site] = SiteUpdates(site, [adapter.pieces.get(site, ()) for adapter in self._adapters])
         return recent[site]
 
-    def _require_coverage(self, adapted: dict[Site, set[str]]) -> None:
+    def _require_coverage(self, spec: ModelSpec, adapted: dict[Site, set[str]]) -> None:
         held: dict[tuple[Site, str], list[int]] = {}
         for matrix in self.changed.values():
             for part in matrix.layout.parts:
@@ -133,7 +134,11 @@ class WeightPlan:
                 if sorted(held.get((site, part), [])) != list(range(site.batch)):
                     name = next(site.name(leaf) for leaf, rows in site.separate.items() if part in rows.parts)
                     problem = f"the adapter changes {name}, which the base lacks, has only in part, or has twice"
-                    findings.add(FindingKind.COVERAGE, problem, "Give the whole base model.")
+                    advice = "Give the whole base model."
+                    if spec.source != "family" and not is_stored(site, [part]):
+                        problem = f"the adapter changes {name}, which transformers rearranges as it loads the base"
+                        advice = f"Merge it with PEFT, or pass {option('exclude', site.pattern(site.leaf))}."
+                    findings.add(FindingKind.COVERAGE, problem, advice)
         findings.raise_any()
 
 
@@ -141,7 +146,12 @@ def refuse_unmergeable(adapter: Adapter, tied: bool) -> None:
     """Raise unless adding its pairs to the base's matrices gives the model that was trained."""
     refuse_extras(adapter.extras, "a merge")
     for site in adapter.pieces:
-        if tied and site.role in EMBEDDINGS:
+        if site.shares_weights and site.role not in EMBEDDINGS:
+            raise LoraBridgeError(
+                f"the adapter changes {site.name(site.leaf)}, whose weight another module has too",
+                f"Serve the adapter, or pass {option('exclude', site.pattern(site.leaf))}.",
+            )
+        if (tied or site.shares_weights) and site.role in EMBEDDINGS:
             raise LoraBridgeError(
                 f"the adapter changes {site.leaf}, but the model ties its head to its embedding, so both would change",
                 f"Untie them in the base, or pass {option('exclude', site.leaf)}.",

@@ -12,6 +12,7 @@ from lora_bridge.cli.app import build_app
 from lora_bridge.conversion.verdict import Outcome
 from lora_bridge.formats.table import FORMATS
 from lora_bridge.models.families import FAMILIES
+from tests.docs import models_table
 from tests.judges import ranks
 from tests.snippets import PAGES, blocks, furnish
 from tests.support import ROOT
@@ -87,6 +88,10 @@ def test_links_lead_somewhere(page):
         assert (page.parent / path).exists()
         headings = re.findall(r"^#+ (.*)", (page.parent / path).read_text(), re.MULTILINE) if anchor else [""]
         assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_table_of_model_types_is_the_commands():
+    assert models_table.PAGE.read_text() == models_table.page()
 
 
 def test_every_flag_name_and_family_is_documented():

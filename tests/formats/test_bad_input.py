@@ -125,12 +125,11 @@ NAMES = {
     "lora_bias": "LoRA bias",
     "modules_to_save": "modules_to_save",
     "pissa": "PiSSA",
-    "vision": "vision",
     "embeddings_with_base": "copy of a base weight",
 }
 
 
-@pytest.mark.parametrize("found", [*cases("refused/*"), case("qwen3_moe-embeddings_with_base")], ids=str)
+@pytest.mark.parametrize("found", [*cases("refused/llama-*"), case("qwen3_moe-embeddings_with_base")], ids=str)
 def test_what_the_target_cannot_hold_is_named_and_the_way_out_works(found, cli, tmp_path):
     variant = str(found).split("-")[1]
     assert_refused(cli, tmp_path, found, NAMES[variant], "--model", found.base)
@@ -173,7 +172,7 @@ def test_overflow_is_refused(cli, tmp_path):
 def test_every_other_tensor_is_held_against_the_model_too(name, key, bend, cli, tmp_path):
     found = case(name)
     key = next(name for name in found.tensors if re.search(key, name))
-    bent = found.tensors[key][..., 1:] if bend == "narrower" else torch.empty(0)
+    bent = found.tensors[key].narrow(0 if "lora_B" in key else -1, 0, 1) if bend == "narrower" else torch.empty(0)
     done = cli(
         "convert", found.copy(tmp_path / "source", found.tensors | {key: bent}), tmp_path / "out", "--to", "peft"
     )

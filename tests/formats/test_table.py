@@ -83,4 +83,4 @@ def test_nothing_is_called_applied_on_such_a_model(consumer, novel, tmp_path):
 )
 def test_what_needs_a_fact_that_we_lack_is_refused_by_name(to, message, novel, tmp_path):
     with pytest.raises(LoraBridgeError, match=message):
-        lora_bridge.convert(QWEN, tmp_path, to=to, model=novel)
+        lora_bridge.convert(QWEN, tmp_path, to=to, model=novel, tp=2 if to == "megatron" else None)

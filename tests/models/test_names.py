@@ -7,8 +7,7 @@ import pytest
 
 from lora_bridge.formats.megatron import names as megatron
 from lora_bridge.formats.peft.names import factor_keys, in_model, parse_keys
-from lora_bridge.models.families import spec_of
-from lora_bridge.models.site import Role
+from lora_bridge.models.derived import spec_of
 from tests.judges.tiny_models import CONFIGS
 from tests.support import ROOT
 
@@ -29,7 +28,7 @@ def test_pefts_keys_lead_back_to_their_site_rows_and_expert(family, legacy):
     for site in spec.sites:
         for leaf, rows in site.separate.items():
             expert = 3 if site.experts else None
-            keys = factor_keys(spec.names.name(site, leaf, expert, legacy=legacy), site.role is Role.EMBEDDING)
+            keys = factor_keys(spec.names.name(site, leaf, expert, legacy=legacy), site.is_embedding)
             (pair,) = parse_keys(keys).pairs
             assert (pair.a, pair.b) == ({expert: keys[0]}, {expert: keys[1]})
             assert spec.names.parse(in_model(pair.of_expert(expert))) == (site, rows, expert)
@@ -42,7 +41,7 @@ def test_pefts_keys_lead_back_to_their_site_rows_and_expert(family, legacy):
 def test_megatrons_keys_and_live_names_lead_back_to_their_site(family, stacked):
     spec = spec_of(CONFIGS[family])
     names = megatron.MegatronNames(spec)
-    for site in spec.sites:
+    for site in filter(megatron.is_known, spec.sites):
         a, b = names.factor_keys(site, stacked)
         key, position = megatron.parse_key(b), names.position(site)
         assert (key.a, key.stacked) == (a, stacked and position is not None)
@@ -54,9 +53,9 @@ def module_names():
     """Of every family, in transformers and in Megatron. A plain word, such as "gate", is also the field's own."""
     names = set()
     for spec in map(spec_of, CONFIGS.values()):
-        for site in spec.sites:
+        for site in filter(megatron.is_known, spec.sites):
             names.update(site.path.split("."), site.modules, site.aliases, megatron.module_name(site).split("."))
-            names.update(spec.legacy_names.values())
+            names.update(segment for name in site.stored for segment in name.split("."))
     return {name for name in names if re.search(r"_|[a-z]\d", name)}
 
 

@@ -14,7 +14,7 @@ from ...adapter.adapter import LayerNumbering
 from ...algebra.layout import Layout
 from ...common.spelling import option
 from ...errors import FindingKind, LoraBridgeError
-from ...models.site import Role, Site
+from ...models.site import EMBEDDINGS, Role, Site
 from ...models.spec import ModelSpec
 
 
@@ -127,7 +127,7 @@ class MegatronNames:
             )
         self.numbering = numbering
         self._tower = _TOWER if spec.multimodal else ""
-        self._sites = {(self.position(site), module_name(site)): site for site in spec.sites if site.role in _MODULES}
+        self._sites = {(self.position(site), module_name(site)): site for site in spec.sites if is_known(site)}
         self.positions = range(spec.layers * (2 if numbering == "hybrid" else 1))
 
     def position(self, site: Site) -> int | None:
@@ -203,6 +203,11 @@ def weight_attribute(site: Site, grouped_expert: int | None) -> str:
     return "gate_weight" if site.role is Role.SHARED_EXPERT_GATE else "weight"
 
 
+def is_known(site: Site) -> bool:
+    """Whether Megatron's module for the site, its split and its row order are known."""
+    return site.role in _MODULES and (site.layer is not None or site.role in EMBEDDINGS)
+
+
 def module_name(site: Site) -> str:
     """Megatron's name for the site, within its layer."""
     return _module(site).name
@@ -221,10 +226,10 @@ def row_order(site: Site, ranks: int = 1) -> Layout:
 
 
 def _module(site: Site) -> _MegatronModule:
-    if site.role not in _MODULES:
+    if not is_known(site):
         raise LoraBridgeError(
             f"how Megatron holds {site.name(site.leaf)} is not known",
-            f"Leave it out with {option('exclude', site.name_in_layer(site.leaf))}.",
+            f"Leave it out with {option('exclude', site.pattern(site.leaf))}.",
             kind=FindingKind.UNSUPPORTED,
         )
     return _MODULES[site.role]

@@ -52,13 +52,14 @@ class Topology:
 
     def ranks_sharing(self, site: Site) -> int:
         """How many ranks the site's matrix is cut among."""
-        if split_of(site) is Split.NONE:
-            return 1
-        return self.etp if site.experts else self.tp
+        ranks = self.etp if site.experts else self.tp
+        return 1 if ranks == 1 or split_of(site) is Split.NONE else ranks
 
     def require_even_cut(self, site: Site, rows: Layout) -> None:
         """Raise unless those ranks can share these rows of the site, or its inputs."""
         keyword, ranks, name = "etp" if site.experts else "tp", self.ranks_sharing(site), site.name(site.leaf)
+        if ranks == 1:
+            return
         if split_of(site) is Split.COLUMNS:
             _require_divisor(keyword, ranks, site.inputs, f"inputs of {name}")
             return

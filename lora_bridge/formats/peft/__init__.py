@@ -1,6 +1,7 @@
 """PEFT's adapter folders, and the other writers that borrow its keys."""
 
 from ...conversion.format import Format, Reader
+from .model_types import support
 from .predict import predict
 from .read import find_weights, read
 from .write import plan
@@ -10,4 +11,5 @@ FORMAT = Format(
     write_options=("peft_version", "transformers_version"),
     reader=Reader(find_weights, read, "adapter_model.safetensors or .bin", hub_files=("adapter_*",)),
     predict=predict,
+    support=support,
 )

@@ -15,10 +15,10 @@ def gaps(reading: Reading, settings: Settings) -> Iterator[str]:
     adapted = {
         site: {part for piece in pieces for part in piece.layout.parts} for site, pieces in reading.pieces.items()
     }
-    somewhere = {(site.role, part) for site, parts in adapted.items() for part in parts}
+    somewhere = {(site.tower, site.role, part) for site, parts in adapted.items() for part in parts}
     for site in reading.spec.sites:
         for leaf, rows in site.separate.items():
-            is_gap = (site.role, rows.parts[0]) in somewhere and rows.parts[0] not in adapted.get(site, ())
+            is_gap = (site.tower, site.role, rows.parts[0]) in somewhere and rows.parts[0] not in adapted.get(site, ())
             if is_gap and _is_targeted(reading, settings, site, leaf):
                 name = reading.spec.names.name(site, leaf)
                 if not reading.excluded(name):

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from ...conversion.options import is_alpha
-from ...models.parameters import norms_of
+from ...models.parameters import modules_of
 from ...models.site import Role
 from ...models.spec import ModelSpec
 from .model_types import PeftFacts
-from .names import DEFAULT_TARGETS, FUSED_GATE_AND_UP, renamed_targets
+from .names import FUSED_GATE_AND_UP, renamed_targets
 from .patterns import suffixes
 from .settings import Scaling, Settings
 
@@ -25,7 +24,7 @@ class Injection:
 
     Attributes:
         scalings: Of each adapter that it makes. One on the weight of a router or a linear goes by that module's name.
-        modules: All that the language model has, adapted or not.
+        modules: All that the model has, adapted or not.
         adapts_parameters: Some of those adapters are on parameters.
         refusals: Why it raises an error.
     """
@@ -46,38 +45,36 @@ class _Model:
         parameters: The weights that it can wrap, each with the name that `Injection.scalings` has for it.
     """
 
-    def __init__(self, spec: ModelSpec, facts: PeftFacts, tower_modules: Collection[str]) -> None:
-        self.adaptable, self.linears = set(tower_modules), set(tower_modules)
-        self.modules, self.parameters = {*tower_modules, *norms_of(spec)}, dict[str, str]()
+    def __init__(self, spec: ModelSpec, facts: PeftFacts) -> None:
+        self.adaptable, self.linears = set[str](), set[str]()
+        self.modules, self.parameters = modules_of(spec), dict[str, str]()
         for site in spec.sites:
             for name in (spec.names.name(site, leaf) for leaf in site.modules):
-                self.modules.update(_parents(name))
                 if site.experts:
                     self.parameters[name] = name
                     continue
-                self.modules.add(name)
                 self.parameters[f"{name}.weight"] = name
                 if site.role is not Role.ROUTER or facts.linear_router:
                     self.adaptable.add(name)
-                    if site.layer is not None:
+                    if not (site.is_embedding or site.kernel or site.role is Role.HEAD):
                         self.linears.add(name)
 
 
-def inject(spec: ModelSpec, facts: PeftFacts, config: Mapping[str, Any], tower_modules: Collection[str]) -> Injection:
-    """What PEFT wraps for this config. `tower_modules` are the adapter's modules outside the language model."""
+def inject(spec: ModelSpec, facts: PeftFacts, config: Mapping[str, Any]) -> Injection:
+    """What PEFT wraps for this config."""
     alpha = config.get("lora_alpha", _DEFAULT_ALPHA)
     fields = {**config, "lora_alpha": alpha if is_alpha(alpha) else 0}
-    model, injection = _Model(spec, facts, tower_modules), Injection()
+    model, injection = _Model(spec, facts), Injection()
     targets = fields.get("target_modules")
     all_linear = isinstance(targets, str) and targets.lower() == "all-linear"
-    if spec.experts and spec.storage.separate_in_v4:
+    if spec.experts and facts.rewrites_targets:
         fields |= _for_fused_experts(spec, model, Settings(fields, zero_alpha=True), all_linear, injection)
     elif nulls := [field for field in ("rank_pattern", "alpha_pattern") if config.get(field, {}) is None]:
         injection.refusals.append(f"its {nulls[0]} is null")
     elif all_linear:
         fields["target_modules"] = model.linears
     elif targets is None and facts.default_targets:
-        fields["target_modules"] = DEFAULT_TARGETS
+        fields["target_modules"] = facts.default_targets
     settings = Settings(fields, zero_alpha=True)
     modules = {name for name in model.modules if settings.targets_module(name)}
     parameters = {name for name in model.parameters if settings.targets_parameter(name)}
@@ -86,15 +83,13 @@ def inject(spec: ModelSpec, facts: PeftFacts, config: Mapping[str, Any], tower_m
         injection.refusals.append("it targets nothing in this model")
     if unsupported := modules - model.adaptable:
         injection.refusals.append(f"it targets {min(unsupported)}, which is no linear module")
+    if refused := {name for name in modules if name.rpartition(".")[2] in facts.refuses}:
+        injection.refusals.append(f"it targets {min(refused)}, which this model's kernels would bypass")
     if twice := modules & {model.parameters[name] for name in parameters}:
         injection.refusals.append(f"it targets {min(twice)} both as a module and as a parameter")
     for name in modules | parameters:
         injection.scalings[model.parameters.get(name, name)] = settings.rank_and_scale(name)
     return injection
-
-
-def _parents(name: str) -> Iterator[str]:
-    return (name[: dot.start()] for dot in re.finditer(r"\.", name))
 
 
 def _for_fused_experts(

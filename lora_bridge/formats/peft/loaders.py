@@ -31,6 +31,16 @@ def whole_loader(tensors: Tensors, pair: Pair, scale: float, dtype: str) -> Load
     return load
 
 
+def convolution_loader(tensors: Tensors, pair: Pair, scale: float, dtype: str) -> Loader:
+    """A loader for factors that have the axes of a kernel. Those of A are inputs, and those of B have length 1."""
+
+    def load(experts: range) -> Lora:
+        a, b = (_stack(tensors, [keys[None]]).flatten(2) for keys in (pair.a, pair.b))
+        return Lora(a, b, scale).to(dtypes.to_torch(dtype))
+
+    return load
+
+
 def stack_loader(tensors: Tensors, pair: Pair, scale: float, dtype: str) -> Loader:
     """A loader for a pair of the same shapes and scale in every expert."""
 

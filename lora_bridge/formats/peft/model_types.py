@@ -1,31 +1,66 @@
-"""What PEFT 0.22 does with each model type on which it has been run."""
+"""What PEFT 0.22 does with each model type on which it has been run. `./dev zoo` writes model_types.json."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import cache
+from pathlib import Path
+
+import msgspec
+
+from ...conversion.format import Support
+from ...models.spec import ModelSpec
+
+RECORD = Path(__file__).with_suffix(".json")
 
 
-@dataclass(frozen=True)
-class PeftFacts:
-    """What PEFT does on one model type.
+class PeftFacts(msgspec.Struct, frozen=True, omit_defaults=True):
+    """What PEFT does on one model type, and how an adapter that it saved on all matrices fared here.
 
     Attributes:
-        default_targets: It adapts the queries and the values if `target_modules` is absent.
+        experts: The model has routed experts.
+        default_targets: What it adapts if `target_modules` is absent.
         linear_router: The router is a linear module, which `target_modules` can name.
+        rewrites_targets: It takes a config to be from when each expert was a module, and rewrites its targets.
+        refuses: Modules that it will not adapt.
+        misnames: Modules whose keys it renames as it loads them, and so loses, even from its own save.
+        converts: Our round trip through Megatron's shards gave PEFT's update.
+        merges: Our merge gave PEFT's own.
     """
 
-    default_targets: bool = False
+    experts: bool = False
+    default_targets: tuple[str, ...] = ()
     linear_router: bool = False
+    rewrites_targets: bool = False
+    refuses: tuple[str, ...] = ()
+    misnames: tuple[str, ...] = ()
+    converts: bool = True
+    merges: bool = True
 
 
-_WITH_DEFAULTS = ("llama", "mistral", "mixtral", "qwen2", "qwen3")
-_QWEN3_5 = ("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text")
-_OTHERS = ("deepseek_v3", "glm4_moe", "gpt_oss", "olmoe", "qwen2_moe", "qwen3_moe", "qwen3_next", "qwen3_vl_moe")
+@cache
+def models() -> dict[str, PeftFacts]:
+    """By the config's model_type."""
+    return msgspec.json.decode(RECORD.read_bytes(), type=dict[str, PeftFacts])
 
-# By the config's model_type.
-MODELS = {
-    **dict.fromkeys((*_OTHERS, *_QWEN3_5), PeftFacts()),
-    **dict.fromkeys(_WITH_DEFAULTS, PeftFacts(default_targets=True)),
-    **dict.fromkeys(("gemma4", "llama4"), PeftFacts(default_targets=True, linear_router=True)),
-    **dict.fromkeys(("gemma4_text", "llama4_text"), PeftFacts(linear_router=True)),
-}
+
+def round_trip_support(model_type: str) -> Support:
+    """How far the trip from PEFT through Megatron's shards and back went."""
+    facts = models().get(model_type)
+    return "unproved" if facts is None else "proved" if facts.converts else "in part"
+
+
+def support(model_type: str) -> Support:
+    """The same, and whether PEFT then loaded it all."""
+    return "in part" if models().get(model_type, PeftFacts()).misnames else round_trip_support(model_type)
+
+
+def is_misnamed(spec: ModelSpec, module: str) -> bool:
+    """Whether PEFT loses the module of this full name as it loads it."""
+    facts = facts_of(spec)
+    return facts is not None and any(fnmatchcase(module, pattern) for pattern in facts.misnames)
+
+
+def facts_of(spec: ModelSpec) -> PeftFacts | None:
+    """None unless PEFT has been run on this model's class."""
+    return None if spec.source == "checkpoint" else models().get(spec.family)

@@ -14,7 +14,6 @@ from ...models.spec import ModelSpec
 
 PREFIX = "base_model.model."
 INNER = ".base_layer"  # ends the name of what one of PEFT's wrappers holds
-DEFAULT_TARGETS = ("q_proj", "v_proj")
 FUSED_GATE_AND_UP = "gate_up_proj"
 
 _FACTOR = re.compile(r"(embedding_)?([AB])(?:\.(?!weight$|bias$)([^.]+))?(?(1)(?:\.weight)?|\.weight)")
@@ -136,6 +135,11 @@ def has_adapter_name(key: str) -> bool:
     return not key.endswith((".lora_A.weight", ".lora_embedding_A"))
 
 
+def is_embedding_key(key: str) -> bool:
+    """Whether this is a factor of a table that is looked up."""
+    return ".lora_embedding_" in key
+
+
 def is_embedding_weight(key: str) -> bool:
     """Whether this is the weight of the embedding or the head, bare or within a wrapper."""
     segments = key.split(".")
@@ -149,8 +153,9 @@ def is_megatron_trainers_key(key: str) -> bool:
 
 def renamed_targets(spec: ModelSpec) -> dict[str, str]:
     """For a model whose experts were modules in transformers 4: the parameter that PEFT takes each target for."""
-    parameters = {"gate_proj": FUSED_GATE_AND_UP, "up_proj": FUSED_GATE_AND_UP, "down_proj": "down_proj"}
-    return {"gate": "gate.weight"} | {spec.legacy_names.get(old, old): new for old, new in parameters.items()}
+    is_like_mixtral = any(name.endswith(".w2") for site in spec.sites for name in site.stored)
+    former = ("w1", "w3", "w2") if is_like_mixtral else ("gate_proj", "up_proj", "down_proj")
+    return {"gate": "gate.weight"} | dict(zip(former, (FUSED_GATE_AND_UP, FUSED_GATE_AND_UP, "down_proj"), strict=True))
 
 
 def ambiguous_targets(spec: ModelSpec, separate_experts: bool) -> set[str]:

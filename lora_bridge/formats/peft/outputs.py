@@ -12,6 +12,7 @@ from ...conversion.slots import Slot
 from ...conversion.source import WEIGHTS_FILE
 from ...models.names import for_each_expert
 from ...models.site import Role
+from ...models.spec import ModelSpec
 from ...storage.blocks import Stack
 from ...storage.tensors import Info
 from .fused_layout import orient, pack_b
@@ -24,10 +25,11 @@ def as_pairs(slot: Slot, module: str) -> list[Output]:
     """One pair, or one for each expert."""
     site = slot.site
     modules = for_each_expert(module, range(site.experts)) if site.experts else [module]
-    a_keys, b_keys = zip(*(factor_keys(name, site.role is Role.EMBEDDING) for name in modules), strict=True)
+    a_keys, b_keys = zip(*(factor_keys(name, site.is_embedding) for name in modules), strict=True)
+    a_shape, b_shape = site.factor_shapes(slot.layout.rows, slot.rank)
     return [
-        Output(_stack(slot, a_keys, slot.rank, site.inputs), lambda lora: lora.a),
-        Output(_stack(slot, b_keys, slot.layout.rows, slot.rank), lambda lora: lora.b),
+        Output(_stack(slot, a_keys, *a_shape), lambda lora: lora.a),
+        Output(_stack(slot, b_keys, *b_shape), lambda lora: lora.b),
     ]
 
 
@@ -54,7 +56,7 @@ def plain_config(adapter: Adapter, rank: int, alpha: float, target_modules: Sequ
     named = {key: adapter.config.get(key) for key in ("base_model_name_or_path", "revision", "task_type")}
     return {
         **{key: value if isinstance(value, str) else None for key, value in named.items()},
-        "task_type": named["task_type"] if named["task_type"] in _OTHER_TASKS else "CAUSAL_LM",
+        "task_type": named["task_type"] if named["task_type"] in _OTHER_TASKS else _task_of(adapter.spec),
         "peft_type": "LORA",
         "r": rank,
         "lora_alpha": alpha,
@@ -63,6 +65,13 @@ def plain_config(adapter: Adapter, rank: int, alpha: float, target_modules: Sequ
         "inference_mode": True,
         "target_modules": sorted(set(target_modules)),
     }
+
+
+def _task_of(spec: ModelSpec) -> str | None:
+    """PEFT's class for a task calls methods that only a model for that task has."""
+    if not spec.generates:
+        return None
+    return "SEQ_2_SEQ_LM" if spec.is_encoder_decoder else "CAUSAL_LM"
 
 
 def _stack(slot: Slot, keys: Sequence[str], *shape: int) -> Stack:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
-from ...adapter import Adapter, ExtraKind, ExtraTensor, Piece, TowerFactor
+from ...adapter import Adapter, ExtraKind, ExtraTensor, Piece
 from ...conversion.consumer_files import add_if_another_file, add_if_not_utf8, add_if_not_whole
 from ...conversion.options import WriteOptions
 from ...conversion.source import CONFIG_FILE
@@ -17,7 +17,7 @@ from .config_faults import config_faults
 from .fused_layout import CURRENT_VERSION, orientation_of
 from .injection import Injection, inject
 from .model_class import class_name, wrapped_spec
-from .model_types import MODELS, PeftFacts
+from .model_types import facts_of, is_misnamed
 from .names import INNER, PREFIX, has_adapter_name, in_model
 from .read import WEIGHTS_FILES
 from .read_extras import is_as_peft_saves_it
@@ -31,19 +31,21 @@ def predict(adapter: Adapter, options: WriteOptions) -> Verdict:
     if add_if_not_whole(verdict, adapter):
         return verdict
     adapter = replace(adapter, spec=wrapped_spec(adapter))
-    if adapter.spec.family not in MODELS:
+    facts = facts_of(adapter.spec)
+    if facts is None:
         verdict.add_unproved(adapter.spec.family)
+        return verdict
     add_if_not_utf8(verdict, adapter)
     add_if_another_file(verdict, adapter, WEIGHTS_FILES)
     tensors = [extra for extra in adapter.extras if isinstance(extra, ExtraTensor)]
-    filled = {extra.module for extra in tensors if isinstance(extra, TowerFactor)}
-    injection = inject(adapter.spec, MODELS.get(adapter.spec.family, PeftFacts()), adapter.config, filled)
+    filled = set[str]()
+    injection = inject(adapter.spec, facts, adapter.config)
     for field, reason in config_faults(adapter.config, injection.adapts_parameters):
         verdict.add("refused", f"{field} in {CONFIG_FILE}", reason)
     for reason in injection.refusals:
         verdict.add("refused", CONFIG_FILE, reason)
     for extra in tensors:
-        verdict.add_problem(extra.name, _extra_problem(adapter, extra, injection))
+        verdict.add_problem(extra.name, _extra_problem(adapter, extra))
     for site, piece in adapter.each_piece():
         problem = (
             _key_problem(adapter, site, piece)
@@ -72,6 +74,13 @@ def _target_of(adapter: Adapter, site: Site, piece: Piece) -> str:
 def _key_problem(adapter: Adapter, site: Site, piece: Piece) -> Problem | None:
     spec, fused = adapter.spec, piece.form == "fused"
     fusable = piece.form == "per-expert" and spec.storage.separate_in_v4 and len(piece.layout.parts) == 1
+    current = PREFIX + spec.names.name(site, site.leaf if fused else piece.leaf)
+    if spec.source != "family" and (
+        piece.form == "per-expert" or not current.startswith(piece.name.removesuffix(INNER))
+    ):
+        return "unproved", "its keys are not those that transformers 5 has for this model"
+    if is_misnamed(spec, current.removeprefix(PREFIX)):
+        return "dropped", "it takes that key for a checkpoint's, and renames it to one that the model lacks"
     if site.experts and not (fused or fusable):
         return "dropped", "it has no way to load these keys onto this model's fused experts"
     leaf = site.leaf if fused else piece.leaf
@@ -129,13 +138,11 @@ def _layout_problem(adapter: Adapter, site: Site, piece: Piece) -> Problem | Non
     return None
 
 
-def _extra_problem(adapter: Adapter, extra: ExtraTensor, injection: Injection) -> Problem | None:
+def _extra_problem(adapter: Adapter, extra: ExtraTensor) -> Problem | None:
     if not is_as_peft_saves_it(extra):
         return "refused" if extra.kind is ExtraKind.SAVED_MODULE else "dropped", "that key is a raw state dict's"
     if extra.resized:
         return "refused", "the model's vocabulary has another size. Resize the model first"
-    if isinstance(extra, TowerFactor) and extra.module not in injection.scalings:
-        return "dropped", "the config does not target it"
     if unset := [field for field in extra.settings if not adapter.config.get(field)]:
         return "dropped", f"the config does not set {unset[0]}"
     return None

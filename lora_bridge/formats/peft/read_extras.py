@@ -1,4 +1,4 @@
-"""Tensors in a PEFT file that are not the language model's LoRA pairs."""
+"""Tensors in a PEFT file that are not LoRA pairs."""
 
 from __future__ import annotations
 
@@ -6,17 +6,15 @@ import re
 from functools import partial
 from typing import Any
 
-from ...adapter import ExtraKind, ExtraTensor, TowerFactor
-from ...algebra.lora import Lora
+from ...adapter import ExtraKind, ExtraTensor
 from ...common import dtypes
 from ...common.lazy import torch
 from ...common.spelling import option
 from ...conversion.reading import Reading, finite
 from ...errors import FindingKind
-from ...models.names import other_tower
 from ...storage.tensors import Tensors
 from .extra_shapes import check_shape
-from .names import INNER, PREFIX, Pair, in_model, is_embedding_weight
+from .names import INNER, PREFIX, in_model, is_embedding_weight
 from .settings import Settings
 
 _RAW_KEY = re.compile(r"\.(modules_to_save|original_module)\.|\.lora_\w+\.(?!weight$|bias$)")
@@ -68,36 +66,6 @@ def _identify(key: str, settings: Settings) -> tuple[ExtraKind, str | None, dict
     return None
 
 
-def read_other_tower(reading: Reading, tensors: Tensors, settings: Settings, pair: Pair) -> None:
-    """The spec has no other tower, so of its factors only the rank can be checked."""
-    module = in_model(pair.module)
-    rank, scale = settings.rank_and_scale(module)
-    for expert, a in pair.a.items():
-        b = pair.b[expert]
-        a_shape, b_shape = tensors.infos[a].shape, tensors.infos[b].shape
-        if a_shape[:1] != (rank,) or b_shape[1:2] != (rank,):
-            problem = f"{a} has shape {list(a_shape)} and its B {list(b_shape)}, but the config's rank is {rank}"
-            reading.findings.add(FindingKind.RANK, problem, "Check r and rank_pattern in adapter_config.json.")
-        elif reading.is_aside:
-            reading.left_out.updates.append(partial(_load_pair, tensors, a, b, scale))
-        reading.unchecked.append(a)
-    if reading.is_aside:
-        return
-    for key in pair.keys:
-        reading.extras.append(
-            TowerFactor(
-                name=key,
-                kind=ExtraKind.TOWER_FACTOR,
-                exclude=other_tower(pair.module),
-                info=tensors.infos[key],
-                load=partial(_load, tensors, key),
-                module=module,
-                rank=rank,
-                scale=scale,
-            )
-        )
-
-
 def is_as_peft_saves_it(extra: ExtraTensor) -> bool:
     """A raw state dict has other keys for it, which PEFT does not load."""
     return extra.name == PREFIX + in_model(extra.name) and not _RAW_KEY.search(extra.name)
@@ -105,8 +73,3 @@ def is_as_peft_saves_it(extra: ExtraTensor) -> bool:
 
 def _load(tensors: Tensors, key: str) -> torch.Tensor:
     return finite(tensors.read(key), [key]) if tensors.infos[key].dtype in dtypes.EPSILON else tensors.read(key)
-
-
-def _load_pair(tensors: Tensors, a: str, b: str, scale: float) -> Lora:
-    """A convolution's factors have further axes, which are inputs."""
-    return Lora(_load(tensors, a).flatten(1)[None], _load(tensors, b).flatten(1)[None], scale)

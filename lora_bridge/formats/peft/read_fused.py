@@ -11,12 +11,14 @@ from ...adapter.adapter import Evidence, ExpertPacking, Orientation
 from ...algebra.layout import Layout
 from ...algebra.lora import Lora
 from ...common import dtypes
+from ...common.spelling import option
+from ...common.versions import parse_version
 from ...conversion.reading import Reading, finite
 from ...errors import FindingKind, wrong_model
 from ...models.site import Role, Site
 from ...storage.tensors import Tensors
 from .fused_evidence import settle_orientation, settle_packing
-from .fused_layout import orient, unpack_a, unpack_b
+from .fused_layout import orient, orientation_of, unpack_a, unpack_b
 from .names import INNER, Pair, in_model
 from .settings import Settings
 
@@ -55,6 +57,8 @@ def read_fused(
         return
     _check_nesting(reading, fused)
     orientation = settle_orientation(reading, settings, marker, {pair.a: pair.orientations for pair in fused})
+    if orientation and any(len(pair.site.outputs.parts) == 1 for pair in fused if pair.site.role is Role.EXPERTS_IN):
+        _require_as_stamped(reading, settings, marker, orientation, fused[0].a)
     packing = settle_packing(reading, settings, marker, {pair.b: pair.rank for pair in fused})
     for pair in fused:
         dtype = reading.dtype_of({key: tensors.infos[key].dtype for key in (pair.a, pair.b)})
@@ -64,6 +68,20 @@ def read_fused(
             rows = stored_rows(pair.site, rows, Pair(pair.module, {None: pair.a}, {None: pair.b}))
         if orientation and packing and dtype:
             reading.add(pair.site, _piece(tensors, pair, rows, orientation, packing, dtype))
+
+
+def _require_as_stamped(
+    reading: Reading, settings: Settings, marker: Mapping[str, Any], orientation: Orientation, key: str
+) -> None:
+    """Experts with no gate, nested the other way round as Axolotl does, have the shapes of the other orientation."""
+    version = parse_version(settings.fields.get("peft_version"))
+    is_stated = reading.options.orientation or marker.get("orientation")
+    if not is_stated and orientation != (version and orientation_of(version, reading.spec.storage)):
+        reading.findings.add(
+            FindingKind.ORIENTATION,
+            f"nothing settles {key}: it is {orientation}, or else the wrappers are not nested as PEFT nests them",
+            f"If PEFT saved it, pass {option('orientation', orientation)}.",
+        )
 
 
 def _piece(
@@ -85,13 +103,17 @@ def _piece(
 def _identify(
     reading: Reading, tensors: Tensors, settings: Settings, pair: Pair, sites: Sequence[Site]
 ) -> _FusedPair | None:
-    """Find the parameter by its shapes: none fits both of a layer's parameters, in either orientation."""
+    """Find the parameter by its shapes. With a gate, none fits both of a layer's parameters, in either orientation."""
     a_key, b_key = pair.a[None], pair.b[None]
     a, b = tensors.infos[a_key].shape, tensors.infos[b_key].shape
     found = f"{a_key} has shape {list(a)} and its B {list(b)}"
     if three_axes := len(a) == len(b) == 3 and a[0] == b[2] == sites[0].experts:
         a, b = (a[0] * a[1], a[2]), (b[0], b[1] * b[2])
     parent, expectations = in_model(pair.module).removesuffix(INNER), []
+    if len(sites) == 2 and (sites[0].inputs, sites[0].outputs.rows) == (sites[1].outputs.rows, sites[1].inputs):
+        sites = _by_nesting(reading, settings, pair, sites)
+        if not sites:
+            return None
     for site in sites:
         rank, scale = settings.rank_and_scale(f"{parent}.{site.leaf}")
         packed, ends = site.experts * rank, (site.inputs, site.outputs.rows)
@@ -124,6 +146,18 @@ def _identify(
         wrong_model(),
     )
     return None
+
+
+def _by_nesting(reading: Reading, settings: Settings, pair: Pair, sites: Sequence[Site]) -> list[Site]:
+    """Without a gate, one parameter's factors fit the other transposed. So the config must tell which is which."""
+    parent = in_model(pair.module).removesuffix(INNER)
+    targeted = [site for site in sites if settings.targets_parameter(f"{parent}.{site.leaf}")]
+    if len(targeted) == 2:
+        return targeted[:1] if pair.module.endswith(INNER) else targeted[1:]
+    if not targeted:
+        problem = f"nothing settles which of the experts' parameters {pair.a[None]} adapts"
+        reading.findings.add(FindingKind.ORIENTATION, problem, "Restore target_parameters in adapter_config.json.")
+    return targeted
 
 
 def _check_nesting(reading: Reading, fused: Sequence[_FusedPair]) -> None:

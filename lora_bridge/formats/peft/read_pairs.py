@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from difflib import get_close_matches
 from typing import Any
 
@@ -14,12 +15,14 @@ from ...common.spelling import option
 from ...common.text import listing
 from ...conversion.reading import Reading
 from ...errors import FindingKind, wrong_model
+from ...models.layers import convolution, other_embedding
 from ...models.names import ParsedName, is_expert_list, layer_of, other_tower, with_expert
+from ...models.parameters import unsettled_under
 from ...models.site import Site
 from ...storage.tensors import Tensors
-from .loaders import Scalings, ragged_loader, stack_loader, whole_loader
-from .names import INNER, Pair, in_model, parse_keys
-from .read_extras import read_extra, read_other_tower
+from .loaders import Scalings, convolution_loader, ragged_loader, stack_loader, whole_loader
+from .names import INNER, Pair, in_model, is_embedding_key, parse_keys
+from .read_extras import read_extra
 from .read_fused import StoredRows, read_fused
 from .settings import Settings
 
@@ -43,7 +46,7 @@ class _PairReader:
         self._reading, self._tensors, self._settings, self._stored_rows = reading, tensors, settings, stored_rows
         self._spec, self._findings, self._infos = reading.spec, reading.findings, tensors.infos
         self._leaves = {leaf for site in self._spec.sites for leaf in site.modules}
-        self._roots = {site.path.partition(".")[0] for site in self._spec.sites}
+        self._roots = {site.path.partition(".")[0] for site in self._spec.sites if site.layer is not None}
 
     def read(self, keys: Collection[str], marker: Mapping[str, Any]) -> None:
         """Sort each key into what it is."""
@@ -58,12 +61,12 @@ class _PairReader:
             module = self._spec.names.parse(pair.module)
             if self._is_placeholder(pair, module) or not self._is_complete(pair):
                 continue
-            if other_tower(pair.module):
-                read_other_tower(self._reading, self._tensors, self._settings, pair)
-            elif not pair.per_expert and (sites := self._spec.names.experts_under(pair.module.removesuffix(INNER))):
+            if not pair.per_expert and (sites := self._spec.names.experts_under(pair.module.removesuffix(INNER))):
                 fused.append((pair, sites))
             elif module and module.expert is None:
                 self._read_pair(pair, module.site, module.rows)
+            elif site := self._unlisted_site(pair):
+                self._read_pair(pair, site, site.outputs)
             else:
                 self._report_unknown(pair)
         read_fused(self._reading, self._tensors, self._settings, self._stored_rows, marker, fused)
@@ -85,8 +88,32 @@ class _PairReader:
                 self._findings.add(FindingKind.UNPAIRED, f"{key} has no lora_{missing}", advice)
         return False
 
+    def _unlisted_site(self, pair: Pair) -> Site | None:
+        """A config may say nothing of a tower, and trainers rename modules in one. Then the factors give the shape."""
+        if pair.per_expert or not (tower := other_tower(pair.module)):
+            return None
+        a, b = (self._infos[keys[None]].shape for keys in (pair.a, pair.b))
+        if min(len(a), len(b)) < 2:
+            return None
+        name = in_model(pair.module)
+        site = (
+            other_embedding(name, a[1], b[0])
+            if is_embedding_key(pair.a[None])
+            else convolution(name, a[1], b[0], *a[2:])
+        )
+        self._reading.unchecked.append(pair.a[None])
+        self._reading.unlisted_sites.append(site := replace(site, tower=tower))
+        return site
+
     def _report_unknown(self, pair: Pair) -> None:
         names, key = self._spec.names, pair.keys[0]
+        if stack := unsettled_under(self._spec, pair.module.replace(INNER, "")):
+            self._findings.add(
+                FindingKind.ORIENTATION,
+                f"{key} adapts {stack}, and nothing declares that stack's orientation or the order of its rows",
+                f"Merge it with PEFT, or leave it out with {option('exclude', stack.split('.')[-2])}.",
+            )
+            return
         name = names.canonical(pair.module)
         root, leaf, layer = name.partition(".")[0], name.rpartition(".")[2], None
         if root in self._roots:  # and so not in another stack of layers
@@ -99,9 +126,8 @@ class _PairReader:
         kind = FindingKind.PATH if leaf in self._leaves else FindingKind.MODULE
         advice = []
         if not self._findings.has(kind):  # only the first is shown, and finding the nearest is slow
-            nearby = [
-                known for known, module in names.modules.items() if layer is not None and module.site.layer == layer
-            ]
+            in_layer = (site for site in self._spec.sites if layer is not None and site.layer == layer)
+            nearby = [site.name(own) for site in in_layer for own in {**site.aliases, **site.modules}]
             advice = [f"The nearest is {near}." for near in get_close_matches(name[:200], nearby, 1)]
         pattern = root if layer is None else leaf
         advice.append(f"Check {option('model')}, or leave it out with {option('exclude', pattern)}.")
@@ -111,7 +137,7 @@ class _PairReader:
         form: Form = "per-expert" if pair.per_expert and not pair.shared else "stacked" if site.experts else "plain"
         if pair.per_expert and not self._experts_fit(pair, site):
             return
-        scalings = self._scalings(pair)
+        scalings = self._scalings(pair, site)
         samples = {}  # one expert for each combination of shapes, dtypes and rank
         for expert, a in pair.a.items():
             samples[self._infos[a], self._infos[pair.b[expert]], scalings[expert].rank] = expert
@@ -122,7 +148,9 @@ class _PairReader:
             return
         rank, scale = max(scalings.values())
         absent = site.experts - len(pair.a) if pair.per_expert else 0
-        if not pair.per_expert:
+        if site.kernel:
+            load = convolution_loader(self._tensors, pair, scale, dtype)
+        elif not pair.per_expert:
             load = whole_loader(self._tensors, pair, scale, dtype)
         elif len(samples) == len(set(scalings.values())) == 1 and not absent:
             load = stack_loader(self._tensors, pair, scale, dtype)
@@ -130,15 +158,25 @@ class _PairReader:
             dtype = self._note_ragged(scalings, absent, dtype)
             load = ragged_loader(self._tensors, pair, (rows.rows, site.inputs), scalings, dtype)
         layout = self._stored_rows(site, rows, pair)
+        self._require_linear(pair, site)
         self._reading.add(site, Piece(pair.module, layout, rank, scale, dtype, load, form, keys[0], absent))
 
-    def _scalings(self, pair: Pair) -> Scalings:
+    def _require_linear(self, pair: Pair, site: Site) -> None:
+        """A checkpoint does not show what kind of module has a matrix. The adapter shows if it is no linear one."""
+        if self._spec.source != "checkpoint":
+            return
+        is_table = is_embedding_key(next(iter(pair.a.values())))
+        if self._settings.fields.get("fan_in_fan_out") or (is_table and not site.is_embedding):
+            problem = f"{pair.keys[0]} is for a weight that is held as [in, out], which the checkpoint cannot confirm"
+            self._findings.add(FindingKind.ORIENTATION, problem, "Upgrade transformers to one that has this model.")
+
+    def _scalings(self, pair: Pair, site: Site) -> Scalings:
         settings = self._settings
         if not settings.patterned:
             return dict.fromkeys(pair.a, settings.rank_and_scale(""))
         name = in_model(pair.module)
         if settings.fields.get("task_type") != "FEATURE_EXTRACTION":  # AutoModel's names have no prefix
-            name = self._spec.names.with_prefix(name)
+            name = self._spec.names.with_prefix(site, name)
         if settings.targets_parameter(f"{name}.weight"):
             name += ".weight"
         return {expert: settings.rank_and_scale(with_expert(name, expert)) for expert in pair.a}
@@ -183,17 +221,21 @@ class _PairReader:
 
     def _shapes_fit(self, pair: Pair, expert: int | None, site: Site, rows: Layout, rank: int) -> bool:
         a, b, stacked = pair.a[expert], pair.b[expert], site.experts if expert is None else 0
-        a_fits = self._shape_fits(a, (rank, site.inputs), 0, 1 if a == pair.shared else stacked)
-        b_fits = self._shape_fits(b, (rows.rows, rank), 1, 1 if b == pair.shared else stacked)
+        a_shape, b_shape = site.factor_shapes(rows.rows, rank)
+        a_fits = self._shape_fits(a, a_shape, 0, 1 if a == pair.shared else stacked)
+        b_fits = self._shape_fits(b, b_shape, 1, 1 if b == pair.shared else stacked)
         return a_fits and b_fits
 
-    def _shape_fits(self, key: str, expected: tuple[int, int], rank_axis: int, experts: int) -> bool:
+    def _shape_fits(self, key: str, expected: tuple[int, ...], rank_axis: int, experts: int) -> bool:
         """With `experts`, the factor may have a first axis of that length, or of 1 if they share it."""
         shape = self._infos[key].shape
         matrix = shape[1:] if experts and len(shape) == 3 and shape[0] in (1, experts) else shape
         if matrix == expected:
             return True
-        if len(matrix) == 2 and matrix[1 - rank_axis] == expected[1 - rank_axis]:
+        if len(matrix) == len(expected) and (matrix[1 - rank_axis], matrix[2:]) == (
+            expected[1 - rank_axis],
+            expected[2:],
+        ):
             self._findings.add(
                 FindingKind.RANK,
                 f"{key} has rank {matrix[rank_axis]}, but the adapter's config says {expected[rank_axis]}",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -12,7 +13,6 @@ from ...common import limits
 from ...common.spelling import option
 from ...conversion.options import is_alpha
 from ...errors import LoraBridgeError
-from ...models.names import LAYERS, layer_of
 from .patterns import Patterns, suffixes
 
 # Fields that make an adapter compute something other than `scale · B · A`.
@@ -111,8 +111,10 @@ class Settings:
         layers = self.fields.get("layers_to_transform", [])
         if layers == []:
             return True
-        containers = _as_list(self.fields.get("layers_pattern") or LAYERS)
-        return LAYERS in containers and layer_of(name) in _as_list(layers)
+        containers = _as_list(self.fields.get("layers_pattern") or [])
+        numbered = re.findall(r"([^.]*)\.(\d{1,9})(?=\.)", name)
+        chosen = [int(number) for container, number in numbered if container in containers or not containers]
+        return bool(chosen) and chosen[0] in _as_list(layers)
 
     def variants(self) -> list[ExtraSetting]:
         """Settings under which the pairs alone are not the adapter."""

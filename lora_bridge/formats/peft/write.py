@@ -6,6 +6,7 @@ from typing import Any
 
 from ...adapter import Adapter, ExtraKind, ExtraTensor
 from ...common.spelling import option
+from ...common.text import listing
 from ...common.versions import parse_version
 from ...conversion import marker
 from ...conversion.options import WriteOptions
@@ -17,6 +18,7 @@ from ...models.quantisation import quantisation_method
 from ...storage.blocks import Block, Stack
 from .fused_layout import CURRENT, orientation_of
 from .model_class import class_name, has_prefix_of, wrapped_spec
+from .model_types import is_misnamed
 from .outputs import as_fused, as_pairs, nested_slots, plain_config
 from .read_extras import is_as_peft_saves_it
 from .write_config import config_for
@@ -30,7 +32,10 @@ def plan(adapter: Adapter, options: WriteOptions) -> Plan:
     if version is None:
         raise LoraBridgeError(f"{option('peft_version')} must be a release such as 0.18.1, not {stamp!r}")
     orientation = orientation_of(version, spec.storage, transformers)
-    separate = transformers == 4 and spec.storage.separate_in_v4
+    if transformers == 4 and spec.source == "transformers":
+        problem = f"what transformers 4 makes of a {spec.family} model is not known"
+        raise LoraBridgeError(problem, f"Drop {option('transformers_version')}, and load it with transformers 5.")
+    separate = (transformers == 4 and spec.storage.separate_in_v4) or not spec.storage.fused
     slots = slots_of(adapter, lambda site: site.separate if separate else site.modules, options)
     if options.rank or options.alpha:
         slots = at_one_rank(slots, options).slots
@@ -43,6 +48,8 @@ def plan(adapter: Adapter, options: WriteOptions) -> Plan:
     regrouped = adapter.adapts_experts or bool(options.rank or options.alpha)
     config = config_for(adapter, spec, slots, separate) | {"peft_version": stamp}
     notes = [f"the source's keys were another class's: load the result onto {class_name(spec)}"] if renamed else []
+    if lost := {s.site.pattern(s.leaf): None for s in slots if is_misnamed(spec, spec.names.name(s.site, s.leaf))}:
+        notes.append(f"PEFT 0.22 loses {listing(lost)} as it loads them, even from its own save: merge instead")
     return Plan(
         adapter,
         outputs,

@@ -7,9 +7,10 @@ from collections import Counter, defaultdict
 from collections.abc import Collection
 from typing import Any
 
-from ...adapter import Adapter, TowerFactor
+from ...adapter import Adapter
 from ...conversion.slots import Slot, alpha_of
 from ...models.names import for_each_expert
+from ...models.parameters import modules_of
 from ...models.site import Role, Site
 from ...models.spec import ModelSpec
 from .names import ambiguous_targets
@@ -28,6 +29,9 @@ class _Targets:
             # PEFT also takes the name of an expert's gate or up for the fused experts, so those count too.
             for leaf in site.separate if separate else {**site.separate, **site.modules}:
                 self._with_ending.update(ending for name in self.names(site, leaf) for ending in suffixes(name))
+        if spec.source != "family":  # a norm or a container may have the same ending as a matrix
+            own = {spec.names.name(site, leaf) for site in spec.sites for leaf in site.modules}
+            self._with_ending.update(ending for name in modules_of(spec) - own for ending in suffixes(name))
 
     def is_parameter(self, site: Site) -> bool:
         """Whether PEFT reaches the site through `target_parameters`."""
@@ -42,7 +46,7 @@ class _Targets:
 
     def shortest(self, names: Collection[str]) -> list[str]:
         """For each name, the shortest ending that picks out nothing but these names."""
-        if self._spec.multimodal:  # other towers are not in the spec, so only a full name is sure to miss them
+        if self._spec.multimodal:  # the config may not describe a tower, so only a full name is sure to miss it
             return sorted(names)
         chosen = Counter(ending for name in names for ending in suffixes(name))
         exact = {ending for ending, count in chosen.items() if count == self._with_ending[ending]} - self._ambiguous
@@ -57,9 +61,6 @@ def config_for(adapter: Adapter, spec: ModelSpec, slots: Collection[Slot], separ
         names = targets.names(slot.site, slot.leaf)
         (parameters if targets.is_parameter(slot.site) else modules).update(names)
         by_rank_and_alpha[slot.rank, alpha_of(slot.scale, slot.rank)].update(names)
-    for factor in (extra for extra in adapter.extras if isinstance(extra, TowerFactor)):
-        modules.add(factor.module)
-        by_rank_and_alpha[factor.rank, alpha_of(factor.scale, factor.rank)].add(factor.module)
     commonest = min(by_rank_and_alpha, key=lambda pair: (-len(by_rank_and_alpha[pair]), pair))
     config = plain_config(adapter, *commonest, targets.shortest(modules))
     del by_rank_and_alpha[commonest]
@@ -68,6 +69,8 @@ def config_for(adapter: Adapter, spec: ModelSpec, slots: Collection[Slot], separ
     }
     config["rank_pattern"] = {pattern: rank for pattern, (rank, _) in patterns.items()}
     config["alpha_pattern"] = {pattern: alpha for pattern, (_, alpha) in patterns.items()}
+    if any(slot.site.transposed and not (slot.site.experts or slot.site.is_embedding) for slot in slots):
+        config["fan_in_fan_out"] = True
     dropout = adapter.config.get("lora_dropout")
     if parameters:  # PEFT has no dropout for these
         config["target_parameters"] = targets.shortest(parameters)

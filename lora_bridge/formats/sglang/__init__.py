@@ -1,9 +1,11 @@
 """What SGLang 1.0 loads with the flags that we print. Its files are read as PEFT's."""
 
 from ...conversion.format import Format, Server
-from .model_types import MODELS
+from .model_types import MODELS, support_of
 from .predict import ON_INVALID, predict
 from .support import unsupported
 from .write import plan
 
-FORMAT = Format(plan=plan, predict=predict, on_invalid=ON_INVALID, server=Server("SGLang", MODELS, unsupported))
+FORMAT = Format(
+    plan=plan, predict=predict, on_invalid=ON_INVALID, server=Server("SGLang", MODELS, unsupported), support=support_of
+)

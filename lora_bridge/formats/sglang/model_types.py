@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
+from ...conversion.format import Support
 from ...models.site import DELTA_NET, Role
 from ...models.spec import ModelSpec
 
@@ -54,3 +55,8 @@ def sglang_model(spec: ModelSpec) -> SglangModel:
     if spec.multimodal and spec.family in _MULTIMODAL_MODELS:
         return _MULTIMODAL_MODELS[spec.family]
     return MODELS.get(spec.family, _PLAIN)
+
+
+def support_of(model_type: str) -> Support:
+    """How far SGLang's LoRA goes on this type."""
+    return "unproved" if model_type not in MODELS else "proved" if MODELS[model_type].takes_lora else "refused"

@@ -70,6 +70,10 @@ def require_servable(spec: ModelSpec) -> None:
 
 def unsupported(spec: ModelSpec, site: Site, leaf: str) -> Problem | None:
     """What SGLang does with a module that it cannot adapt in any layout."""
+    if site.tower:
+        return "dropped", "it adapts the language model alone"
+    if site.role in (Role.OTHER, Role.OTHER_EMBEDDING):
+        return "unproved", "it has not been run with an adapter on that module"
     if site.role in sglang_model(spec).missized:
         return "refused", "it sizes that module wrongly for this model class"
     if site.role in (Role.ROUTER, Role.SHARED_EXPERT_GATE) or leaf in DELTA_NET_GATES:

@@ -8,5 +8,10 @@ from .support import unsupported
 from .write import plan
 
 FORMAT = Format(
-    plan=plan, restore=restore, predict=predict, on_invalid=ON_INVALID, server=Server("vLLM", MODELS, unsupported)
+    plan=plan,
+    restore=restore,
+    predict=predict,
+    on_invalid=ON_INVALID,
+    server=Server("vLLM", MODELS, unsupported),
+    support=lambda model_type: "proved" if model_type in MODELS else "refused",
 )

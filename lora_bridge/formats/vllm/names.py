@@ -37,7 +37,8 @@ def known_parents(spec: ModelSpec, site: Site) -> list[str]:
     if site.role is Role.HEAD:
         return [own]
     prefixes = (*vllm_model(spec).other_prefixes, *(_MULTIMODAL_PREFIXES if spec.multimodal else ()))
-    return [own, *((prefix + spec.names.as_legacy(site, site.path)).rstrip(".") for prefix in prefixes)]
+    path = f"{own}.".removeprefix(spec.prefixes.body)
+    return [own, *((prefix + path).rstrip(".") for prefix in prefixes)]
 
 
 def has_text_prefix(site: Site, parent: str) -> bool:
@@ -56,9 +57,10 @@ def served_module(key: str) -> str:
 def served_weight_name(spec: ModelSpec, key: str, lora_enabled: bool) -> str:
     """What `load_weights` calls a base tensor: the checkpoint's spelling, within LoRA's wrapper where it needs that."""
     name, _, parameter = key.rpartition(".")
-    if not (module := spec.names.parse(name)):
+    if not (module := spec.names.parse(name)) or module.site.tower:
         return key
-    name = spec.names.as_legacy(module.site, name)
+    if stored := next((own for own, rows in module.site.older_names.items() if rows == module.rows), None):
+        name = with_expert(stored, module.expert)
     if lora_enabled and (
         module.site.experts or (vllm_model(spec).wraps_weights and module.site.role not in EMBEDDINGS)
     ):

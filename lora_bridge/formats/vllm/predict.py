@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
-from ...adapter import Adapter, Extra, ExtraKind, ExtraTensor, Piece, TowerFactor
+from ...adapter import Adapter, Extra, ExtraKind, ExtraTensor, Piece
 from ...conversion.consumer_files import add_if_another_file, add_if_not_utf8, add_if_not_whole
 from ...conversion.options import WriteOptions
 from ...conversion.source import CONFIG_FILE
@@ -64,9 +64,7 @@ def predict(adapter: Adapter, options: WriteOptions) -> Verdict:
 
 
 def _add_extra(verdict: Verdict, extra: Extra) -> None:
-    if isinstance(extra, TowerFactor):
-        verdict.add("dropped", extra.name, "it adapts the language model alone")
-    elif isinstance(extra, ExtraTensor) and extra.kind is ExtraKind.BASE_COPY and extra.under_lora:
+    if isinstance(extra, ExtraTensor) and extra.kind is ExtraKind.BASE_COPY and extra.under_lora:
         verdict.notes.append(f"vLLM ignores {extra.name}, which is right unless it was trained")
     elif isinstance(extra, ExtraTensor):
         verdict.add("refused", extra.name, f"it does not take {extra.kind.value}")
@@ -77,11 +75,11 @@ def _add_extra(verdict: Verdict, extra: Extra) -> None:
 
 
 def _add_piece(verdict: Verdict, adapter: Adapter, site: Site, piece: Piece, settings: VllmSettings) -> None:
-    misnamed = _key_problem(adapter.spec, site, piece)
+    misnamed = None if site.tower else _key_problem(adapter.spec, site, piece)
     verdict.add_problem(piece.key, misnamed)
     # Even under a wrong name, since the command that mends the adapter must leave these out.
     add_unsupported(verdict, adapter, site, piece, unsupported)
-    if misnamed:
+    if misnamed or site.tower:
         return
     verdict.add_problem(piece.key, _layout_problem(adapter, site, piece) or _scale_problem(site, piece, settings))
     if adapter.spec.multimodal and has_text_prefix(site, parent_of(piece)):
@@ -95,7 +93,7 @@ def _key_problem(spec: ModelSpec, site: Site, piece: Piece) -> Problem | None:
     if site.experts and piece.form != "fused":
         if piece.form == "stacked" or vllm_model(spec).fused_experts:
             return "refused", _wanted_experts(spec)
-        if piece.leaf not in (*site.separate, *map(spec.legacy_names.get, site.separate)):
+        if piece.leaf not in (*site.separate, *(name.rpartition(".")[2] for name in site.stored)):
             return "refused", "it wants a module each for an expert's gate, up and down"
     elif not site.experts and piece.leaf not in site.modules:
         return "refused", "it wants transformers' own modules"

@@ -18,6 +18,10 @@ MAX_LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 def unsupported(spec: ModelSpec, site: Site, leaf: str) -> Problem | None:
     """What vLLM does with a module that it cannot adapt in any layout."""
     model = vllm_model(spec)
+    if site.tower:
+        return "dropped", "it adapts the language model alone"
+    if site.role in (Role.OTHER, Role.OTHER_EMBEDDING):
+        return "unproved", "it has not been run with an adapter on that module"
     if site.role in model.refuses:
         return "refused", "this model class has no LoRA for that module"
     if site.role in model.ignores:

@@ -1,10 +1,7 @@
 """A family is a pure function from a model's config to its ModelSpec. Each has a fixture from real PEFT."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable
 
-from ...common.spelling import option
-from ...errors import LoraBridgeError
 from ..config import Config
 from ..spec import ModelSpec
 from . import deepseek, dense, gemma4, gpt_oss, llama4, mixtral, qwen_hybrid, qwen_moe
@@ -33,15 +30,3 @@ FAMILIES: dict[str, Callable[[Config], ModelSpec]] = {
     "qwen3_next": qwen_hybrid.qwen3_next,
     "qwen3_vl_moe": qwen_moe.qwen3_vl_moe,
 }
-
-
-def spec_of(document: Mapping[str, Any]) -> ModelSpec:
-    """The spec of the model with this config.json."""
-    family = document.get("model_type")
-    if not isinstance(family, str) or family not in FAMILIES:
-        raise LoraBridgeError(
-            f"the model config's model_type is {family!r}, which is no known family",
-            f"Known: {', '.join(FAMILIES)}.",
-            f"Check {option('model')}, or see docs/adding-a-family.md.",
-        )
-    return FAMILIES[family](Config(document))

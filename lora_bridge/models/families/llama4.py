@@ -5,6 +5,7 @@ from ..layers import attention, mlp, model, moe, shared_expert
 from ..names import Prefixes
 from ..site import Site
 from ..spec import ExpertStorage, ModelSpec
+from . import towers
 
 
 def _feed_forward(config: Config, layer: int) -> list[Site]:
@@ -23,5 +24,6 @@ def llama4(config: Config) -> ModelSpec:
         config,
         lambda n: attention(config, head_dim=128) + _feed_forward(config, n),
         storage=ExpertStorage(transposed=True, hub_transposed=True, separate_in_v4=False),
-        multimodal_prefixes=Prefixes("language_model.model.", "language_model."),
+        multimodal_prefixes=Prefixes("language_model.model.", "language_model.", base=""),
+        others=towers.llama4(config),
     )

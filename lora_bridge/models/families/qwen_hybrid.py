@@ -4,6 +4,7 @@ from ..config import Config
 from ..layers import attention, delta_net, mlp, model
 from ..site import Site
 from ..spec import ExpertStorage, ModelSpec
+from . import towers
 from .qwen_moe import feed_forward, sparse
 
 _NEVER_SEPARATE = ExpertStorage(separate_in_v4=False)
@@ -23,10 +24,10 @@ def qwen3_next(config: Config) -> ModelSpec:
 def qwen3_5(config: Config) -> ModelSpec:
     """The dense models."""
     dense = mlp(config, config.integer("intermediate_size"))
-    return model(config, lambda n: _mixer(config, n) + dense, storage=_NEVER_SEPARATE)
+    return model(config, lambda n: _mixer(config, n) + dense, storage=_NEVER_SEPARATE, others=towers.qwen(config))
 
 
 def qwen3_5_moe(config: Config) -> ModelSpec:
     """Qwen3.5-MoE, with routed experts and a shared one in every layer."""
     experts = sparse(config, shared=True)
-    return model(config, lambda n: _mixer(config, n) + experts, storage=_NEVER_SEPARATE)
+    return model(config, lambda n: _mixer(config, n) + experts, storage=_NEVER_SEPARATE, others=towers.qwen(config))

@@ -4,6 +4,7 @@ from ..config import Config
 from ..layers import attention, linear, mlp, model, moe, shared_expert
 from ..site import Role, Site
 from ..spec import ExpertStorage, ModelSpec
+from . import towers
 
 
 def feed_forward(config: Config, layer: int, shared: bool) -> list[Site]:
@@ -36,4 +37,9 @@ def qwen3_moe(config: Config) -> ModelSpec:
 def qwen3_vl_moe(config: Config) -> ModelSpec:
     """Qwen3-MoE's matrices, with the experts published transposed."""
     storage = ExpertStorage(hub_transposed=True, separate_in_v4=False)
-    return model(config, lambda n: attention(config) + feed_forward(config, n, shared=False), storage=storage)
+    return model(
+        config,
+        lambda n: attention(config) + feed_forward(config, n, shared=False),
+        storage=storage,
+        others=towers.qwen(config, deepstack=True),
+    )

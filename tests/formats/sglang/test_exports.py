@@ -7,7 +7,8 @@ import pytest
 import lora_bridge
 from lora_bridge.formats.sglang.model_types import MODELS as KNOWN_MODELS
 from lora_bridge.formats.sglang.model_types import sglang_model
-from lora_bridge.models.families import FAMILIES, spec_of
+from lora_bridge.models.derived import spec_of
+from lora_bridge.models.families import FAMILIES
 from tests.formats.bent import export
 from tests.judges import sglang_engine, tiny_models
 from tests.judges.sglang_models import base_of, distance

@@ -7,6 +7,7 @@ from ....conversion.plan import Plan
 from ....conversion.verdict import Verdict
 from .. import topology
 from . import shards
+from .handlers import HANDLERS
 from .predict import predict_file
 from .read import find_save, read
 from .releases import Release
@@ -23,6 +24,12 @@ def _predict(adapter: Adapter, options: WriteOptions) -> Verdict:
     return (predict_file if release.loads_one_file else shards.predict)(adapter, release)
 
 
-FORMAT = Format(plan=_plan, write_options=(*topology.OPTIONS, "art_version"), predict=_predict, for_training=True)
+FORMAT = Format(
+    plan=_plan,
+    write_options=(*topology.OPTIONS, "art_version"),
+    predict=_predict,
+    for_training=True,
+    support=lambda model_type: "proved" if model_type in HANDLERS else "refused",
+)
 # Its one file has PEFT's name, so it is told apart as a trainer's is.
 TRAINER = Reader(find_save, read, "ART's adapter")

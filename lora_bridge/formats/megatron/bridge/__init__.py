@@ -3,6 +3,7 @@
 from ....conversion.format import Format, Reader
 from ....storage.torch_dist import METADATA
 from .. import topology
+from ..names import FAMILIES
 from .expert_rows import restore
 from .predict import predict
 from .read import read
@@ -15,5 +16,6 @@ FORMAT = Format(
     restore=restore,
     predict=predict,
     for_training=True,
+    support=lambda model_type: "proved" if model_type in FAMILIES else "refused",
     reader=Reader(find_iteration, read, "Bridge's iter_N folder", hub_files=(METADATA, "*.distcp", RUN_CONFIG)),
 )

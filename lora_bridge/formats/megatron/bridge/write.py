@@ -23,7 +23,7 @@ from ....storage.staging import Stage
 from ....storage.tasks import Progress
 from ....storage.tensors import Info
 from ....storage.torch_dist_writer import write_torch_dist
-from ..names import MegatronNames
+from ..names import MegatronNames, is_known
 from ..topology import Topology
 from . import expert_rows
 from .modules import fc2_fault
@@ -108,6 +108,8 @@ def plan(adapter: Adapter, options: WriteOptions) -> Plan:
 
 def unsupported(spec: ModelSpec, site: Site, leaf: str) -> Problem | None:
     """What Bridge does with a module that it cannot adapt."""
+    if not is_known(site):
+        return "unproved", "its name for that module is not known"
     if site.role in (Role.EMBEDDING, Role.SHARED_EXPERT_GATE):
         return "refused", "it has no LoRA for that module"
     return None

@@ -1,6 +1,7 @@
 """Megatron's per-expert form: a safetensors file and a manifest for each rank, as OpenPipe ART has them."""
 
 from ....conversion.format import Format, Reader
+from ...peft.model_types import round_trip_support
 from .. import topology
 from .files import find_shard
 from .read import read
@@ -10,5 +11,6 @@ FORMAT = Format(
     plan=plan,
     write_options=topology.OPTIONS,
     for_training=True,
+    support=round_trip_support,
     reader=Reader(find_shard, read, "adapter_model-NN-of-NN shards", hub_files=("adapter_*",)),
 )

@@ -10,8 +10,8 @@ UNNUMBERED = f".{EXPERTS}.{{expert}}."
 
 
 def shard_names(spec: ModelSpec) -> TransformersNames:
-    """A multimodal model's have no tower in them."""
-    return TransformersNames(spec.sites, Prefixes(), {})
+    """In a hand-written family, those of a multimodal model's language model are as in a text model."""
+    return TransformersNames(spec.sites, Prefixes() if spec.source == "family" else spec.prefixes)
 
 
 def numbered(key: str, expert: int | None) -> str:

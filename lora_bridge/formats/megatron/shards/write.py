@@ -11,6 +11,7 @@ from ....adapter.extras import refuse_extras
 from ....algebra.layout import Layout
 from ....algebra.lora import Lora
 from ....common.lazy import torch
+from ....common.text import listing
 from ....conversion import marker
 from ....conversion.options import WriteOptions
 from ....conversion.plan import Output, Plan, SafetensorsFolder
@@ -22,7 +23,7 @@ from ....storage.blocks import Stack
 from ....storage.tensors import Info
 from ...peft.names import factor_keys
 from ...peft.outputs import plain_config
-from ..names import Split, row_order, split_of
+from ..names import Split, is_known, row_order, split_of
 from ..topology import Topology
 from .files import file_names
 from .manifest import ManifestEntry, Slicing, encode_manifest
@@ -72,7 +73,7 @@ def plan_shards(
         """The site's modules, with each rank's rows in one block."""
         for rows in modules(site).values():
             topology.require_even_cut(site, rows)
-        if split_of(site) is not Split.PARTS:
+        if topology.ranks_sharing(site) == 1 or split_of(site) is not Split.PARTS:
             return dict(modules(site))
         return {leaf: rows.interleaved(topology.ranks_sharing(site)) for leaf, rows in modules(site).items()}
 
@@ -91,12 +92,16 @@ def plan_shards(
 
     # A shard from another save has another tag, and so cannot pass as one of this set.
     tag = {"save": secrets.token_hex(8)} if topology.world > 1 else {}
+    unknown = dict.fromkeys(slot.site.pattern(slot.leaf) for slot in slots if not is_known(slot.site))
     return Plan(
         adapter,
         outputs,
         plain_config(adapter, rank, alpha, [slot.leaf for slot in slots]),
         marker.make(format, row_order="megatron", **tag),
         SafetensorsFolder([own.weights for own in files], manifests),
+        notes=[f"how Megatron holds {listing(unknown)} is not known, so they are whole and as in transformers"]
+        if unknown
+        else [],
     )
 
 
@@ -110,10 +115,8 @@ def _shares(slot: Slot, module: str, spec: ModelSpec, topology: Topology) -> Ite
         a_keys, b_keys = zip(
             *map(factor_keys, for_each_expert(module, experts) if site.experts else [module]), strict=True
         )
-        for is_a, keys, shape in (
-            (True, a_keys, [slot.rank, site.inputs]),
-            (False, b_keys, [slot.layout.rows, slot.rank]),
-        ):
+        a_shape, b_shape = map(list, site.factor_shapes(slot.layout.rows, slot.rank))
+        for is_a, keys, shape in ((True, a_keys, a_shape), (False, b_keys, b_shape)):
             slicing = _slicing(slot, is_a, ranks)
             if slicing:
                 shape[slicing.axis] //= ranks
@@ -123,7 +126,7 @@ def _shares(slot: Slot, module: str, spec: ModelSpec, topology: Topology) -> Ite
 
 
 def _slicing(slot: Slot, is_a: bool, ranks: int) -> Slicing | None:
-    split = split_of(slot.site)
+    split = split_of(slot.site) if is_known(slot.site) else Split.NONE
     if is_a:
         return Slicing(ranks, axis=1) if split is Split.COLUMNS else None
     # The rows of an expert's gate and up are interleaved too, but ART both joins and cuts them as plain blocks.

@@ -16,7 +16,6 @@ from ....conversion.options import is_alpha
 from ....conversion.reading import Reading
 from ....conversion.source import CONFIG_FILE, Source
 from ....errors import LoraBridgeError
-from ....models.names import other_tower
 from ....models.site import Role
 from ....storage.tensors import Tensors
 from ...peft.names import FUSED_GATE_AND_UP, INNER, has_adapter_name, parse_keys
@@ -94,7 +93,7 @@ def _ranks(reading: Reading, tensors: Tensors) -> tuple[set[int], set[int]]:
     """Those of all other modules, and those of the fused experts' gate and up."""
     plain, fused_gate_up = set[int](), set[int]()
     for pair in parse_keys(key for key in tensors.infos if not reading.excluded(key)).pairs:
-        sites = () if other_tower(pair.module) else reading.spec.names.experts_under(pair.module.removesuffix(INNER))
+        sites = reading.spec.names.experts_under(pair.module.removesuffix(INNER))
         for expert in pair.a.keys() & pair.b.keys():
             a, b = tensors.infos[pair.a[expert]].shape, tensors.infos[pair.b[expert]].shape
             if min(len(a), len(b)) < 2:

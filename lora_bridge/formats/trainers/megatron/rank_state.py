@@ -12,7 +12,7 @@ from ....errors import LoraBridgeError
 from ....models.site import Role, Site
 from ....models.spec import ModelSpec
 from ....storage.torch_save import StoredTensor, TorchSaveFile
-from ...megatron.names import MegatronNames, Split, module_name, parse_key, parse_live, split_of
+from ...megatron.names import MegatronNames, Split, is_known, module_name, parse_key, parse_live, split_of
 
 _WRAPPERS = ("model_state_dict", "adapter_state_dict")  # SkyRL's and verl's
 _NUMBERS = re.compile(r"(?<=decoder\.layers\.)\d+|local_experts\.\d+\.")
@@ -72,7 +72,7 @@ class RankState:
 def sites_by_module(spec: ModelSpec) -> dict[str, Site]:
     """A site for each of Megatron's modules. Their shapes are the same in every layer."""
     MegatronNames(spec)  # it refuses a family that Megatron is not known to build
-    return {module_name(site): site for site in spec.sites if site.role is not Role.OTHER}
+    return {module_name(site): site for site in spec.sites if is_known(site)}
 
 
 def shown_sizes(slices: Iterable[Slice]) -> dict[str, int]:

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from ..common.lazy import torch
 from ..errors import LoraBridgeError
-from ..storage.documents import read_table
-from ..storage.hub import HubPath, locate
-from ..storage.raw import unchanged
-from ..storage.safetensors import SafetensorsFile
-from ..storage.tensors import Info
+from .documents import read_table
+from .hub import HubPath, locate
+from .raw import unchanged
+from .safetensors import SafetensorsFile
+from .tensors import Info
 
 INDEX = "model.safetensors.index.json"
 _SIDE_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.py", "*.tiktoken", "LICENSE*")
