@@ -76,6 +76,7 @@ _KEY = re.compile(
 )
 _LIVE = re.compile(r"(?:module\.)*(?:language_model\.)?(?:(?P<layer>decoder\.layers\.\d+)(?:\.|$))?(?P<module>.*)")
 _LOCAL_EXPERT = re.compile(r"local_experts\.(\d+)\.")
+_LAYER_NUMBER = re.compile(r"(?<=decoder\.layers\.)\d+")
 
 
 class FactorKey(NamedTuple):
@@ -185,6 +186,11 @@ def parse_key(key: str) -> FactorKey | None:
     position = None if match["position"] is None else int(match["position"])
     module = match["module"].replace("experts.experts.", "experts.")
     return FactorKey(a, b, module, position, bool(match["layers"]) and position is None, match["part"])
+
+
+def global_key(key: str, first_layer: int) -> str:
+    """The name of a whole factor, for all experts, given its name on a rank of the stage that starts at this layer."""
+    return _LAYER_NUMBER.sub(lambda number: str(first_layer + int(number[0])), _LOCAL_EXPERT.sub("", key))
 
 
 def parse_live(name: str) -> LiveName:

@@ -84,7 +84,7 @@ def read_without_config(
 
 
 def _doubled(rank: int, alpha: float) -> dict[str, Any]:
-    """Asked for the experts' gate_proj and up_proj, PEFT adapts their one parameter at twice the rank and alpha."""
+    """Asked for the experts' gate and up, PEFT adapts their one parameter at twice the rank and alpha."""
     pattern = rf"experts\.{FUSED_GATE_AND_UP}"
     return {"rank_pattern": {pattern: 2 * rank}, "alpha_pattern": {pattern: 2 * alpha}}
 

@@ -19,6 +19,7 @@ from ....storage.tensors import Info
 from ....storage.torch_save import StoredTensor
 from ...megatron.bridge.read import read_checkpoint
 from ...megatron.bridge.run import Run, scalars
+from ...megatron.names import global_key
 from .rank_state import RankState, Slice, shown_sizes, sites_by_module
 from .sizes import FIELDS, Sizes, recorded_sizes
 from .stages import LAYERS_PER_STAGE, LAYOUT_FILE, first_layers
@@ -105,7 +106,7 @@ class RankFiles:
             for path in stage:
                 self.infos |= {key: tensor.info for key, tensor in states[path].others.items()}
                 for own in states[path].slices:
-                    self._add(own.global_key(start), own, states[path].file, places[path], number)
+                    self._add(global_key(own.key, start), own, states[path].file, places[path], number)
         layout = ", ".join(f"{axis.upper()} {size}" for axis, size in self._sizes._asdict().items() if size > 1)
         reading.evidence["parallelism"] = Evidence(layout or "none", f"shown by {len(places)} ranks' files")
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -15,7 +14,6 @@ from ....storage.torch_save import StoredTensor, TorchSaveFile
 from ...megatron.names import MegatronNames, Split, is_known, module_name, parse_key, parse_live, split_of
 
 _WRAPPERS = ("model_state_dict", "adapter_state_dict")  # SkyRL's and verl's
-_NUMBERS = re.compile(r"(?<=decoder\.layers\.)\d+|local_experts\.\d+\.")
 
 
 class Slice(NamedTuple):
@@ -43,10 +41,6 @@ class Slice(NamedTuple):
     def is_stack(self) -> bool:
         """Whether it has an axis of experts."""
         return len(self.tensor.info.shape) == 3
-
-    def global_key(self, first_layer: int) -> str:
-        """The name of the whole factor, for all experts."""
-        return _NUMBERS.sub(lambda match: str(first_layer + int(match[0])) if match[0].isdecimal() else "", self.key)
 
 
 class RankState:
