@@ -85,10 +85,11 @@ class TransformersNames:
     def name(self, site: Site, leaf: str, expert: int | None = None, *, legacy: bool = False) -> str:
         """A module's full name. With `legacy`, as checkpoints and transformers 4 spell it."""
         name = self._prefixes.of(site, site.name(leaf))
-        if legacy and site.stored:
-            rows = {**site.separate, **site.modules}.get(leaf)
-            if found := next((own for own, held in site.older_names.items() if held == rows), None):
-                name = found.removeprefix(self._prefixes.base) if self._prefixes.is_headless else found
+        if legacy and (older := site.older_names):
+            rows = {**site.aliases, **site.separate, **site.modules}.get(leaf)
+            beside = f"{next(iter(older)).rpartition('.')[0]}.{leaf}" if site.experts else name
+            name = next((own for own, held in older.items() if held == rows), beside)
+            name = name.removeprefix(self._prefixes.base) if self._prefixes.is_headless else name
         return with_expert(name, expert)
 
     def parse(self, name: str) -> ParsedName | None:

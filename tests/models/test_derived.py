@@ -26,7 +26,7 @@ def test_a_type_that_transformers_lacks_is_found_by_its_architectures():
 
 def test_remote_code_is_never_run_and_the_headers_describe_the_model(tmp_path):
     found = case("qwen3_moe-per_expert-peft0.18.1-tf4.57.6")
-    before = published_tensors(found)
+    before = published_tensors(found, stacked=False)
     fields = {"model_type": "novel", "architectures": ["NovelForCausalLM"], "auto_map": {"AutoConfig": "novel.Config"}}
     base = save_checkpoint(tmp_path / "base", before, found.base, **fields)
     (base / "novel.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")

@@ -26,7 +26,7 @@ def main(model_types):
             with tempfile.TemporaryDirectory() as folder:
                 result = judge(model_type, Path(folder))
         except CannotRun as error:
-            outcome, reason = "transformers or PEFT cannot run it", str(error)
+            outcome, reason = "not run", str(error)
         except Exception:
             outcome, reason = "WRONG", traceback.format_exc(-2)
         else:

@@ -25,7 +25,7 @@ from tests.zoo.shrinking import instantiate, tiny_config
 
 
 class CannotRun(Exception):
-    """transformers or PEFT fails on this type, before any of our code is called."""
+    """The type cannot be shrunk, or transformers or PEFT fails on it. None of the package's code has been called."""
 
 
 @dataclass

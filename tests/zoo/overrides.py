@@ -26,6 +26,7 @@ OVERRIDES = {
     "dots1": defaults(n_routed_experts=4, n_shared_experts=1, num_experts_per_tok=2, first_k_dense_replace=1),
     "emu3": tiny(vocabulary_map={"<image>": 100, "<|extra_200|>": 101}),
     "ernie4_5_vl_moe": tiny(text_config=_SECTIONS),
+    "falcon_h1": tiny(mamba_d_ssm=64),
     "gemma3n_text": tiny(**_SHARED_KEYS, intermediate_size=[80] * 4, activation_sparsity_pattern=[0.0] * 4),
     "gemma4": tiny(text_config=_GEMMA4),
     "gemma4_text": tiny(**_GEMMA4),

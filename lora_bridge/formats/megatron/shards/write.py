@@ -73,7 +73,7 @@ def plan_shards(
         """The site's modules, with each rank's rows in one block."""
         for rows in modules(site).values():
             topology.require_even_cut(site, rows)
-        if topology.ranks_sharing(site) == 1 or split_of(site) is not Split.PARTS:
+        if not modules(site) or topology.ranks_sharing(site) == 1 or split_of(site) is not Split.PARTS:
             return dict(modules(site))
         return {leaf: rows.interleaved(topology.ranks_sharing(site)) for leaf, rows in modules(site).items()}
 
