@@ -10,7 +10,9 @@ from .operations.convert import Conversion, convert
 from .operations.diff import Difference, ModuleDifference, diff
 from .operations.merge import Merge, merge
 from .operations.open_adapter import open_adapter
+from .operations.push import Push, push
 from .operations.state_dicts import megatron_to_peft, peft_to_megatron
+from .operations.verify import Verification, verify
 
 __version__ = "0.1.0"
 
@@ -23,7 +25,9 @@ __all__ = [
     "LoraBridgeError",
     "Merge",
     "ModuleDifference",
+    "Push",
     "Report",
+    "Verification",
     "__version__",
     "check",
     "convert",
@@ -34,5 +38,7 @@ __all__ = [
     "merge",
     "open_adapter",
     "peft_to_megatron",
+    "push",
     "refit",
+    "verify",
 ]

@@ -6,6 +6,8 @@ import pytest
 
 os.environ["HF_HUB_OFFLINE"] = "0" if os.environ.get("USE_THE_HUB") else "1"
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the models are tiny, and the tests run side by side
+for key in ("LORA_BRIDGE_API_KEY", "SGLANG_ADMIN_API_KEY"):
+    os.environ.pop(key, None)
 pytest.register_assert_rewrite("tests.support", "tests.judges.peft_loader", "tests.zoo.judging")
 
 

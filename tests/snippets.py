@@ -4,6 +4,7 @@ import doctest
 import importlib
 import pkgutil
 import re
+from pathlib import Path
 
 import peft
 import torch
@@ -11,8 +12,10 @@ import torch
 import lora_bridge
 from tests.checkpoints import published_tensors, save_checkpoint
 from tests.judges import peft_loader, tiny_models
+from tests.mock_servers import MockVllm
 from tests.support import ROOT, case, edit_json
 
+URL = "http://localhost:8000"  # nothing is sent there: an imitation's URL takes its place
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -29,6 +32,12 @@ def furnish(folder):
     return found
 
 
+def with_url(code, server):
+    code = code.replace(URL, server.url)
+    assert set(re.findall(r"https?://[\w.:-]+", code)) <= {server.url}
+    return code
+
+
 def examples():
     """The package's docstrings that have `>>>` lines, by name."""
     names = [module.name for module in pkgutil.walk_packages(lora_bridge.__path__, "lora_bridge.")]
@@ -42,5 +51,8 @@ def run_example(test, **names):
     test.globs.update(lora_bridge=lora_bridge, peft=peft, torch=torch, **names)
     test.globs.update(peft_model=peft_loader.load(base, "adapter"), parameters=tiny_models.build(base).state_dict())
     report = []
-    result = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(test, out=report.append)
+    with MockVllm(Path("base").absolute()) as server:
+        for example in test.examples:
+            example.source = with_url(example.source, server)
+        result = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(test, out=report.append)
     assert result.attempted and not result.failed, "".join(report)

@@ -7,7 +7,7 @@ from typer.core import TyperCommand, TyperGroup
 
 from .. import __version__
 from ..formats.table import FORMATS, consumers
-from . import commands
+from . import commands, server_commands
 from .flags import READING, RELEASES, WRITING, Flag, with_flags
 from .model_types import models_command
 from .terminal import say
@@ -70,5 +70,8 @@ def build_app() -> typer.Typer:
     app.command("convert", cls=_Command)(with_flags(commands.convert_command, to, *READING, *WRITING, *RELEASES))
     app.command("diff", cls=_Command)(with_flags(commands.diff_command, *READING))
     app.command("merge", cls=_Command)(with_flags(commands.merge_command, *READING))
+    lowering = [flag for flag in WRITING if flag.keyword in ("rank", "lossy")]
+    app.command("push", cls=_Command)(with_flags(server_commands.push_command, *READING, *lowering))
+    app.command("verify", cls=_Command)(with_flags(server_commands.verify_command, *READING))
     app.command("models", cls=_Command)(models_command)
     return app

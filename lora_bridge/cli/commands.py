@@ -1,4 +1,4 @@
-"""The five commands. Each calls the function of its name, and prints the result."""
+"""The commands on files. Each calls the function of its name, and prints the result."""
 
 import os
 import sys

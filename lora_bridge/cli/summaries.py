@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from .. import Conversion, Difference, Merge, Report
+from .. import Conversion, Difference, Merge, Report, Verification
 from ..common.text import percent
 from .terminal import runs, size
 
@@ -78,3 +78,21 @@ def of_merge(done: Merge) -> Iterator[str]:
     """What was written, and what rounding cost."""
     yield f"wrote {done.path}: {done.merged:,} tensors merged, {done.copied:,} copied"
     yield f"lost to rounding: {done.lost:.2%} of the update's norm"
+
+
+def of_verification(found: Verification) -> Iterator[str]:
+    """The figures beside their noise, the verdict, and what it does not show."""
+    yield f"the server has {found.version}"
+    yield f"effect on {found.tokens:,} log-probabilities: {found.effect:.2g}, beside noise of {found.noise:.2g}"
+    if found.k3 is not None:
+        yield f"against the reference: K3 {found.k3:.2g}, largest gap {found.largest_gap:.2g}"
+    if found.bare_k3 is not None:
+        yield f"       the bare model: K3 {found.bare_k3:.2g}, largest gap {found.bare_largest_gap:.2g}"
+    yield from (f"  applied: {kind}" for kind in found.applied)
+    yield from (f"  dropped: {kind}" for kind in found.dropped)
+    yield f"verdict: {found.verdict}"
+    if found.verdict == "applied":
+        share = percent(found.tolerance / found.effect)
+        yield f"The test cannot tell it from an adapter that is within {found.tolerance:.2g}, or {share} of its effect."
+    elif found.verdict == "has an effect":
+        yield "The test cannot tell which adapter that is, or whether all of it counts: pass --through or --against."

@@ -34,10 +34,10 @@ def show_findings(findings: Iterable[Finding], stream: TextIO) -> None:
         print(f"error: {finding}", file=stream)
 
 
-def show_json(result: Any) -> None:
-    """A result, or a dict."""
+def show_json(result: Any, indent: int | None = 2) -> None:
+    """A result, or a dict. With no indent it takes one line."""
     fields = result if isinstance(result, dict) else asdict(result)
-    print(json.dumps({key: value for key, value in fields.items() if key != "tensors"}, indent=2, default=str))
+    print(json.dumps({key: value for key, value in fields.items() if key != "tensors"}, indent=indent, default=str))
 
 
 @contextmanager
@@ -47,8 +47,13 @@ def json_errors(as_json: bool) -> Iterator[None]:
         yield
     except LoraBridgeError as error:
         if as_json:
-            show_json({"ok": False, "findings": [asdict(finding) for finding in error.findings]})
+            show_json(as_refusal(error))
         raise
+
+
+def as_refusal(error: LoraBridgeError) -> dict[str, Any]:
+    """What --json prints for an error."""
+    return {"ok": False, "findings": [asdict(finding) for finding in error.findings]}
 
 
 @contextmanager

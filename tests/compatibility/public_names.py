@@ -18,6 +18,7 @@ from safetensors.torch import save_file
 
 import lora_bridge
 from lora_bridge import refit
+from tests.mock_servers import MockVllm
 from tests.support import case, copy_tree
 
 RECORD = Path(__file__).with_suffix(".txt")
@@ -102,6 +103,9 @@ def result_facts(base, scratch):
         "ModuleDifference": type(difference.modules[0]),
         "Merge": type(lora_bridge.merge(ADAPTER, scratch / "result", model=base)),
         "Loading": resolved(load, inspect.signature(load).return_annotation),
+        "Push": lora_bridge.Push,
+        "Push.servers": typing.get_args(typing.get_type_hints(lora_bridge.Push)["servers"])[0],
+        "Verification": lora_bridge.Verification,
         "TensorInfo": refit.TensorInfo,
     }
     for name, record in records.items():
@@ -156,7 +160,7 @@ def key_paths(value, path=""):
             yield from key_paths(item, f"{path}.{key}")
 
 
-def json_facts(cli, base, scratch):
+def json_facts(cli, base, scratch, url):
     missing = scratch / "missing"
     runs = [
         ("prints", "inspect", ADAPTER, "--plot", "--model", base),
@@ -165,6 +169,10 @@ def json_facts(cli, base, scratch):
         ("prints", "convert", ADAPTER, scratch / "converted", "--to", "vllm", "--model", base),
         ("prints", "diff", ADAPTER, OTHER_ADAPTER, "--model", base),
         ("prints", "merge", ADAPTER, scratch / "merged", "--model", base),
+        ("prints", "push", ADAPTER, url, "--through", scratch / "shared", "--model", base, "--same-base"),
+        ("prints", "verify", ADAPTER, url, "--model", base, "--same-base"),
+        ("refuses with", "push", missing, url),
+        ("refuses with", "verify", missing, url),
         ("refuses with", "inspect", missing),
         ("refuses with", "check", missing),
         ("refuses with", "convert", missing, scratch / "never", "--to", "vllm"),
@@ -179,7 +187,9 @@ def json_facts(cli, base, scratch):
 def current(cli, scratch):
     base = copy_tree(ADAPTER.base, scratch / "base")
     save_file(ADAPTER.update, base / "model.safetensors")  # any weights of the right shapes will do
-    return {*export_facts(), *result_facts(base, scratch), *command_facts(cli), *json_facts(cli, base, scratch)}
+    with MockVllm(base) as server:
+        printed = set(json_facts(cli, base, scratch, server.url))
+    return {*export_facts(), *result_facts(base, scratch), *command_facts(cli), *printed}
 
 
 def run_command(*arguments):

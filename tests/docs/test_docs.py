@@ -14,7 +14,8 @@ from lora_bridge.formats.table import FORMATS
 from lora_bridge.models.families import FAMILIES
 from tests.docs import models_table
 from tests.judges import ranks
-from tests.snippets import PAGES, blocks, furnish
+from tests.mock_servers import MockVllm
+from tests.snippets import PAGES, blocks, furnish, with_url
 from tests.support import ROOT
 
 DOCS = ROOT / "docs"
@@ -22,11 +23,18 @@ QUICKSTART = DOCS / "quickstart.md"
 WITH_SNIPPETS = [page for page in PAGES if page != QUICKSTART and blocks(page, "(?:bash|python)")]
 
 
-@pytest.mark.parametrize("page", WITH_SNIPPETS, ids=lambda page: page.name)
-def test_the_snippets_run(page, tmp_path, monkeypatch, cli):
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    """An imitation of vLLM, on the base in a furnished working folder."""
     furnish(tmp_path)
     monkeypatch.chdir(tmp_path)
-    for line in "".join(blocks(page, "bash")).splitlines():
+    with MockVllm(tmp_path / "base") as running:
+        yield running
+
+
+@pytest.mark.parametrize("page", WITH_SNIPPETS, ids=lambda page: page.name)
+def test_the_snippets_run(page, server, cli):
+    for line in with_url("".join(blocks(page, "bash")), server).splitlines():
         program, *words = shlex.split(line, comments=True)
         if program == "lora-bridge":
             assert cli(*words).status == line.endswith("# exits with 1"), line
@@ -34,7 +42,7 @@ def test_the_snippets_run(page, tmp_path, monkeypatch, cli):
             assert program in ("./dev", "pip")
     names = {}
     for code in blocks(page, "python") if page.name != "megatron.md" else ():  # tests/live/bridge runs those
-        exec(code, names)
+        exec(with_url(code, server), names)
     if "update_samplers" in names:
         ranks.launch(lambda: names["update_samplers"](dist.group.WORLD), 2)
 

@@ -68,7 +68,9 @@ def test_the_version(cli):
     assert cli("--version").out.strip() == lora_bridge.__version__ == version("lora-bridge")
 
 
-@pytest.mark.parametrize("command", [[], ["inspect"], ["check"], ["convert"], ["diff"], ["merge"]], ids=str)
+@pytest.mark.parametrize(
+    "command", [[], ["inspect"], ["check"], ["convert"], ["diff"], ["merge"], ["push"], ["verify"]], ids=str
+)
 def test_help_shows_no_value_for_a_switch(command, cli):
     text = cli(*command, "--help").out
     assert "--help" in text and "bool" not in text.lower()

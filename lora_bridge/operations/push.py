@@ -1,0 +1,109 @@
+"""Loading an adapter into running servers."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from ..adapter.adapter import ExpertPacking, LayerNumbering, Orientation, RowOrder
+from ..conversion.options import ExpertFc2, ModelLike, ReadOptions, WriteOptions
+from ..errors import Finding, LoraBridgeError
+from ..formats.opening import AdapterLike, open_one
+from ..servers.connection import DEFAULT_TIMEOUT
+from ..servers.server import DEFAULT_NAME
+from ..storage.tasks import Progress
+from .delivery import Delivery, Route, Serving
+
+
+@dataclass(frozen=True)
+class Push:
+    """What `push` did.
+
+    Attributes:
+        name: What requests call the adapter.
+        version: What this push is called. It has the run's step, if that is known, and the time.
+        servers: What each server has now: its `url`, its `version`, whether that is `ok`, and `findings` if not.
+        notes: What it found worth saying.
+    """
+
+    name: str
+    version: str
+    servers: tuple[Serving, ...]
+    notes: tuple[str, ...] = ()
+
+
+def push(
+    adapter: AdapterLike,
+    url: str | Sequence[str],
+    *,
+    name: str = DEFAULT_NAME,
+    through: str | os.PathLike[str] | None = None,
+    same_base: bool = False,
+    timeout: float = DEFAULT_TIMEOUT,
+    progress: Progress | None = None,
+    rank: int | None = None,
+    lossy: bool | None = None,
+    model: ModelLike | None = None,
+    exclude: Sequence[str] | None = None,
+    orientation: Orientation | None = None,
+    packing: ExpertPacking | None = None,
+    row_order: RowOrder | None = None,
+    source_alpha: float | None = None,
+    source_tp: int | None = None,
+    source_etp: int | None = None,
+    expert_fc2: ExpertFc2 | None = None,
+    layer_numbering: LayerNumbering | None = None,
+) -> Push:
+    """Convert an adapter for running vLLM or SGLang servers, and have each load it or replace the one of that name.
+
+    Keys come from the environment: LORA_BRIDGE_API_KEY, and SGLANG_ADMIN_API_KEY.
+
+    Args:
+        adapter: A folder, a training run, a hub id, a PeftModel, or what `from_megatron` returns.
+        url: One server or a list.
+        name: What requests are to call the adapter.
+        through: A folder that the servers can read under the same path. By default, one in this user's cache.
+        same_base: State that the servers' base is the adapter's, though it has another name.
+        timeout: The most seconds to wait for any one answer.
+        progress: Called with the bytes converted and the bytes in all.
+        rank, lossy: As for `convert`.
+        model, exclude, orientation, packing, row_order, source_alpha, source_tp, source_etp, expert_fc2,
+        layer_numbering:
+            As for `open_adapter`.
+
+    Raises:
+        LoraBridgeError: If any server lacks the new version, once all have been tried. It says what each has.
+
+    >>> done = lora_bridge.push(peft_model, "http://localhost:8000", name="policy", through="shared")
+    >>> [server.version for server in done.servers] == [done.version]
+    True
+    """
+    reading, writing = ReadOptions.pick(locals()), WriteOptions.pick(locals())
+    done = try_push(adapter, Route.checked(url, name, through, same_base, timeout), reading, writing, progress)
+    if findings := findings_of(done):
+        raise LoraBridgeError([*findings, Finding("the push is not complete", tuple(states_of(done)))])
+    return done
+
+
+def try_push(
+    adapter: AdapterLike, route: Route, reading: ReadOptions, writing: WriteOptions, progress: Progress | None
+) -> Push:
+    """As `push`, but a server that fails is only reported."""
+    with Delivery(open_one(adapter, reading), route, writing) as delivery:
+        servers = tuple(serving for serving, _ in delivery.send(route.connections, progress))
+    return Push(route.name, delivery.version, servers, tuple(delivery.notes))
+
+
+def findings_of(done: Push) -> list[Finding]:
+    """Those of all servers. What is wrong with the adapter is said once."""
+    return list(dict.fromkeys(finding for server in done.servers for finding in server.findings))
+
+
+def states_of(done: Push) -> Iterator[str]:
+    """A line for each server, with the version that it has."""
+    for server in done.servers:
+        if server.version is None:
+            yield f"{server.url}: failed, and no version of {done.name} is known to be there"
+        else:
+            yield f"{server.url}: {done.name} is {'now' if server.ok else 'still'} {server.version}"

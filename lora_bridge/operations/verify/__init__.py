@@ -1,0 +1,158 @@
+"""Proving, by its log-probabilities, that a running server applies an adapter."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ...adapter.adapter import ExpertPacking, LayerNumbering, Orientation, RowOrder
+from ...common.spelling import operation, option
+from ...common.text import listing
+from ...conversion.options import ExpertFc2, ModelLike, ReadOptions
+from ...errors import Finding, LoraBridgeError, explain_os_errors, warn
+from ...formats.opening import AdapterLike, open_one
+from ...servers import connect
+from ...servers.bases import require_same_base
+from ...servers.connection import DEFAULT_TIMEOUT, Connection
+from ...servers.server import DEFAULT_NAME, require_name
+from ...servers.versions import is_pushed, through_folder, version_in
+from .copies import known_faults, try_copies
+from .judgement import Outcome, judge
+from .reference import from_peft, from_trainer, random_prompts
+from .scores import Scorer
+
+
+@dataclass(frozen=True)
+class Verification:
+    """What `verify` found. It is true if all is well. A gap is between log-probabilities of the same tokens.
+
+    Attributes:
+        ok: There are no findings.
+        verdict: "applied" if the server agrees with a reference, and "has an effect" if there was none. Otherwise
+            "dropped", "different" or "cannot tell".
+        version: What the server has under the name: a version that was pushed, or any other folder.
+        tokens: How many were compared.
+        effect: The mean gap between the server with the adapter and without.
+        noise: The mean gap where there should be none: of the server to itself, or of its base to the reference's.
+        tolerance: The largest mean gap that counts as noise. Adapters that are closer than this cannot be told apart.
+        gap: The mean gap to the reference. This and the next four are None if there is nothing to measure them by.
+        largest_gap: The largest one.
+        k3: The K3 estimate of KL divergence from the reference.
+        bare_largest_gap: As `largest_gap`, with no adapter on either side.
+        bare_k3: As `k3`, likewise.
+        applied: The kinds of module that had an effect when they were loaded alone.
+        dropped: Those that had none.
+        findings: Why it is not ok.
+        notes: What else is worth saying.
+    """
+
+    ok: bool
+    verdict: Outcome
+    version: str
+    tokens: int
+    effect: float
+    noise: float
+    tolerance: float
+    gap: float | None
+    largest_gap: float | None
+    k3: float | None
+    bare_largest_gap: float | None
+    bare_k3: float | None
+    applied: tuple[str, ...]
+    dropped: tuple[str, ...]
+    findings: tuple[Finding, ...]
+    notes: tuple[str, ...]
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+@explain_os_errors
+def verify(
+    adapter: AdapterLike,
+    url: str,
+    *,
+    name: str = DEFAULT_NAME,
+    against: str | os.PathLike[str] | Mapping[str, Any] | None = None,
+    through: str | os.PathLike[str] | None = None,
+    same_base: bool = False,
+    timeout: float = DEFAULT_TIMEOUT,
+    model: ModelLike | None = None,
+    exclude: Sequence[str] | None = None,
+    orientation: Orientation | None = None,
+    packing: ExpertPacking | None = None,
+    row_order: RowOrder | None = None,
+    source_alpha: float | None = None,
+    source_tp: int | None = None,
+    source_etp: int | None = None,
+    expert_fc2: ExpertFc2 | None = None,
+    layer_numbering: LayerNumbering | None = None,
+) -> Verification:
+    """Say whether a running vLLM or SGLang server applies this adapter, by the log-probabilities of a few prompts.
+
+    With neither `against` nor `through`, it shows only that what the server has under the name has an effect.
+
+    Args:
+        adapter: What the server should have, as for `push`.
+        url: The server.
+        name: What requests call the adapter.
+        against: "peft" runs the base and the adapter here. Or the trainer's `input_ids`, `logprobs` and
+            `base_logprobs`, as a JSON file or a dict.
+        through: A folder that the server can read under the same path. The server then loads, under temporary names,
+            a fresh copy of the adapter to compare with, and each kind of module alone.
+        same_base, timeout: As for `push`.
+        model, exclude, orientation, packing, row_order, source_alpha, source_tp, source_etp, expert_fc2,
+        layer_numbering:
+            As for `open_adapter`.
+
+    Raises:
+        LoraBridgeError: If the test cannot be run. One that fails gives a result.
+
+    >>> done = lora_bridge.push("adapter", "http://localhost:8000", through="shared")
+    >>> lora_bridge.verify("adapter", "http://localhost:8000", against="peft").verdict
+    'applied'
+    """
+    reading, connection = ReadOptions.pick(locals()), Connection(url, timeout)
+    require_name(name)
+    opened = open_one(adapter, reading)
+    reference = None if against is None or against == "peft" else from_trainer(against, opened.spec)
+    server = connect(connection)
+    notes, adapters = require_same_base(server, opened, same_base), server.adapters()
+    if name not in adapters:
+        others = f"It has {listing(adapters)}: pass {option('name')}. Or load" if adapters else "Load"
+        raise LoraBridgeError(f"{server} has no adapter called {name}", f"{others} it with {operation('push')}.")
+    if through is not None:
+        server.require_takes(opened)
+    prompts = reference.prompts if reference else random_prompts(opened.spec, server.context)
+    scorer = Scorer(server, prompts, reference.adapted if reference else None)
+    served = scorer.baseline(name)
+    if against == "peft":  # last, because it is slow, and the server may refuse at once
+        reference = from_peft(opened, prompts)
+    folder = adapters[name]
+    copies = None if through is None else try_copies(opened, folder, scorer, served, through_folder(through))
+    own_folder = opened.origin.folder and os.path.abspath(opened.origin.folder)
+    has_own_file = copies.has_own_file if copies else os.path.normpath(folder) == own_folder
+    faults = [] if is_pushed(folder) else known_faults(opened, server)
+    found = judge(served, reference, copies, faults, has_own_file)
+    warn(notes)
+    gap, bare = found.gap, found.bare_gap
+    return Verification(
+        ok=not found.findings,
+        verdict=found.outcome,
+        version=version_in(folder),
+        tokens=len(served.adapted),
+        effect=found.effect,
+        noise=found.noise,
+        tolerance=found.tolerance,
+        gap=gap.mean if gap else None,
+        largest_gap=gap.largest if gap else None,
+        k3=gap.k3 if gap else None,
+        bare_largest_gap=bare.largest if bare else None,
+        bare_k3=bare.k3 if bare else None,
+        applied=tuple(copies.applied if copies else ()),
+        dropped=tuple(copies.dropped if copies else ()),
+        findings=tuple(found.findings),
+        notes=(*opened.notes, *notes),
+    )

@@ -1,0 +1,117 @@
+"""Each kind of module of an adapter's folder alone, as an adapter of its own for a server to load."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ...adapter import Adapter, Piece
+from ...common.lazy import torch
+from ...conversion.source import CONFIG_FILE, WEIGHTS_FILE
+from ...models.site import Role, Site
+from ...servers.server import Export
+from ...storage.blocks import Block, Stack
+from ...storage.documents import read_config, to_json
+from ...storage.safetensors import SafetensorsFile
+from ...storage.safetensors_writer import write_safetensors
+from ...storage.staging import Stage
+from ...storage.tensors import Tensors, read_pickled
+
+# A weaker update is scaled up to this: the size of its output for an input of size 1, both as root mean squares.
+# Otherwise one that is applied, but is early in its training, could vanish in a server's rounding.
+_STRENGTH = 0.3
+_LATENT_PAIR = (Role.LATENT_Q_DOWN, Role.LATENT_KV_DOWN)
+
+
+@dataclass(frozen=True)
+class Kind:
+    """Modules that a server takes together, in all layers.
+
+    Attributes:
+        name: Their names within a layer.
+        keys: Their tensors in the file.
+        gain: What their scale is multiplied by, so that their effect shows.
+    """
+
+    name: str
+    keys: Sequence[str]
+    gain: float
+
+
+class Probes:
+    """The kinds of module in a folder that a server can load as it stands. The tensors keep their keys and values.
+
+    Attributes:
+        whole: All its tensors, at their own scale.
+        kinds: Those that are not all zeros.
+    """
+
+    def __init__(self, adapter: Adapter, weights: Path) -> None:
+        self._adapter, self._config = adapter, read_config(weights.with_name(CONFIG_FILE))
+        self._tensors: Tensors = SafetensorsFile(weights) if weights.suffix == ".safetensors" else read_pickled(weights)
+        groups: dict[str, list[tuple[Site, Piece]]] = defaultdict(list)
+        for site, piece in adapter.each_piece():
+            groups[_group_of(site)].append((site, piece))
+        keys: dict[str, list[str]] = defaultdict(list)
+        for key in self._tensors.infos:
+            keys[_module_in(key)].append(key)
+        self.whole = Kind("", list(self._tensors.infos), gain=1)
+        self.kinds = [kind for pieces in groups.values() if (kind := _kind(pieces, keys))]
+
+    def write(self, kind: Kind, folder: Path) -> Export:
+        """Write one kind alone into a new folder."""
+        folder.mkdir()
+        stage, config = Stage(folder), _scaled(self._config, kind.gain)
+        stacks = [Stack([key], self._tensors.infos[key], WEIGHTS_FILE) for key in kind.keys]
+        blocks = [Block.of_tensors([stack], partial(self._read, stack)) for stack in stacks]
+        write_safetensors(stage, {WEIGHTS_FILE: {"format": "pt"}}, blocks, None)
+        stage.create(CONFIG_FILE, to_json(config))
+        return Export(folder, config, self._adapter)
+
+    def _read(self, stack: Stack) -> Iterator[torch.Tensor]:
+        yield self._tensors.stack(stack.names)
+
+
+def _group_of(site: Site) -> str:
+    """Servers refuse half of a layer's experts, and SGLang half of the latent pair."""
+    if site.experts or site.role in _LATENT_PAIR:
+        return site.name_in_layer("")
+    return site.name_in_layer(site.leaf)
+
+
+def _module_in(key: str) -> str:
+    """The same for both factors, in every layer and expert."""
+    return re.sub(r"\.\d+(?=\.)", "", key).partition(".lora_")[0]
+
+
+def _kind(pieces: Sequence[tuple[Site, Piece]], keys: Mapping[str, Sequence[str]]) -> Kind | None:
+    strengths = [(site, piece, _strength(site, piece)) for site, piece in pieces]
+    names = [name for site, piece, strength in strengths if strength for name in _names(site, piece)]
+    if not names:
+        return None
+    modules = dict.fromkeys(_module_in(piece.key) for _, piece in pieces)
+    gain = max(1.0, _STRENGTH / max(strength for _, _, strength in strengths))
+    return Kind(" + ".join(dict.fromkeys(names)), [key for module in modules for key in keys[module]], gain)
+
+
+def _strength(site: Site, piece: Piece) -> float:
+    return float(piece.load_all(site).norms().max()) / math.sqrt(piece.layout.rows)
+
+
+def _names(site: Site, piece: Piece) -> list[str]:
+    if site.experts:
+        return [site.name_in_layer("").rstrip(".")]
+    return [site.name_in_layer(leaf) for leaf in site.leaves(piece.layout)]
+
+
+def _scaled(config: Mapping[str, Any], gain: float) -> dict[str, Any]:
+    scaled = {**config, "lora_alpha": config["lora_alpha"] * gain}
+    if alphas := config.get("alpha_pattern"):
+        scaled["alpha_pattern"] = {pattern: alpha * gain for pattern, alpha in alphas.items()}
+    return scaled

@@ -1,0 +1,148 @@
+"""Prompts, and the log-probabilities that a server should give them."""
+
+from __future__ import annotations
+
+import math
+import os
+import random
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+
+from ...adapter import Adapter
+from ...common.lazy import torch
+from ...common.spelling import option
+from ...errors import LoraBridgeError
+from ...models.config import Config
+from ...models.spec import ModelSpec
+from ...storage.documents import read_table
+from ..convert import convert
+
+_PROMPTS, _PROMPT_LENGTH = 4, 64
+
+Table = Sequence[Sequence[float | None]]
+
+
+@dataclass(frozen=True)
+class Reference:
+    """For each token of each prompt but its first, a log-probability, or None if that token does not count.
+
+    Attributes:
+        title: Whose they are.
+        prompts: Token ids.
+        adapted: With the adapter.
+        bare: Without it, if those are known.
+    """
+
+    title: str
+    prompts: Sequence[Sequence[int]]
+    adapted: Table
+    bare: Table | None
+
+
+def counted(table: Table, mask: Table) -> list[float]:
+    """In one list, the table's values wherever the mask is not None. NaN where it has none."""
+    pairs = (pair for rows in zip(table, mask, strict=True) for pair in zip(*rows, strict=True))
+    return [math.nan if value is None else value for value, counts in pairs if counts is not None]
+
+
+def random_prompts(spec: ModelSpec, context: float) -> list[list[int]]:
+    """The same each time. They need no tokenizer, and reach more experts than a text of their length would."""
+    vocabulary, chooser = _vocabulary(spec), random.Random(0)
+    ordinary = range(vocabulary // 16, vocabulary // 2 + 1)  # special tokens are at either end
+    return [chooser.choices(ordinary, k=int(min(_PROMPT_LENGTH, context - 8))) for _ in range(_PROMPTS)]
+
+
+def _vocabulary(spec: ModelSpec) -> int:
+    return Config(spec.config).integer("vocab_size")
+
+
+def from_peft(adapter: Adapter, prompts: Sequence[Sequence[int]]) -> Reference:
+    """Run the base here with transformers, on the CPU and in its own dtype, and then with PEFT's adapter on it."""
+    try:
+        import peft
+        import transformers
+    except ImportError:
+        advice = f"Run pip install 'lora-bridge[peft]', or give {option('against')} a file that the trainer saved."
+        raise LoraBridgeError("the reference needs PEFT and transformers", advice) from None
+    base, advice = adapter.config.get("base_model_name_or_path"), f"Pass {option('model')}: a folder or a hub id."
+    if not base:
+        raise LoraBridgeError("the reference needs the base's weights, and the adapter does not name them", advice)
+    architecture = next(iter(adapter.spec.config.get("architectures") or ()), "")
+    model_class = getattr(transformers, str(architecture), transformers.AutoModelForCausalLM)
+    settings = {"experts_implementation": "eager"} if adapter.spec.experts else {}  # the one that takes any size
+    try:
+        model = model_class.from_pretrained(base, revision=adapter.config.get("revision"), dtype="auto", **settings)
+    except Exception as error:  # its errors have no common base
+        raise LoraBridgeError(f"transformers did not load {base}: {error}", advice) from error
+    bare = _log_probabilities(model, prompts)
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = convert(adapter, Path(scratch, "adapter"), to="peft").path
+        try:
+            model = peft.PeftModel.from_pretrained(model, str(folder), torch_device="cpu")
+        except Exception as error:
+            raise LoraBridgeError(f"PEFT did not load the adapter: {error}", "Upgrade PEFT.") from error
+    return Reference("PEFT", prompts, _log_probabilities(model, prompts), bare)
+
+
+def _log_probabilities(model: Any, prompts: Sequence[Sequence[int]]) -> Table:
+    ids = torch.tensor(prompts)
+    with torch.no_grad():
+        logits = model.eval()(input_ids=ids, use_cache=False).logits[:, :-1]
+    table: Table = logits.float().log_softmax(-1).gather(-1, ids[:, 1:, None])[..., 0].tolist()
+    return table
+
+
+class _Saved(msgspec.Struct, forbid_unknown_fields=True):
+    input_ids: Annotated[list[list[int]], msgspec.Meta(min_length=1)]
+    logprobs: list[list[float | None]]
+    base_logprobs: list[list[float | None]] | None = None
+
+
+def from_trainer(saved: str | os.PathLike[str] | Mapping[str, Any], spec: ModelSpec) -> Reference:
+    """A JSON file, or the same fields in memory as lists or tensors."""
+    advice = "It needs input_ids, logprobs and base_logprobs: see docs/pushing.md."
+    if isinstance(saved, Mapping):
+        title, fields = "the reference", {key: _as_lists(value) for key, value in saved.items()}
+    elif isinstance(saved, str | os.PathLike) and os.path.exists(os.path.expanduser(saved)):
+        title, fields = os.fspath(saved), read_table(Path(os.path.expanduser(saved)))
+    else:
+        raise LoraBridgeError(f"{option('against')} takes peft or a JSON file, and {saved} is neither", advice)
+    try:
+        parsed = msgspec.convert(fields, _Saved)
+    except msgspec.ValidationError as error:
+        raise LoraBridgeError(f"{title} is no table of log-probabilities: {error}", advice) from None
+    reference = Reference(title, parsed.input_ids, parsed.logprobs, parsed.base_logprobs)
+    _require_sound(reference, _vocabulary(spec))
+    return reference
+
+
+def _as_lists(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return list(map(_as_lists, value))
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _require_sound(reference: Reference, vocabulary: int) -> None:
+    title, lengths = reference.title, [len(prompt) - 1 for prompt in reference.prompts]
+    if not all(0 <= token < vocabulary for prompt in reference.prompts for token in prompt):
+        problem = f"{title} has a token id outside the model's vocabulary of {vocabulary:,}"
+        raise LoraBridgeError(problem, "Save the input's ids, without padding, and not its labels.")
+    for field, table in (("logprobs", reference.adapted), ("base_logprobs", reference.bare)):
+        if table is None:
+            continue
+        if list(map(len, table)) != lengths:
+            raise LoraBridgeError(
+                f"{field} in {title} does not have the lengths that go with input_ids",
+                "A sequence of n tokens has n - 1: one for each token but the first. Use null for one to leave out.",
+            )
+        values = counted(table, reference.adapted)
+        if not values or not all(-math.inf < value <= 0 for value in values):
+            raise LoraBridgeError(
+                f"{field} in {title} must be finite and at most 0 wherever logprobs is not null, and not be empty",
+                "Save the log-softmax of the logits at temperature 1, and not a loss.",
+            )

@@ -1,0 +1,113 @@
+"""Following a run, so that servers keep its newest whole step."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import NamedTuple
+
+from ..conversion.options import ReadOptions, WriteOptions
+from ..conversion.source import CONFIG_FILE
+from ..errors import Finding, LoraBridgeError, explain_os_errors
+from ..formats.finding import find_adapter
+from ..formats.opening import open_one
+from ..formats.trainers.steps import step_number
+from ..servers.connection import Connection
+from .delivery import Delivery, Route
+from .push import Push
+
+POLL_SECONDS = 2.0
+SETTLE_SECONDS = 1.0  # not every trainer marks a step as whole, so its files must also stay still for this long
+RETRY_SECONDS = 30.0  # after a step has failed to convert or to load, which is too costly to try at each poll
+
+
+class _Saved(NamedTuple):
+    """A step's folder, and the path, size and time of each of its adapter's files."""
+
+    folder: Path
+    files: frozenset[tuple[Path, int, int]]
+
+
+def watch(run: str, route: Route, reading: ReadOptions, writing: WriteOptions) -> Iterator[Push | LoraBridgeError]:
+    """Without end, yield each push with the servers for which it is news, and each new reason to wait for the run."""
+    with Follower(run, route, reading, writing) as follower:
+        while True:
+            yield from follower.poll()
+            time.sleep(POLL_SECONDS)
+
+
+class Follower(ExitStack):
+    """Each poll takes up the run's newest step, and then gives it to each server that lacks it."""
+
+    def __init__(self, run: str, route: Route, reading: ReadOptions, writing: WriteOptions) -> None:
+        super().__init__()
+        self._run = Path(os.path.abspath(os.path.expanduser(run)))
+        self._route, self._reading, self._writing = route, reading, writing
+        self._saved: _Saved | None = None
+        self._newest: Delivery | None = None
+        self._reason_to_wait: tuple[Finding, ...] = ()
+        # By URL: the last version that it took, when to try the newest again, and the last failure that was reported.
+        self._taken: dict[str, Delivery] = {}
+        self._retry_at: dict[str, float] = {}
+        self._reported: dict[str, tuple[Finding, ...]] = {}
+
+    def poll(self) -> Iterator[Push | LoraBridgeError]:
+        """What is new since the last poll."""
+        try:
+            self._take_up_newest()
+            self._reason_to_wait = ()
+        except LoraBridgeError as error:
+            if error.findings != self._reason_to_wait:
+                self._reason_to_wait = error.findings
+                yield error
+        wanted: dict[Delivery, list[Connection]] = defaultdict(list)
+        for connection in self._route.connections:
+            is_due = time.monotonic() >= self._retry_at.get(connection.url, 0)
+            if delivery := self._newest if is_due else self._taken.get(connection.url):
+                wanted[delivery].append(connection)
+        for delivery, connections in wanted.items():
+            yield from self._send(delivery, connections)
+
+    def _take_up_newest(self) -> None:
+        saved = _latest(self._run)
+        if saved == self._saved:
+            return
+        time.sleep(SETTLE_SECONDS)
+        if _latest(saved.folder).files == saved.files:
+            delivery = Delivery(open_one(saved.folder, self._reading), self._route, self._writing)
+            self.close()  # the one before, of which only what a server took is kept
+            self._saved, self._newest = saved, self.enter_context(delivery)
+            self._retry_at.clear()
+
+    def _send(self, delivery: Delivery, connections: list[Connection]) -> Iterator[Push]:
+        news = []
+        for serving, was_tried in delivery.send(connections):
+            url, is_newest = serving.url, delivery is self._newest
+            if serving.ok:
+                self._taken[url] = delivery
+            elif was_tried and is_newest:
+                self._retry_at[url] = time.monotonic() + RETRY_SECONDS
+            if serving.ok and not (was_tried or is_newest):  # it merely still has the last good step
+                continue
+            if serving.findings != self._reported.get(url) or (serving.ok and was_tried):
+                news.append(serving)
+            self._reported[url] = serving.findings
+        if news:
+            yield Push(self._route.name, delivery.version, tuple(news), tuple(delivery.notes))
+
+
+@explain_os_errors
+def _latest(run: Path) -> _Saved:
+    if not run.exists():
+        raise LoraBridgeError(f"{run} does not exist yet", "Only a folder on this machine can be watched.")
+    path = find_adapter(run).path
+    steps = [one for one in (path, *path.parents) if one.is_relative_to(run) and step_number(one) is not None]
+    files = path.iterdir() if path.is_dir() else (path, path.with_name(CONFIG_FILE))
+    statuses = ((file, file.stat()) for file in files if file.is_file())
+    return _Saved(
+        steps[-1] if steps else run, frozenset((file, status.st_size, status.st_mtime_ns) for file, status in statuses)
+    )

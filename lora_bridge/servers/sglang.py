@@ -1,0 +1,156 @@
+"""SGLang's routes for adapters and for log-probabilities."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Mapping
+from concurrent.futures import wait
+from functools import cached_property, partial
+from typing import Any
+
+import msgspec
+
+from ..adapter import Adapter
+from ..common import shell
+from ..errors import LoraBridgeError
+from ..formats.sglang.names import targets_named
+from ..formats.sglang.support import NO_FUSION_FLAG, needs_unfused_shared_expert
+from .background import in_background
+from .connection import Answer
+from .server import Export, Prompts, ServedBase, Server, share_a_folder
+
+_SWAPS = 5
+_POLL_SECONDS = 0.002
+
+
+class _Flags(msgspec.Struct):
+    """Those that it was started with. The rank and the targets are None if it took them from its first adapters."""
+
+    enable_lora: bool | None
+    max_lora_rank: int | None = None
+    lora_target_modules: list[str] | None = None
+    disable_shared_experts_fusion: bool = False
+    dp_size: int = 1
+    attn_dp_size: int = 1
+
+
+class _ModelInfo(msgspec.Struct):
+    model_path: str
+    model_type: str | None = None
+
+
+class _Scores(msgspec.Struct):
+    input_token_logprobs: list[tuple[float | None, int, str | None]]
+
+
+class _Generation(msgspec.Struct):
+    meta_info: _Scores
+
+
+class Sglang(Server):
+    """SGLang's HTTP server."""
+
+    title, format, base_flag = "SGLang", "sglang", "--model-path"
+
+    @cached_property
+    def _flags(self) -> _Flags:
+        return self.connection.get("/server_info").parse(_Flags)
+
+    def base(self) -> ServedBase:
+        """The model that it serves."""
+        info = self.connection.get("/model_info").parse(_ModelInfo)
+        return ServedBase(info.model_path, info.model_type)
+
+    def require_takes(self, adapter: Adapter) -> None:
+        """Raise if it has replicas. What its other flags must be depends on the export."""
+        if self._flags.dp_size != 1:
+            raise LoraBridgeError(
+                f"{self} has {self._flags.dp_size} replicas, and so loads no adapter while it runs",
+                "Start a server for each, with --dp-size 1, and give all their URLs.",
+            )
+
+    def load(self, name: str, export: Export, previous: str | None = None) -> None:
+        """It cannot replace an adapter, so the old one goes first, and comes back if the new one fails."""
+        self._require_fits(export)
+        if previous and not os.path.isdir(previous):  # perhaps it came as tensors, and then it cannot come back
+            with self.temporarily(export):
+                pass
+        answer = self._swap(name, str(export.folder)) if previous else self._load(name, str(export.folder))
+        if answer.ok:
+            return
+        advice = [f"If it cannot see the folder, {share_a_folder()}."]
+        if not (self._flags.max_lora_rank and self._flags.lora_target_modules):
+            advice.append(f"This adapter needs a server that was started with at least {_flags_for(export.config)}.")
+        findings = [self._not_loaded(export, answer, *advice)]
+        if previous and not (restored := self._load(name, previous)).ok and name not in self.adapters():
+            findings.append(self._not_restored(previous, restored))
+        raise LoraBridgeError(findings)
+
+    def unload(self, name: str) -> None:
+        """Forget an adapter, if it has one of this name. That waits for the requests that use it."""
+        answer = self._unload(name)
+        if not answer.ok and name in self.adapters():
+            raise LoraBridgeError(f"{self} did not unload {name}. It answered {answer.reason}")
+
+    def log_probabilities(self, prompts: Prompts, name: str | None) -> list[list[float]]:
+        """Of each token of each prompt but its first, with this adapter or with none."""
+        request = {"input_ids": prompts, "lora_path": name, "return_logprob": True, "logprob_start_len": 0}
+        answer = self.connection.post("/generate", request | {"sampling_params": {"max_new_tokens": 0}})
+        if not answer.ok:
+            raise self._not_scored(answer)
+        return [
+            [math.nan if score is None else score for score, _, _ in generation.meta_info.input_token_logprobs[1:]]
+            for generation in answer.parse(list[_Generation])
+        ]
+
+    def _require_fits(self, export: Export) -> None:
+        """Its buffers are sized at the start. What its flags show is refused before the old adapter is touched."""
+        flags, rank, targets = self._flags, export.config["r"], _targets_in(export.config)
+        advice = f"Start it with at least --enable-lora {_flags_for(export.config)}."
+        if not flags.enable_lora:
+            raise LoraBridgeError(f"{self} was started without LoRA", advice)
+        if flags.max_lora_rank and rank > flags.max_lora_rank:
+            raise LoraBridgeError(f"this adapter has rank {rank}, and {self} stops at {flags.max_lora_rank}", advice)
+        enabled = targets_named(flags.lora_target_modules or ["all"])
+        if "all" not in enabled and (missing := targets - enabled):
+            raise LoraBridgeError(f"{self} has no LoRA for {', '.join(sorted(missing))}", advice)
+        if needs_unfused_shared_expert(export.adapter.spec, targets) and not flags.disable_shared_experts_fusion:
+            raise LoraBridgeError(
+                f"{self} may fuse the shared expert with the routed ones, and would then misread this adapter",
+                f"Start it with {NO_FUSION_FLAG}.",
+            )
+
+    def _swap(self, name: str, folder: str) -> Answer:
+        """A request for an unloaded name makes SGLang load its old folder again, and then it refuses the new one.
+
+        Loads queue behind an unload, which may take long. So ours joins the queue as soon as the name is gone.
+        """
+        for _ in range(_SWAPS):
+            unloading = in_background(partial(self._unload, name))
+            while not unloading.done() and name in self.adapters():
+                wait([unloading], _POLL_SECONDS)
+            if unloading.done():
+                unloading.result()  # after no answer to this, do not wait for another
+            answer = self._load(name, folder)
+            if answer.ok or name not in self.adapters():
+                break
+        return answer
+
+    def _load(self, name: str, folder: str) -> Answer:
+        pinned = self._flags.attn_dp_size > 1  # it takes no other adapter then
+        request = {"lora_name": name, "lora_path": folder, "pinned": pinned}
+        return self.connection.post("/load_lora_adapter", request, admin=True)
+
+    def _unload(self, name: str) -> Answer:
+        return self.connection.post("/unload_lora_adapter", {"lora_name": name}, admin=True)
+
+
+def _targets_in(config: Mapping[str, Any]) -> set[str]:
+    """Those that an adapter's config lists. A word such as "all-linear" asks for none in particular."""
+    entries = config["target_modules"]
+    return targets_named(entries if isinstance(entries, list) else ())
+
+
+def _flags_for(config: Mapping[str, Any]) -> str:
+    return f"--max-lora-rank {config['r']} --lora-target-modules {shell.join(sorted(_targets_in(config)))}"

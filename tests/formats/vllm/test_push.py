@@ -1,0 +1,129 @@
+"""`push` and `verify` against one real `vllm serve` on loopback, which holds a tiny Mixtral."""
+
+import json
+import shlex
+
+import pytest
+import torch
+
+import lora_bridge
+from lora_bridge import LoraBridgeError
+from tests.judges import peft_loader, tiny_models, vllm_server
+from tests.judges.vllm_bases import PROMPT, Base, base_of
+from tests.judges.vllm_engine import Scores
+from tests.support import case, edit_json
+
+KEY = "a-key-for-this-test"
+TARGETS = {"target_modules": ["v_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+TOLERANCE = 1e-4
+
+
+@pytest.fixture(scope="module")
+def server():
+    line = f"vllm serve {shlex.quote(str(base_of('mixtral').checkpoint))} --enable-lora --max-lora-rank 8"
+    line += f" --api-key {KEY} --block-size 16 --enable-prefix-caching --enable-prompt-tokens-details"
+    with (
+        vllm_server.serve(line, VLLM_ALLOW_RUNTIME_LORA_UPDATING="1") as running,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        patch.setenv("LORA_BRIDGE_API_KEY", KEY)
+        running.http.headers["Authorization"] = f"Bearer {KEY}"
+        yield running
+
+
+@pytest.fixture(scope="module")
+def steps(tmp_path_factory):
+    """PEFT's folders before and after one small step of AdamW, each with its model."""
+    run, base = tmp_path_factory.mktemp("run"), base_of("mixtral")
+    model = base.adapt(run / "checkpoint-1", **TARGETS)
+    optimizer, ids = torch.optim.AdamW(model.parameters(), lr=1e-4), torch.tensor(tiny_models.TOKENS)
+    model(input_ids=ids, labels=ids).loss.backward()
+    optimizer.step()
+    model.save_pretrained(run / "checkpoint-2")
+    edit_json(run / "checkpoint-2" / "adapter_config.json", base_model_name_or_path=str(base.checkpoint))
+    return [(folder, peft_loader.load(base.model, folder, strict=False)) for folder in sorted(run.iterdir())]
+
+
+def adapters(server):
+    return {model["id"] for model in server.http.get("/v1/models").json()["data"] if model["parent"]}
+
+
+def generate(server, name, prompt):
+    """The scores of the next token, and how much of the prompt came from the prefix cache."""
+    request = {"model": name, "prompt": prompt, "max_tokens": 1, "logprobs": 64, "return_tokens_as_token_ids": True}
+    answer = server.http.post("/v1/completions", json=request).raise_for_status().json()
+    (table,) = answer["choices"][0]["logprobs"]["top_logprobs"]
+    scores = Scores(prompt, torch.tensor([[table[f"token_id:{token}"] for token in range(64)]]))
+    return scores, answer["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+
+def test_two_pushes_under_one_name_and_a_prompt_that_was_cached_between(server, steps, tmp_path):
+    (_, first), prompt = steps[0], [*PROMPT, *PROMPT[:6]]
+    second = peft_loader.load(base_of("mixtral").model, case("mixtral-all").folder, strict=False)
+    second.peft_config["default"].base_model_name_or_path = str(base_of("mixtral").checkpoint)
+    for model, other in ((first, second), (second, first)):
+        lora_bridge.push(model, server.url, name="policy", through=tmp_path)
+        scores = server.score(PROMPT, "policy")
+        (fresh, cached_before), (again, cached) = (generate(server, "policy", prompt) for _ in range(2))
+        print([f"{one.distance(model):.1e}, other {one.distance(other):.1e}" for one in (scores, fresh, again)])
+        assert (cached_before, cached) == (0, 16)
+        assert all(one.distance(model) < TOLERANCE < 0.1 < one.distance(other) for one in (scores, fresh, again))
+
+
+def test_verify_passes_the_right_step_and_fails_a_stale_one_and_another_scale(server, steps, tmp_path, cli):
+    (old, _), (new, _) = steps
+    assert cli("push", new.parent, server.url, "--through", tmp_path).out.split()[-1].startswith("step-2-")
+
+    def verify(folder, *flags):
+        done = cli("verify", folder, server.url, "--against", "peft", "--json", *flags)
+        return done.status, json.loads(done.out)["verdict"]
+
+    assert verify(new) == (0, "applied")
+    assert verify(old) == (1, "different")
+    assert verify(new, "--source-alpha", 5.05) == (1, "different")
+
+
+def test_verify_names_the_experts_that_vllm_drops_from_pefts_own_file(server, steps, tmp_path):
+    """transformers 5 calls their parent mlp, and vLLM calls it block_sparse_moe."""
+    raw, _ = steps[0]
+    server.http.post("/v1/load_lora_adapter", json={"lora_name": "raw", "lora_path": str(raw)}).raise_for_status()
+    before = adapters(server)
+    result = lora_bridge.verify(raw, server.url, name="raw", through=tmp_path / "shared")
+    print(result)
+    assert (result.verdict, result.applied, result.dropped) == ("dropped", ("self_attn.v_proj",), ("mlp.experts",))
+    assert adapters(server) == before and not any((tmp_path / "shared").iterdir())
+
+
+def test_after_a_push_that_fails_the_old_adapter_still_serves(server, steps, tmp_path, monkeypatch):
+    (folder, model), options = steps[0], {"name": "kept", "through": tmp_path / "shared"}
+    version = lora_bridge.push(folder, server.url, **options).version
+
+    def refusal(source, **more):
+        with pytest.raises(LoraBridgeError) as raised:
+            lora_bridge.push(source, server.url, **options | more)
+        assert f"kept is still {version}" in str(raised.value)
+        return str(raised.value)
+
+    assert "--max-lora-rank 16" in refusal(folder, rank=9)
+    assert "whose matrices are not" in refusal(case("qwen3_moe-all"), model=case("qwen3_moe-all").base)
+    base_of("mixtral").adapt(tmp_path / "head", target_modules=["lm_head"])
+    assert "--enable-lora-embedding-modules" in refusal(tmp_path / "head")
+
+    # As if it ran elsewhere: it is given a path that it lacks, and we cannot read its config.
+    with monkeypatch.context() as patch:
+        load = lora_bridge.servers.vllm.Vllm._load
+        patch.setattr(lora_bridge.servers.vllm.Vllm, "_load", lambda self, name, path: load(self, name, f"{path}-x"))
+        assert "cannot see" in refusal(folder)
+    monkeypatch.setattr(lora_bridge.servers.bases, "_has_other_matrices", lambda *_: False)
+    Base("mixtral", head_dim=16).adapt(tmp_path / "wider", target_modules=["v_proj"])
+    assert "did not load" in refusal(tmp_path / "wider", same_base=True)
+
+    assert server.score(PROMPT, "kept").distance(model) < TOLERANCE
+    assert [path.name for path in options["through"].iterdir()] == [version]
+
+
+def test_a_wrong_key(server, steps, monkeypatch, cli, tmp_path):
+    monkeypatch.setenv("LORA_BRIDGE_API_KEY", "another-key")
+    done = cli("push", steps[0][0], server.url, "--through", tmp_path)
+    assert done.status == 1 and "refused the key in LORA_BRIDGE_API_KEY" in done.err
+    assert "another-key" not in done.err + done.out

@@ -1,0 +1,181 @@
+"""`verify` against imitations of the servers. The real ones are in tests/formats/vllm and tests/formats/sglang."""
+
+import json
+import sys
+
+import pytest
+import torch
+
+import lora_bridge
+from lora_bridge import LoraBridgeError
+from lora_bridge.servers.server import Server
+from tests.judges import peft_loader, tiny_models
+from tests.mock_servers import MockVllm
+from tests.support import case, edit_json
+
+IDS = torch.tensor(tiny_models.TOKENS)
+QKV, OUT, EXPERTS = "self_attn.q_proj + self_attn.k_proj + self_attn.v_proj", "self_attn.o_proj", "mlp.experts"
+
+
+def trainers(base, folder):
+    def logprobs(model):
+        return tiny_models.logits(model)[:, :-1].log_softmax(-1).gather(-1, IDS[:, 1:, None])[..., 0]
+
+    bare = tiny_models.build(base)
+    return {"input_ids": IDS, "logprobs": logprobs(peft_loader.load(bare, folder)), "base_logprobs": logprobs(bare)}
+
+
+@pytest.mark.parametrize("reference", ["peft", "trainer", "a fresh copy"])
+def test_the_right_adapter_passes_and_a_stale_one_and_another_scale_fail(reference, server, base, save, shared):
+    def verify(folder):
+        against = {"peft": "peft", "trainer": trainers(base, folder)}.get(reference)
+        return lora_bridge.verify(folder, server.url, against=against, through=None if against else shared)
+
+    version = lora_bridge.push(save(), server.url, through=shared).version
+    found = verify(save())
+    assert found and (found.verdict, found.version) == ("applied", version)
+    assert found.k3 < 1e-10 and found.bare_k3 < 1e-10 and found.largest_gap < 1e-4 < 0.1 < found.effect
+    for other in (save("next", times=1.002), save("scaled", lora_alpha=10)):
+        found = verify(other)
+        assert (bool(found), found.verdict) == (False, "different")
+        assert found.gap > found.tolerance and found.k3 > 1000 * found.bare_k3
+
+
+def test_with_no_reference_it_shows_only_an_effect(server, save, shared, cli):
+    lora_bridge.push(save(), server.url, through=shared)
+    done = cli("verify", save(), server.url)
+    assert done.status == 0 and "verdict: has an effect\nThe test cannot tell which adapter" in done.out
+    server.drops = "lora"
+    lora_bridge.push(save(), server.url, through=shared)
+    for flags in ([], ["--against", "peft"]):
+        done = cli("verify", save(), server.url, *flags)
+        assert done.status == 1 and "adapter has no effect" in done.out and "verdict: dropped" in done.out
+
+
+@pytest.mark.parametrize(("drops", "kind"), [("experts", EXPERTS), ("o_proj", OUT)])
+def test_a_kind_of_module_that_has_no_effect_is_named(drops, kind, server, save, shared, cli):
+    server.drops = drops
+    version = lora_bridge.push(save(), server.url, through=shared).version
+    done = cli("verify", save(), server.url, "--through", shared, "--json")
+    found = json.loads(done.out)
+    assert (done.status, found["verdict"], found["dropped"]) == (1, "dropped", [kind])
+    assert {*found["applied"], kind} == {QKV, OUT, EXPERTS}
+    assert list(server.folders) == ["adapter"] and [path.name for path in shared.iterdir()] == [version]
+
+
+def test_a_file_that_the_server_is_known_to_drop_a_part_of_fails_with_no_reference(tmp_path):
+    found = case("mixtral-all")
+    raw = found.copy(tmp_path / "raw")
+    with MockVllm(found.base, drops="experts") as server:
+        server.hold("adapter", raw)
+        result = lora_bridge.verify(raw, server.url)
+    assert result.verdict == "dropped" and "experts" in result.findings[0].problem
+
+
+def test_in_bfloat16_the_verdict_is_relative_to_the_noise(base, save, shared, cli):
+    with MockVllm(base, torch.bfloat16) as server:
+
+        def verify(served, expected, *flags):
+            lora_bridge.push(save(times=served), server.url, through=shared)
+            done = cli("verify", save(times=expected), server.url, "--against", "peft", *flags)
+            return done.status, done.out
+
+        status, text = verify(1, 1.002)
+        assert status == 0 and "The test cannot tell it from an adapter that is within" in text
+        assert verify(1, 1.3)[1].endswith("verdict: different\n")
+        # So weak an update vanishes in the rounding, but that is no sign that the server drops it.
+        status, text = verify(1e-5, 1e-5, "--through", shared)
+        assert status == 1 and text.endswith(f"applied: {EXPERTS}\nverdict: cannot tell\n") and "dropped" not in text
+
+
+def test_an_untrained_adapter_proves_nothing(vllm, save, shared):
+    lora_bridge.push(save(times=0), vllm.url, through=shared)
+    assert lora_bridge.verify(save(times=0), vllm.url, through=shared).verdict == "cannot tell"
+
+
+def test_another_base_with_the_same_shapes_and_name_does_not_pass(vllm, save, shared):
+    vllm.model.lm_head.weight.data = vllm.model.lm_head.weight.data.flip(0)
+    lora_bridge.push(save(), vllm.url, through=shared)
+    found = lora_bridge.verify(save(), vllm.url, against="peft")
+    assert not found and found.bare_k3 > 0.1 and "another base" in str(found.findings[0])
+
+
+def test_a_file_with_sequences_of_two_lengths_and_tokens_left_out(server, base, save, shared, tmp_path, cli):
+    saved = {key: value.tolist() for key, value in trainers(base, save()).items()}
+    for rows in saved.values():
+        del rows[1][-4:]
+    saved["logprobs"][0][:5] = [None] * 5
+    file = tmp_path / "logprobs.json"
+    file.write_text(json.dumps(saved))
+    lora_bridge.push(save(), server.url, through=shared)
+
+    def verify():
+        found = json.loads(cli("verify", save(), server.url, "--against", file, "--json").out)
+        return found["verdict"], found["tokens"], found["bare_k3"] is None
+
+    assert verify() == ("applied", 13, False)
+    edit_json(file, base_logprobs=None)
+    assert verify() == ("applied", 13, True)
+    lora_bridge.push(save(times=1.01), server.url, through=shared)
+    assert verify() == ("cannot tell", 13, True)
+
+
+@pytest.mark.parametrize(
+    ("fields", "said"),
+    [
+        ({"input_ids": [3, 4, 5]}, "no table of log-probabilities"),
+        ({"base_logprob": [[-1.0, -1.0]]}, "unknown field"),
+        ({"input_ids": [[3, 4, -100]]}, "outside the model's vocabulary"),
+        ({"logprobs": [[-1.0, -1.0, -1.0]]}, "has n - 1"),
+        ({"logprobs": [[1.0, 2.0]]}, "not a loss"),
+        ({"logprobs": [[None, None]]}, "not be empty"),
+        ({"base_logprobs": [[-1.0, float("nan")]]}, "must be finite"),
+        ({"input_ids": [[3] * 99], "logprobs": [[-1.0] * 98]}, "takes fewer than 64"),
+    ],
+)
+def test_a_bad_reference(fields, said, vllm, save):
+    vllm.folders["adapter"] = "/elsewhere"
+    with pytest.raises(LoraBridgeError, match=said):
+        lora_bridge.verify(save(), vllm.url, against={"input_ids": [[3, 4, 5]], "logprobs": [[-1.0, -1.0]]} | fields)
+
+
+def test_what_stops_the_test_from_running(vllm, save, shared, cli, monkeypatch):
+    def error(*flags, folder=None):
+        done = cli("verify", folder or save(), vllm.url, *flags)
+        assert (done.status, done.out) == (1, "")
+        return done.err
+
+    assert "Load it with lora-bridge push" in error()
+    lora_bridge.push(save(), vllm.url, name="policy", through=shared)
+    assert "It has policy: pass --name" in error()
+    lora_bridge.push(save(), vllm.url, through=shared)
+    assert "takes peft or a JSON file" in error("--against", "pfet")
+    config_only = save(base_model_name_or_path=str(case("qwen3_moe-all").base))
+    assert "transformers did not load" in error("--against", "peft", "--same-base", folder=config_only)
+    monkeypatch.setitem(sys.modules, "peft", None)
+    assert "pip install" in error("--against", "peft")
+    vllm.sees = shared / "nothing"
+    assert "cannot see" in error("--through", shared) and not any(shared.glob("verify-*"))
+    vllm.score = lambda prompt, name: [None] * (len(prompt) - 1)
+    assert "not finite" in error()
+    vllm.before["/v1/completions"] = lambda body: (200, {"choices": []})
+    assert "did not give a log-probability for each token" in error()
+    vllm.before["/v1/completions"] = lambda body: (400, {"error": {"message": "unsupported"}})
+    assert "--enable-lora-embedding-modules" in error()
+
+
+@pytest.mark.parametrize("during", ["load", "log_probabilities"])
+def test_ctrl_c_leaves_no_temporary_adapter(during, server, save, shared, monkeypatch, cli):
+    version = lora_bridge.push(save(), server.url, through=shared).version
+    (client,) = (kind for kind in Server.__subclasses__() if kind.format == server.owner)
+    method = getattr(client, during)
+
+    def interrupted(*arguments):
+        result = method(*arguments)
+        if len(server.folders) > 1:
+            raise KeyboardInterrupt
+        return result
+
+    monkeypatch.setattr(client, during, interrupted)
+    assert cli("verify", save(), server.url, "--through", shared).status == 130
+    assert list(server.folders) == ["adapter"] and [path.name for path in shared.iterdir()] == [version]
