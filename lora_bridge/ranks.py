@@ -30,6 +30,13 @@ class RankLost(Exception):
     """A rank died, or did not answer in time. The group is of no more use."""
 
 
+def device_of(group: Any) -> str:
+    """Where tensors must be for this group to move them."""
+    backends = torch.distributed.get_backend_config(group)  # such as "cpu:gloo,cuda:nccl"
+    devices = [pair.partition(":")[0] for pair in backends.split(",")]
+    return "cpu" if "cpu" in devices else devices[0]
+
+
 class Ranks:
     """A process group, or this process alone.
 
@@ -46,9 +53,7 @@ class Ranks:
         self.members, self.own, self.device = [0], 0, "cpu"
         if group is not None:
             self.members, self.own = torch.distributed.get_process_group_ranks(group), torch.distributed.get_rank()
-            backends = torch.distributed.get_backend_config(group)  # such as "cpu:gloo,cuda:nccl"
-            devices = [pair.partition(":")[0] for pair in backends.split(",")]
-            self.device = "cpu" if "cpu" in devices else devices[0]
+            self.device = device_of(group)
         self.index = self.members.index(self.own)
 
     @staticmethod

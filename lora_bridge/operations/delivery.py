@@ -18,7 +18,7 @@ from ..formats.trainers.steps import STEP_DEPTH, step_number
 from ..servers import connect
 from ..servers.background import in_background
 from ..servers.bases import require_same_base
-from ..servers.connection import Connection, NoAnswer
+from ..servers.connection import Connection, NoAnswer, connections_to
 from ..servers.server import Export, Server, require_name
 from ..servers.versions import Claims, new_version, through_folder, version_in
 from ..storage.tasks import Progress
@@ -62,13 +62,9 @@ class Route(NamedTuple):
         same_base: bool,
         timeout: float,
     ) -> Self:
-        """From a caller's arguments. A URL that is given twice counts once."""
-        urls = url if isinstance(url, Sequence) and not isinstance(url, str) else [url]
-        connections = {one.url: one for one in (Connection(given, timeout) for given in urls)}
-        if not connections:
-            raise LoraBridgeError("there is no server to push to", "Give at least one URL.")
+        """From a caller's arguments."""
         require_name(name)
-        return cls(list(connections.values()), name, through_folder(through), same_base)
+        return cls(connections_to(url, timeout), name, through_folder(through), same_base)
 
 
 @dataclass

@@ -2,8 +2,10 @@
 
 from .packing import BlockMajorK, Packing
 from .receiver import LiveWeights, Receiver
+from .sglang import send_to_sglang
 from .stream import TensorInfo, WeightStream
 from .transport import RefitError, receive, send
+from .vllm import vllm_source
 
 __all__ = [
     "BlockMajorK",
@@ -15,4 +17,6 @@ __all__ = [
     "WeightStream",
     "receive",
     "send",
+    "send_to_sglang",
+    "vllm_source",
 ]

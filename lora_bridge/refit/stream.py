@@ -95,7 +95,8 @@ class WeightStream:
         with through_open_adapter(OPEN_ADAPTER_OPTIONS):
             self._adapters = open_several(sources, ReadOptions(model=spec.config))
             self._plan = WeightPlan(tensors, spec, self._adapters)
-        self._blocks = ServedWeights(self._plan, spec, keep_stacked, only_changed, lora_enabled).blocks()
+        self._served = ServedWeights(self._plan, spec, keep_stacked, only_changed, lora_enabled)
+        self._blocks = self._served.blocks()
         self.metadata = [
             TensorInfo(name, stack.info.shape, dtypes.to_torch(stack.info.dtype))
             for block in self._blocks

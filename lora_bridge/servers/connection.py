@@ -7,6 +7,7 @@ import json
 import math
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from http import HTTPStatus
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -111,6 +112,14 @@ class Connection:
                 f"{problem} ({response.status_code})", f"Start the server with {flag}, and set {variable} to that key."
             )
         return Answer(url, response.status_code, response.content)
+
+
+def connections_to(url: str | Sequence[str], timeout: float) -> list[Connection]:
+    """One for each of one or several URLs. One that is given twice counts once."""
+    urls = url if isinstance(url, Sequence) and not isinstance(url, str) else [url]
+    if not urls:
+        raise LoraBridgeError("the list of servers is empty", "Give at least one URL.")
+    return list({one.url: one for one in (Connection(given, timeout) for given in urls)}.values())
 
 
 @functools.cache

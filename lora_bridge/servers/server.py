@@ -9,7 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, NamedTuple
+from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 import msgspec
 
@@ -20,7 +20,7 @@ from ..formats.table import FormatName
 from .connection import Answer, Connection, NoAnswer
 
 DEFAULT_NAME = "adapter"  # as in the lines that `convert` prints
-_UNLOAD_SECONDS = 5
+_TIDYING_SECONDS = 5
 
 Prompts = Sequence[Sequence[int]]
 
@@ -100,11 +100,15 @@ class Server(ABC):
                 raise
             yield name
 
+    def hurried(self) -> Self:
+        """The same server with a short timeout, for tidying up after a failure that its slowness may have caused."""
+        hurried = copy.copy(self)
+        hurried.connection = Connection(self.url, min(_TIDYING_SECONDS, self.connection.timeout))
+        return hurried
+
     def _discard(self, name: str) -> None:
-        hurried = copy.copy(self)  # a slow server may be the reason why we are leaving
-        hurried.connection = Connection(self.url, min(_UNLOAD_SECONDS, self.connection.timeout))
         try:
-            hurried.unload(name)
+            self.hurried().unload(name)
         except LoraBridgeError as error:
             warn([f"{self} may still have the temporary adapter {name}: {error.findings[0].problem}"])
 

@@ -1,4 +1,4 @@
-"""SGLang's routes for adapters and for log-probabilities."""
+"""SGLang's routes for adapters, log-probabilities and base weights."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ import msgspec
 
 from ..adapter import Adapter
 from ..common import shell
+from ..common.spelling import operation
 from ..errors import LoraBridgeError
 from ..formats.sglang.names import targets_named
 from ..formats.sglang.support import NO_FUSION_FLAG, needs_unfused_shared_expert
@@ -103,6 +104,29 @@ class Sglang(Server):
             [math.nan if score is None else score for score, _, _ in generation.meta_info.input_token_logprobs[1:]]
             for generation in answer.parse(list[_Generation])
         ]
+
+    def require_takes_weights(self) -> None:
+        """LoRA's wrappers rename the experts' weights, and some model classes then skip them without an error."""
+        if self._flags.enable_lora:
+            advice = f"Start it without --enable-lora, or load the adapter itself with {operation('push')}."
+            raise LoraBridgeError(f"{self} runs with LoRA, and could silently drop merged weights", advice)
+
+    def begin_weight_update(self) -> None:
+        """Make its weights loadable."""
+        self._update("/begin_weight_update", {})
+
+    def receive_weights(self, request: Mapping[str, Any]) -> None:
+        """Have it join a broadcast for each tensor that the request names, and load them."""
+        advice = "If it did not join the broadcasts, make a new group."
+        self._update("/update_weights_from_distributed", request, advice)
+
+    def end_weight_update(self) -> None:
+        """Have it prepare the new weights for its kernels."""
+        self._update("/end_weight_update", {})
+
+    def _update(self, route: str, request: Mapping[str, Any], *advice: str) -> None:
+        if not (answer := self.connection.post(route, request, admin=True)).ok:
+            raise LoraBridgeError(f"{answer.url} answered {answer.reason}", *advice)
 
     def _require_fits(self, export: Export) -> None:
         """Its buffers are sized at the start. What its flags show is refused before the old adapter is touched."""

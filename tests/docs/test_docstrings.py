@@ -6,7 +6,8 @@ from tests.judges import ranks
 from tests.snippets import examples, furnish, run_example
 
 ON_RANKS = ("send", "receive")
-EXAMPLES = {name: test for name, test in examples().items() if ".live." not in name}  # tests/live/bridge runs those
+WITH_THEIR_JUDGES = (".live.", ".refit.vllm.", ".refit.sglang.")  # which have environments of their own
+EXAMPLES = {name: test for name, test in examples().items() if not any(part in name for part in WITH_THEIR_JUDGES)}
 
 
 @pytest.mark.parametrize("name", EXAMPLES)

@@ -7,7 +7,6 @@ import signal
 import socket
 import subprocess
 import sys
-import tempfile
 import time
 
 import httpx
@@ -21,10 +20,6 @@ _VLLM_FLAGS = (
     "--dtype float32 --enforce-eager --skip-tokenizer-init --max-logprobs -1 --max-model-len 32 "
     """--kv-cache-memory-bytes 4194304 --kernel-config '{"enable_jit_warmup": false}'"""
 )
-_SGLANG_FLAGS = (
-    "--device cpu --dtype float32 --attention-backend torch_native --skip-tokenizer-init --skip-server-warmup "
-    "--context-length 32 --max-total-tokens 512 --max-running-requests 4 --mem-fraction-static 0.9 --log-level error"
-)
 
 
 def free_port():
@@ -32,43 +27,36 @@ def free_port():
         return reserved.getsockname()[1]
 
 
+@contextlib.contextmanager
 def vllm(line, python=sys.executable, **environment):
     """Run a `vllm serve` line for the length of a `with` block, which gets the URL."""
-    program, arguments = line.split(" ", 1)
-    assert program == "vllm"
-    return _running([python, "-m", "tests.judges.vllm_server"], f"{arguments} {_VLLM_FLAGS}", environment)
-
-
-@contextlib.contextmanager
-def sglang(flags):
-    """The same for `python -m sglang.launch_server` with these flags."""
-    with tempfile.TemporaryDirectory() as scratch:
-        environment = {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{scratch}/store", "TMPDIR": scratch}
-        with _running(
-            [sys.executable, "-m", "tests.judges.sglang_server"], f"{flags} {_SGLANG_FLAGS}", environment
-        ) as url:
-            yield url
-
-
-@contextlib.contextmanager
-def _running(program, flags, environment):
     port = free_port()
-    command = [*program, *shlex.split(flags), "--host", HOST, "--port", str(port)]
-    process = subprocess.Popen(command, cwd=ROOT, env=os.environ | environment, start_new_session=True)
+    program, *arguments = shlex.split(f"{line} --host {HOST} --port {port} {_VLLM_FLAGS}")
+    assert program == "vllm"
+    command = [python, "-m", "tests.judges.vllm_server", *arguments]
+    with (
+        subprocess.Popen(command, cwd=ROOT, env=os.environ | environment, start_new_session=True) as process,
+        once_healthy(port, process.pid, lambda: process.poll() is None) as url,
+    ):
+        yield url
+
+
+@contextlib.contextmanager
+def once_healthy(port, group, is_alive):
+    """Yield the URL of a server that is starting, and end its process group afterwards."""
+    url, deadline = f"http://{HOST}:{port}", time.monotonic() + _SECONDS_TO_START
     try:
-        _wait_until_it_answers(f"http://{HOST}:{port}", process)
-        yield f"http://{HOST}:{port}"
+        while not _is_healthy(url):
+            assert is_alive() and time.monotonic() < deadline, "the server did not start"
+            time.sleep(0.2)
+        yield url
     finally:
         with contextlib.suppress(ProcessLookupError):
-            os.killpg(process.pid, signal.SIGKILL)  # its own group, which holds the engine's processes too
-        process.wait()
+            os.killpg(group, signal.SIGKILL)
 
 
-def _wait_until_it_answers(url, process):
-    deadline = time.monotonic() + _SECONDS_TO_START
-    while process.poll() is None and time.monotonic() < deadline:
-        with contextlib.suppress(httpx.TransportError):
-            if httpx.get(f"{url}/health", timeout=60, trust_env=False).is_success:
-                return
-        time.sleep(0.5)
-    raise AssertionError(f"the server did not start; its exit status is {process.returncode}")
+def _is_healthy(url):
+    try:
+        return httpx.get(f"{url}/health", timeout=60, trust_env=False).is_success
+    except httpx.TransportError:
+        return False

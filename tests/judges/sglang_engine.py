@@ -53,6 +53,12 @@ def log_probabilities_of_each(line, folders):
     return [torch.from_numpy(found) for found in _in_a_child(_serve_each, line, folders)]
 
 
+def log_probabilities_after_update(line, buckets):
+    """The same with no adapter, after its weight updater has loaded these lists of named tensors."""
+    arrays = [[(name, tensor.numpy()) for name, tensor in bucket] for bucket in buckets]
+    return torch.from_numpy(_in_a_child(_serve_updated, line, arrays))
+
+
 def _in_a_child(function, *arguments):
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
         return child.submit(function, *arguments).result()
@@ -73,6 +79,19 @@ def _serve_each(line, folders):
             assert answer.success, answer.error_message
             found.append(_forward(server, adapter.lora_id))
     return found
+
+
+def _serve_updated(line, buckets):
+    with _server(line) as server:
+        updater = server.torch_runner.weight_updater
+        updater.begin_weight_update()
+        for bucket in buckets:
+            loaded, message = updater.load_weights_from_distributed(
+                [(name, torch.from_numpy(values)) for name, values in bucket]
+            )
+            assert loaded, message
+        assert updater.end_weight_update(run_post_load=False) is None
+        return _forward(server, None)
 
 
 @contextlib.contextmanager
@@ -99,7 +118,8 @@ def _launch(flags):
 
 def _forward(server, lora_id):
     server.clear()
-    server.torch_runner.lora_manager.fetch_new_loras({lora_id})
+    if manager := server.torch_runner.lora_manager:
+        manager.fetch_new_loras({lora_id})
     prompts = [tokens[:PROMPT_LENGTH] for tokens in TOKENS]
     requests = model_batch.prepare_synthetic_inputs_for_latency_test(len(prompts), PROMPT_LENGTH, prompts)
     for request in requests:

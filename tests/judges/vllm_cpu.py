@@ -39,6 +39,7 @@ import torch
 import vllm.v1.worker.cpu.shm  # noqa: F401  vLLM's own stand-ins for CUDA streams and pinned memory
 from triton.runtime import interpreter
 from vllm import _custom_ops
+from vllm.distributed.weight_transfer import nccl_common
 from vllm.lora.ops.triton_ops import lora_expand_op, lora_shrink_op
 from vllm.model_executor.custom_op import CustomOp
 from vllm.model_executor.layers.attention.mla_attention import MLACommonBackend
@@ -139,6 +140,29 @@ def _hurry_the_interpreter():
     interpreter.InterpretedFunction.run = launch_afresh
 
 
+class _StoreCommunicator:
+    """In place of NCCL for weight transfer: each broadcast goes through the store in which the ranks have met."""
+
+    def __init__(self, master_address, master_port, rank, world_size, device):
+        self.rank = rank
+        self._store = nccl_common.stateless_init_metadata_group(master_address, master_port, rank, world_size)
+
+    def broadcast(self, tensor, src, stream):
+        assert tensor.is_contiguous()
+        sent = self._store.broadcast_obj(tensor.clone() if self.rank == src else None, src)
+        assert (sent.dtype, sent.shape) == (tensor.dtype, tensor.shape)
+        if self.rank != src:
+            tensor.copy_(sent)
+
+    def destroy(self):
+        del self._store
+
+
+def _transfer_weights_without_nccl():
+    nccl_common.stateless_init_process_group = _StoreCommunicator
+    torch.accelerator.current_device_index = lambda: 0
+
+
 def _do_without_torchvision():
     """Multimodal classes import it, only to prepare images. transformers must first see that it is absent."""
     importlib.import_module("transformers.image_processing_backends")
@@ -152,6 +176,7 @@ _replace_compiled_ops()
 _lift_limits_that_the_interpreter_lacks()
 _let_delta_net_be_interpreted()
 _hurry_the_interpreter()
+_transfer_weights_without_nccl()
 if not importlib.util.find_spec("torchvision"):
     _do_without_torchvision()
 # vLLM inspects a model class in a new process, which is slow and would lack all of the above.

@@ -13,7 +13,7 @@ import torch
 import lora_bridge
 from lora_bridge import LoraBridgeError
 from lora_bridge.servers.sglang import Sglang
-from tests.judges import launching, peft_loader, tiny_models
+from tests.judges import peft_loader, sglang_server, tiny_models
 from tests.judges.sglang_models import base_of
 from tests.support import edit_json
 
@@ -25,7 +25,7 @@ TOLERANCE = 1e-2  # its kernel for the experts' LoRA rounds to half precision
 def http():
     flags = f"--model-path {shlex.quote(str(base_of('qwen3_moe').folder))} --admin-api-key {KEY} --enable-lora"
     with (
-        launching.sglang(f"{flags} --max-lora-rank 4 --lora-target-modules o_proj gate_proj down_proj") as url,
+        sglang_server.serve(f"{flags} --max-lora-rank 4 --lora-target-modules o_proj gate_proj down_proj") as url,
         httpx.Client(base_url=url, headers={"Authorization": f"Bearer {KEY}"}, timeout=120, trust_env=False) as client,
         pytest.MonkeyPatch.context() as patch,
     ):

@@ -1,4 +1,4 @@
-"""`push` and `verify` against one real `vllm serve` on loopback, which holds a tiny Mixtral."""
+"""`push`, `verify` and weight transfer against one real `vllm serve` on loopback, which holds a tiny Mixtral."""
 
 import json
 import shlex
@@ -7,11 +7,16 @@ import pytest
 import torch
 
 import lora_bridge
-from lora_bridge import LoraBridgeError
-from tests.judges import peft_loader, tiny_models, vllm_server
+from lora_bridge import LoraBridgeError, refit
+from tests.judges import launching, peft_loader, tiny_models, vllm_server
 from tests.judges.vllm_bases import PROMPT, Base, base_of
 from tests.judges.vllm_engine import Scores
+from tests.snippets import examples, furnish, run_example
 from tests.support import case, edit_json
+
+# isort: split
+from vllm.distributed.weight_transfer import HTTPVLLMWeightSyncClient, WeightTransferTrainerFactory
+from vllm.distributed.weight_transfer.nccl_engine import NCCLTrainerInitInfo
 
 KEY = "a-key-for-this-test"
 TARGETS = {"target_modules": ["v_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
@@ -22,8 +27,9 @@ TOLERANCE = 1e-4
 def server():
     line = f"vllm serve {shlex.quote(str(base_of('mixtral').checkpoint))} --enable-lora --max-lora-rank 8"
     line += f" --api-key {KEY} --block-size 16 --enable-prefix-caching --enable-prompt-tokens-details"
+    line += """ --weight-transfer-config '{"backend": "nccl"}'"""
     with (
-        vllm_server.serve(line, VLLM_ALLOW_RUNTIME_LORA_UPDATING="1") as running,
+        vllm_server.serve(line, VLLM_ALLOW_RUNTIME_LORA_UPDATING="1", VLLM_SERVER_DEV_MODE="1") as running,
         pytest.MonkeyPatch.context() as patch,
     ):
         patch.setenv("LORA_BRIDGE_API_KEY", KEY)
@@ -127,3 +133,31 @@ def test_a_wrong_key(server, steps, monkeypatch, cli, tmp_path):
     done = cli("push", steps[0][0], server.url, "--through", tmp_path)
     assert done.status == 1 and "refused the key in LORA_BRIDGE_API_KEY" in done.err
     assert "another-key" not in done.err + done.out
+
+
+def test_merged_weights_go_by_vllms_own_transfer(server, steps):
+    """One source serves both rounds. The second has an adapter of zeros, which gives the server its base back."""
+    base, (folder, expected) = base_of("mixtral"), steps[0]
+    trained = peft_loader.load(base.model, folder, strict=False)
+    source = refit.vllm_source(refit.WeightStream(base.checkpoint, trained, lora_enabled=True), device="cpu")
+    meeting = NCCLTrainerInitInfo(launching.HOST, launching.free_port(), world_size=2, packed=False, rank=0)
+    sender = WeightTransferTrainerFactory.trainer_init(
+        meeting, client=HTTPVLLMWeightSyncClient(server.url), source=source
+    )
+    for model, other in ((expected, base.model), (base.model, expected)):
+        server.http.post("/pause").raise_for_status()
+        sender.send_weights()
+        server.http.post("/resume").raise_for_status()
+        scores = server.score(PROMPT, str(base.checkpoint))
+        print(f"{scores.distance(model):.1e}, other {scores.distance(other):.1e}")
+        assert scores.distance(model) < TOLERANCE < 0.1 < scores.distance(other)
+        for name, parameter in trained.named_parameters():
+            if "lora_B" in name:
+                parameter.detach().zero_()
+    sender.shutdown()
+
+
+def test_the_docstring_of_vllm_source(tmp_path, monkeypatch):
+    furnish(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    run_example(examples()["lora_bridge.refit.vllm.vllm_source"])
