@@ -1,4 +1,4 @@
-"""The dense update of a matrix, tile by tile. Everything that merges goes through here, so the bytes agree."""
+"""The dense update of a matrix, tile by tile."""
 
 from __future__ import annotations
 
@@ -61,8 +61,3 @@ def row_bands(rows: int, columns: int, multiple_of: int = 1, device_type: str = 
     elements = TILE_ELEMENTS if device_type == "cpu" else 128 * TILE_ELEMENTS
     height = max(elements // columns // multiple_of, 1) * multiple_of
     return [range(start, min(start + height, rows)) for start in range(0, rows, height)]
-
-
-def add_once(weight: torch.Tensor, update: torch.Tensor) -> torch.Tensor:
-    """Add in float32, and round once."""
-    return (weight + update).to(weight.dtype)

@@ -1,16 +1,20 @@
-"""What an adapter can hold besides LoRA pairs. Only PEFT's own format can carry these."""
+"""What an adapter can hold besides LoRA pairs. PEFT's own format carries all of it, and a merge most."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
 
 from ..common.lazy import torch
-from ..common.spelling import option
+from ..common.spelling import operation, option
 from ..errors import FindingKind, Findings
+from ..models.names import ParsedName
 from ..storage.tensors import Info
+
+_BAND_ELEMENTS = 2**22
 
 
 class ExtraKind(Enum):
@@ -30,7 +34,8 @@ class ExtraKind(Enum):
     KASA = "KaSA"
     BLOCK_DIAGONAL_LORA = "block-diagonal LoRA"
     QA_LORA = "QA-LoRA"
-    BASE_CHANGING_INIT = "an initialisation that changes the base weights (like PiSSA)"
+    DECOMPOSING_INIT = "an initialisation that changes the base weights (like PiSSA)"
+    BASE_CHANGING_INIT = "an initialisation that changes the base weights, by training data or at random"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,11 +57,19 @@ class Extra:
     @property
     def way_out(self) -> str:
         """Advice for a user whose target cannot hold it."""
-        if self.exclude:
-            return f"To do without it, pass {option('exclude', self.exclude)}."
+        if self.kind is ExtraKind.DECOMPOSING_INIT:
+            return f"Pass the base's weights as {option('model')}: then it becomes a plain LoRA of twice the rank."
         if self.kind is ExtraKind.BASE_CHANGING_INIT:
             return "Save it from PEFT with path_initial_model_for_weight_conversion, which gives a plain LoRA."
-        return "Merge it into the base with PEFT, or train a plain LoRA."
+        if not self.is_linear:
+            return "It is no edit of the weights, so only PEFT itself can run it."
+        keep = f"Merged weights keep it ({operation('merge')})."
+        return f"{keep} To do without it, pass {option('exclude', self.exclude)}." if self.exclude else keep
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether the base's weights and the adapter's file together give the weights that were trained."""
+        return isinstance(self, ExtraTensor) or self.kind in (ExtraKind.DORA, ExtraKind.DECOMPOSING_INIT)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,19 +79,30 @@ class ExtraSetting(Extra):
 
 @dataclass(frozen=True, kw_only=True)
 class ExtraTensor(Extra):
-    """A tensor.
+    """A tensor. Its class, from `edits.py`, says what it does to the base.
 
     Attributes:
+        tensor: The name in transformers of the tensor that it changes.
+        module: The rows that those are, if that is a matrix.
         info: Its dtype and shape.
-        load: Reads it.
+        load: Reads a run of its first axis, or all.
         under_lora: It is a weight of the base layer within one of PEFT's LoRA modules.
-        resized: It is for a vocabulary of another size than the model's.
     """
 
+    tensor: str
+    module: ParsedName | None
     info: Info
-    load: Callable[[], torch.Tensor]
+    load: Callable[[range | None], torch.Tensor]
     under_lora: bool = False
-    resized: bool = False
+
+    def bands(self) -> Iterator[torch.Tensor]:
+        """Its values in runs of the first axis, since an embedding may be too large to hold."""
+        height, *others = self.info.shape or (1,)
+        step = max(_BAND_ELEMENTS // (math.prod(others) or 1), 1)
+        if height <= step:
+            yield self.load(None)
+        else:
+            yield from (self.load(range(start, min(start + step, height))) for start in range(0, height, step))
 
 
 def report_extras(extras: Iterable[Extra], target: str, findings: Findings) -> None:

@@ -15,7 +15,19 @@ from ..models.spec import ModelSpec
 # How a source holds a piece: one pair; all experts packed in one; a pair for each expert; or with an axis of experts.
 Form = Literal["plain", "fused", "per-expert", "stacked"]
 # What can be done to values, besides moving them.
-Change = Literal["cast", "filled with zeros", "fused", "modules left out", "padded", "rescaled", "trimmed", "truncated"]
+Change = Literal[
+    "cast",
+    "filled with zeros",
+    "fused",
+    "merged in part",
+    "modules left out",
+    "padded",
+    "rescaled",
+    "rows made low-rank",
+    "start subtracted",
+    "trimmed",
+    "truncated",
+]
 
 
 @dataclass(frozen=True, eq=False)

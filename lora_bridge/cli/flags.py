@@ -78,6 +78,12 @@ WRITING = _panel(
     transformers_version=(int, "4 writes a module per expert, for models that had them."),
     layer_keys=(str, "Whether a Bridge checkpoint has one key for all layers. By default, if they are alike."),
 )
+MERGE_REST = Flag(
+    "merge_rest", str, "For a server: merge what it cannot apply into a new base there.", "Writing", metavar="FOLDER"
+)
+MERGED_DTYPE = Flag(
+    "dtype", str, "Write a model that is not quantised, in float32, bfloat16 or float16.", metavar="DTYPE"
+)
 RELEASES = _panel(
     "The trainer's release",
     bridge_version=(str, "The Megatron-Bridge release that is to load it, such as 0.8.0."),

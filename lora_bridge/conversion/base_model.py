@@ -50,7 +50,7 @@ def find_base(model: Any, config: Mapping[str, Any] | None = None, beside: Path 
     spec, name = spec_of(read_config(file), lambda: _shapes(file.parent, model or recorded)), recorded
     if model is not None and not os.path.exists(os.path.expanduser(model)):
         name = str(model)
-    elif model is not None and (not recorded or _has_weights(file.parent)):
+    elif model is not None and (not recorded or has_weights(file.parent)):
         name = os.path.abspath(file.parent)  # but a config alone cannot be served, so then the recorded name stays
     return BaseModel(spec, file.parent, _naming(name))
 
@@ -60,10 +60,11 @@ def _shapes(folder: Path, name: Any) -> Mapping[str, tuple[int, ...]]:
     place = locate(name, "the model")
     if isinstance(place, HubPath) and (shapes := place.tensor_shapes()):
         return shapes
-    return {key: info.shape for key, info in Checkpoint(folder).infos.items()} if _has_weights(folder) else {}
+    return {key: info.shape for key, info in Checkpoint(folder).infos.items()} if has_weights(folder) else {}
 
 
-def _has_weights(folder: Path) -> bool:
+def has_weights(folder: Path) -> bool:
+    """Whether it has a model's safetensors files, and not just its config."""
     return any(not path.name.startswith("adapter_") for path in folder.glob("*.safetensors"))
 
 

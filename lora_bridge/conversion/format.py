@@ -40,11 +40,19 @@ class Reader:
 
 @dataclass(frozen=True)
 class Server:
-    """A server's name, the model types that it has been run on, and the modules that it cannot adapt."""
+    """A server.
+
+    Attributes:
+        name: For messages.
+        families: The model types that it has been run on.
+        unsupported: The modules that it cannot adapt.
+        tokenizer_flag: What names a tokenizer's folder on its command line.
+    """
 
     name: str
     families: Collection[str]
     unsupported: Unsupported
+    tokenizer_flag: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +67,7 @@ class Format:
         predict: Says what its consumer does with any adapter as it stands. The options may name its release.
         on_invalid: What that consumer does with a file that we refuse, by the kind of finding.
         for_training: What is written is for a trainer to start from.
+        carries_edits: It holds whatever an adapter has besides its pairs.
         server: Given if its consumer is one.
         support: How far it goes on the model type of this name.
     """
@@ -70,5 +79,6 @@ class Format:
     predict: Callable[[Adapter, WriteOptions], Verdict] | None = None
     on_invalid: Mapping[FindingKind, Outcome] = field(default_factory=dict)
     for_training: bool = False
+    carries_edits: bool = False
     server: Server | None = None
     support: Callable[[str], Support] = lambda _: "unproved"

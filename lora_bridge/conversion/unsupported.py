@@ -8,7 +8,7 @@ from ..adapter import Adapter, Piece
 from ..adapter.extras import report_extras
 from ..common.spelling import operation, option
 from ..errors import FindingKind, Findings
-from ..models.site import Site
+from ..models.site import EMBEDDINGS, Site
 from ..models.spec import ModelSpec
 from .verdict import Problem, Verdict
 
@@ -43,5 +43,7 @@ def add_unsupported(verdict: Verdict, adapter: Adapter, site: Site, piece: Piece
 
 def _problems(adapter: Adapter, site: Site, piece: Piece, unsupported: Unsupported) -> Iterator[tuple[str, Problem]]:
     for leaf in site.leaves(piece.layout):
-        if problem := unsupported(adapter.spec, site, leaf):
+        if adapter.spec.resized_from and site.role in EMBEDDINGS:
+            yield leaf, ("refused", "it is for a vocabulary of another size")
+        elif problem := unsupported(adapter.spec, site, leaf):
             yield leaf, problem

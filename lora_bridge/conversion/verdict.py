@@ -30,7 +30,6 @@ class Verdict:
         notes: For the user.
         excludes: Patterns for what even a conversion must leave out.
         mendable: False if the cause lies outside the adapter, so that no conversion helps.
-        carries_extras: A conversion for this consumer keeps what is no LoRA pair.
     """
 
     consumer: str
@@ -38,7 +37,6 @@ class Verdict:
     notes: list[str] = field(default_factory=list)
     excludes: set[str] = field(default_factory=set)
     mendable: bool = True
-    carries_extras: bool = False
     _outcomes: set[Outcome] = field(default_factory=set)
 
     def add(self, outcome: Outcome, subject: str, reason: str) -> None:

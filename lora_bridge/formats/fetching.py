@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path, PurePosixPath
 
 from ..common.text import listing
+from ..conversion import side_files
 from ..conversion.source import CONFIG_FILE
 from ..errors import LoraBridgeError
 from ..storage.hub import HubPath
@@ -87,7 +88,7 @@ def _files_for(folder: PurePosixPath, files: Files) -> set[PurePosixPath]:
         home = next(iter(own)).parent
         wanted = {file for file in wanted if home not in file.parent.parents or file.suffix in _SETTINGS}
     configs = _matching(files, [*outwards, outwards[-1].parent], [CONFIG_FILE])  # Trainer's may be in the run's root
-    return wanted | configs if wanted else wanted
+    return wanted | configs | _matching(files, [folder], side_files.PATTERNS) if wanted else wanted
 
 
 def _own_files(folder: PurePosixPath, files: Files) -> set[PurePosixPath]:

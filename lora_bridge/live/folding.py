@@ -1,29 +1,36 @@
-"""Adding an adapter to the base weights of a model that has no LoRA modules."""
+"""Applying an adapter to the base weights of a model that has no LoRA modules."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 
-from ..adapter import Adapter
-from ..adapter.dense import SiteUpdates, add_once, row_bands
-from ..algebra.layout import Layout
+from ..adapter import Adapter, ExtraTensor
+from ..adapter.dense import SiteUpdates, row_bands
+from ..adapter.edits import BiasUpdate, Replacement, edits_of, unties
 from ..algebra.lora import all_finite
 from ..common.lazy import torch
-from ..common.spelling import operation
-from ..errors import LoraBridgeError
+from ..common.spelling import operation, option
+from ..errors import FindingKind, Findings, LoraBridgeError
 from ..formats.megatron.names import row_order, weight_attribute
+from ..models.names import ParsedName
 from ..models.site import EMBEDDINGS, Role, Site
-from ..weights.plan import refuse_unmergeable
+from ..weights.edited import EditedMatrix, placed
+from ..weights.matrices import Matrix
 from ..weights.rounding import Rounding
+from ..weights.trained_model import refuse_unmergeable
 from .local_slice import ROWS, LocalSlice, find_slice
 from .model import LocalModel, Place, TensorGroup
-from .writes import FoldedSlice, Writes
+from .writes import FoldedSlice, RankReport, Writes
+
+# For DoRA: by site, expert and slice, that slice's share of each output's squared norm.
+Squares = Mapping[tuple[Site, int, int], "torch.Tensor"]
 
 
 @dataclass(frozen=True)
 class _LocalWeight:
-    """This rank's slice of one expert's base matrix, or of a dense one, and the updates of its site."""
+    """This rank's slice of one expert's base matrix, or of a dense one, and what the adapter does to its site."""
 
     name: str
     values: torch.Tensor
@@ -31,73 +38,161 @@ class _LocalWeight:
     site: Site
     expert: int
     updates: SiteUpdates
+    edits: Sequence[ExtraTensor]
 
-    def try_out(self) -> dict[str, FoldedSlice]:
+    def squares(self) -> torch.Tensor | None:
+        """Its share of them, if they are needed."""
+        edited = self._edited()
+        shares = (edited.squares(self._wide(own), rows, columns) for own, rows, columns in self._tiles())
+        return torch.stack(list(shares) or [torch.zeros(self.site.outputs.rows)]).sum(0) if edited.needs_norms else None
+
+    def try_out(self, squares: torch.Tensor | None) -> dict[str, FoldedSlice]:
         """Compute the sum without writing it, so that an overflow is refused while every weight is as it was."""
         by_row = self.values.new_zeros((len(self.values), 3), dtype=torch.float64)
-        wide = torch.promote_types(self.values.dtype, torch.float32)
-        for rows, update in self._tiles():
-            after = add_once(self.values[rows], update)
+        for own, after, update in self._results(squares):
             if not all_finite(after):
                 advice = "The model has NaN, or the sum overflows."
                 raise LoraBridgeError(f"{self.name} is not finite after the fold", advice)
-            change = after.to(wide) - self.values[rows].to(wide)
-            norms = [tensor.norm(dim=1) for tensor in (update.to(wide), change - update, change)]
-            by_row[rows] = torch.stack(norms, 1).double().square()
-        sums = {leaf: squares.sum(0).tolist() for leaf, squares in self._by_module(by_row).items()}
+            change = after - self._wide(own)
+            norms = [tensor.norm(dim=1) for tensor in (update.to(change), change - update, change)]
+            by_row[own] = torch.stack(norms, 1).double().square()
+        sums = {leaf: rows.sum(0).tolist() for leaf, rows in self._by_module(by_row).items()}
         return {leaf: FoldedSlice(Rounding(update, gap), change) for leaf, (update, gap, change) in sums.items()}
 
-    def add(self) -> None:
-        """Write the sum."""
-        for rows, update in self._tiles():
-            self.values[rows] = add_once(self.values[rows], update)
+    def write(self, squares: torch.Tensor | None) -> None:
+        """Change the model."""
+        for own, after, _ in self._results(squares):
+            self.values[own] = after
 
     @property
-    def _layout(self) -> Layout:
-        return row_order(self.site, self.local.count if self.local.axis == ROWS else 1)
+    def _matrix(self) -> Matrix:
+        layout = row_order(self.site, self.local.count if self.local.axis == ROWS else 1)
+        return Matrix(self.name, self.site, layout, range(1), stacked=False, transposed=self.site.is_embedding)
+
+    def _edited(self) -> EditedMatrix:
+        update = self.updates.on_matrix(self.expert, self._matrix.layout)
+        return EditedMatrix(self._matrix, self.expert, update, self.edits)
+
+    def _wide(self, own: slice) -> torch.Tensor:
+        return self.values[own].to(torch.promote_types(self.values.dtype, torch.float32))
+
+    def _results(self, squares: torch.Tensor | None) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor]]:
+        edited = self._edited()
+        for own, rows, columns in self._tiles() if edited else ():
+            exact, update = edited.apply(self._wide(own), rows, columns, squares)
+            yield own, exact.to(self.values.dtype), update
 
     def _by_module(self, by_row: torch.Tensor) -> dict[str, torch.Tensor]:
         if len(self.site.separate) == 1:
             return dict.fromkeys(self.site.separate, by_row)
-        whole = by_row.new_zeros((1, self._layout.rows, by_row.shape[1]))
+        layout = self._matrix.layout
+        whole = by_row.new_zeros((1, layout.rows, by_row.shape[1]))
         self.local.of(whole).copy_(by_row)
         return {
-            leaf: torch.cat([self._layout.view(whole, part).flatten(0, 2) for part in rows.parts])
+            leaf: torch.cat([layout.view(whole, part).flatten(0, 2) for part in rows.parts])
             for leaf, rows in self.site.separate.items()
         }
 
-    def _tiles(self) -> Iterator[tuple[slice, torch.Tensor]]:
-        """Bands of this rank's rows, each with its update."""
-        update = self.updates.on_matrix(self.expert, self._layout)
-        if update is None:
-            return
-        (height, width), transposed = self.values.shape, self.site.role is Role.EMBEDDING
+    def _tiles(self) -> Iterator[tuple[slice, slice, slice]]:
+        """Bands of this rank's rows, each with its rows and columns in the whole matrix."""
+        height, width = self.values.shape
         top, left = (self.local.index * height, 0) if self.local.axis == ROWS else (0, self.local.index * width)
-        unpadded = min(height, (self.site.inputs if transposed else self.site.outputs.rows) - top)
-        for rows in row_bands(unpadded, width, device_type=self.values.device.type):
-            whole_rows, columns = slice(top + rows.start, top + rows.stop), slice(left, left + width)
-            yield slice(rows.start, rows.stop), update.tile(whole_rows, columns, transposed, self.values.device)
+        for rows in row_bands(min(height, self._matrix.shape[0] - top), width, device_type=self.values.device.type):
+            yield slice(rows.start, rows.stop), slice(top + rows.start, top + rows.stop), slice(left, left + width)
 
 
-def plan_folding(adapter: Adapter, model: LocalModel) -> Writes:
-    """Plan adding the update to this rank's base weights. The sums have the bytes of a merge."""
-    refuse_unmergeable(adapter, model.is_tied)
-    writes, by_site = Writes(), dict[Site, list[Place]]()
-    for place in model.places():
-        if place.site in adapter.pieces:
-            by_site.setdefault(place.site, []).append(place)
-    for site, places in by_site.items():
-        updates = SiteUpdates(site, [adapter.pieces[site]], range(places[0].experts.start, places[-1].experts.stop))
-        for place in places:
-            writes.report.add_place(site, site.outputs.parts, place.experts)
-            for weight in _weights(place, updates, model.tensor_group(site)):
-                for leaf, folded in weight.try_out().items():
-                    writes.report.folded[site.name(leaf), weight.expert, weight.local.index] = folded
-                writes.steps.append(weight.add)
-    return writes
+class Folding:
+    """The plan for this rank's base weights. They get the bytes of a merge."""
+
+    def __init__(self, adapter: Adapter, model: LocalModel) -> None:
+        adapter = replace(adapter, spec=replace(adapter.spec, tied=model.is_tied))
+        _refuse_unfoldable(adapter)
+        self._writes, self._weights, by_site = Writes(), list[_LocalWeight](), dict[Site, list[Place]]()
+        edits: dict[Site, list[tuple[ParsedName, ExtraTensor]]] = {}
+        for module, edit in _by_module(adapter):
+            edits.setdefault(module.site, []).append((module, edit))
+        for place in model.places():
+            if place.site in adapter.pieces or place.site in edits:
+                by_site.setdefault(place.site, []).append(place)
+        for site, places in by_site.items():
+            experts, group = range(places[0].experts.start, places[-1].experts.stop), model.tensor_group(site)
+            updates, own = SiteUpdates(site, [adapter.pieces.get(site, ())], experts), edits.get(site, [])
+            for place in places:
+                self._writes.report.add_place(site, site.outputs.parts, place.experts)
+                if site.role is Role.HEAD and model.is_tied and getattr(place.module, "weight", None) is None:
+                    continue  # it uses the embedding's
+                self._weights += _weights(place, updates, [edit for _, edit in own], group)
+                if biases := [(module, edit) for module, edit in own if not edit.module]:
+                    self._writes.steps.append(_plan_bias(place, biases, group))
+
+    def squares(self) -> Squares:
+        """Those of this rank's slices."""
+        found = {(own.site, own.expert, own.local.index): own.squares() for own in self._weights}
+        return {key: squares for key, squares in found.items() if squares is not None}
+
+    def writes(self, of_all_ranks: Sequence[Squares]) -> Writes:
+        """Raises if a result is not finite."""
+        slices = {key: squares for own in of_all_ranks for key, squares in own.items()}  # replicas count once
+        for weight in self._weights:
+            shares = [slices.get((weight.site, weight.expert, index)) for index in range(weight.local.count)]
+            squares = torch.stack(found).sum(0) if (found := [own for own in shares if own is not None]) else None
+            for leaf, folded in weight.try_out(squares).items():
+                self._writes.report.folded[weight.site.name(leaf), weight.expert, weight.local.index] = folded
+            self._writes.steps.append(partial(weight.write, squares))
+        return self._writes
 
 
-def _weights(place: Place, updates: SiteUpdates, group: TensorGroup) -> Iterator[_LocalWeight]:
+def require_edits_placed(adapter: Adapter, everyone: RankReport, findings: Findings) -> None:
+    """Add a finding for an edit whose module no rank has."""
+    for module, edit in _by_module(adapter):
+        if len(everyone.places.get((module.site, module.rows.parts[0]), ())) < module.site.batch:
+            findings.add(FindingKind.COVERAGE, f"the model has no place for {edit.name}", "Pass every pipeline chunk.")
+
+
+def _by_module(adapter: Adapter) -> Iterator[tuple[ParsedName, ExtraTensor]]:
+    """Each edit of a weight or a bias, with its module. Any other is refused."""
+    for edit in edits_of(adapter):
+        of_bias = adapter.spec.names.parse(edit.tensor.removesuffix(".bias")) if edit.tensor.endswith(".bias") else None
+        module = edit.module or (of_bias if of_bias and not of_bias.site.experts else None)
+        if module is None:
+            raise LoraBridgeError(
+                f"{edit.name} is {edit.kind.value}, and its place in Megatron is not known", edit.way_out
+            )
+        yield module, edit
+
+
+def _refuse_unfoldable(adapter: Adapter) -> None:
+    refuse_unmergeable(adapter)
+    if unties(adapter):
+        side = next((site.leaf for site in adapter.pieces if site.role in EMBEDDINGS), "NAME")
+        raise LoraBridgeError(
+            "the adapter changes only one side of a model that ties its head to its embedding",
+            f"Untie them in the model, or pass {option('exclude', side)}.",
+        )
+
+
+def _plan_bias(
+    place: Place, edits: Sequence[tuple[ParsedName, ExtraTensor]], group: TensorGroup
+) -> partial[torch.Tensor]:
+    bias, site = getattr(place.module, "bias", None), place.site
+    if not isinstance(bias, torch.Tensor) or not bias.numel():
+        raise LoraBridgeError(f"{edits[0][1].name} changes a bias, but {place.name} has none", edits[0][1].way_out)
+    rows = max(site.outputs.rows, len(bias) * group.size) if site.role is Role.HEAD else site.outputs.rows
+    local = find_slice(place.name, bias.data[:, None], (rows, 1), group)
+    layout = row_order(site, local.count)
+
+    def own(values: list[tuple[ParsedName, torch.Tensor]]) -> torch.Tensor:
+        whole = placed(layout, [(module.rows, vector[:, None]) for module, vector in values], 1)
+        return local.of(torch.nn.functional.pad(whole, (0, 0, 0, rows - len(whole)), value=torch.nan))[:, 0]
+
+    new = own([(module, edit.load(None)) for module, edit in edits if isinstance(edit, Replacement)])
+    added = own([(m, edit.load(None).double() * edit.scale) for m, edit in edits if isinstance(edit, BiasUpdate)])
+    return partial(bias.data.copy_, torch.where(new.isnan(), bias.data.cpu().double(), new) + added.nan_to_num(0))
+
+
+def _weights(
+    place: Place, updates: SiteUpdates, edits: Sequence[ExtraTensor], group: TensorGroup
+) -> Iterator[_LocalWeight]:
     site = place.site
     for index, expert in enumerate(place.experts):
         name = weight_attribute(site, index if place.grouped else None)
@@ -112,4 +207,4 @@ def _weights(place: Place, updates: SiteUpdates, group: TensorGroup) -> Iterator
         if site.role in EMBEDDINGS:  # the vocabulary may be padded
             rows = max(rows, len(weight) * group.size)
         own = find_slice(place.name, weight.data, (rows, columns), group)
-        yield _LocalWeight(place.name, weight.data, own, site, expert, updates)
+        yield _LocalWeight(place.name, weight.data, own, site, expert, updates, edits)

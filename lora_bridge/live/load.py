@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from ..adapter import Adapter
+from ..adapter import Adapter, ExtraKind
 from ..adapter.compact import compact_site
 from ..adapter.extras import refuse_extras
 from ..adapter.left_out import Omission, measure_omission
@@ -22,8 +22,9 @@ from ..formats.megatron.names import module_name
 from ..formats.opening import AdapterLike, open_one
 from ..ranks import Ranks
 from ..weights.rounding import Rounding
+from ..weights.simplifying import simplified
 from .fill import plan_fill
-from .folding import plan_folding
+from .folding import Folding, require_edits_placed
 from .lora_modules import find_lora_modules
 from .model import LocalModel, chunks_and_base, chunks_of, known_bases
 from .writes import FoldedSlice, RankReport, Writes
@@ -67,7 +68,7 @@ def load_into_megatron(
         adapter: A folder, a file, a hub id, a PeftModel or an open adapter.
         model: The base model's folder, hub id or config, if the adapter does not name it.
         base: Another name for that.
-        fold: Add the update to the base weights of a model that has no LoRA modules.
+        fold: Apply the adapter to the base weights of a model that has no LoRA modules, as a merge would.
         expert_fc2: As for `open_adapter`, but of the running model.
         group: A torch.distributed group that spans the model. By default, all ranks.
 
@@ -80,8 +81,10 @@ def load_into_megatron(
     (chunks, model), ranks = chunks_and_base(chunks, model, base), Ranks.group_or_world(group)
     with torch.no_grad():
         with ranks.explaining("The model is untouched on every rank."):
-            opened = ranks.each(lambda: _open(adapter, model))
-            writes = ranks.each(lambda: _plan(chunks, opened, fold, ReadOptions(expert_fc2=expert_fc2)))
+            opened = ranks.each(lambda: _open(adapter, model, fold))
+            plan, foreign = ranks.each(lambda: _plan(chunks, opened, fold, ReadOptions(expert_fc2=expert_fc2)))
+            writes = _finish_folding(plan, ranks) if isinstance(plan, Folding) else plan
+            writes.report.unfilled += [f"{name} (outside the language model, and left as it is)" for name in foreign]
             reports = ranks.together(lambda: writes.report)
             ranks.together(lambda: _require_a_place_for_all(opened, reports, fold))
             omission = ranks.together(lambda: measure_omission(opened) if ranks.index == 0 else Omission())[0]
@@ -94,21 +97,27 @@ def load_into_megatron(
     return loading
 
 
-def _open(source: AdapterLike, model: ModelLike | None) -> Adapter:
+def _open(source: AdapterLike, model: ModelLike | None, fold: bool) -> Adapter:
     with through_open_adapter(OPEN_ADAPTER_OPTIONS):
-        adapter = open_one(source, ReadOptions(model=model))
-        refuse_extras(adapter.extras, "Megatron")
+        opened = open_one(source, ReadOptions(model=model))
+        adapter = simplified(opened, most_rows=0) if fold else simplified(opened)
+        warn(adapter.notes[len(opened.notes) :])
+        unheld = [e for e in adapter.extras if not fold or e.kind is ExtraKind.DECOMPOSING_INIT]
+        refuse_extras(unheld, "Megatron")
     return adapter
 
 
-def _plan(chunks: Any, adapter: Adapter, fold: bool, options: ReadOptions) -> Writes:
+def _plan(chunks: Any, adapter: Adapter, fold: bool, options: ReadOptions) -> tuple[Folding | Writes, Sequence[str]]:
     local = LocalModel(chunks, adapter.spec)
     modules, foreign = find_lora_modules(local, options.expert_fc2)
     if fold and (modules or foreign):
         raise LoraBridgeError("the model has LoRA modules, and fold=True would go around them", "Drop fold=True.")
-    writes = plan_folding(adapter, local) if fold else plan_fill(adapter, modules)
-    writes.report.unfilled += [f"{name} (outside the language model, and left as it is)" for name in foreign]
-    return writes
+    return Folding(adapter, local) if fold else plan_fill(adapter, modules), foreign
+
+
+def _finish_folding(folding: Folding, ranks: Ranks) -> Writes:
+    squares = ranks.together(folding.squares)
+    return ranks.each(lambda: folding.writes(squares))
 
 
 def _require_a_place_for_all(adapter: Adapter, reports: Sequence[RankReport], fold: bool) -> None:
@@ -133,6 +142,7 @@ def _require_a_place_for_all(adapter: Adapter, reports: Sequence[RankReport], fo
                 f"{option('exclude', site.name_in_layer(leaf))}.",
                 group=(site.role, leaf),
             )
+    require_edits_placed(adapter, everyone, findings)
     findings.raise_any()
 
 
@@ -149,7 +159,7 @@ def _summarise(adapter: Adapter, reports: Sequence[RankReport], omission: Omissi
             fidelity.errors.append(math.sqrt(gap / max(update, math.fsum(folded.change for folded in own))))
     rounding = Rounding.total(folded.rounding for folded in slices.values())
     unfilled = tuple(dict.fromkeys(name for report in reports for name in report.unfilled))
-    notes = [*adapter.notes, *omission.notes, *rounding.notes]
+    notes = [*adapter.notes, *omission.notes, *rounding.notes()]
     if unfilled:
         notes.append(f"the adapter has nothing for {len(unfilled)} LoRA modules: {listing(unfilled, 4)}")
     return Loading("folded" if fold else fidelity.kept, fidelity.error, unfilled, rounding.lost, tuple(notes))

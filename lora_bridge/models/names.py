@@ -12,7 +12,7 @@ from .site import Role, Site, Stored
 
 EMBEDDING, HEAD = "embed_tokens", "lm_head"
 LAYERS, EXPERTS = "layers", "experts"  # what comes before a layer's number, and an expert's
-TASK_HEADS = ("score", "classifier", "qa_outputs")
+_TASK_HEADS = ("score", "classifier", "pre_classifier", "classification_head", "qa_outputs")
 
 _LAYER = re.compile(rf"(?<![^.]){LAYERS}\.(\d{{1,9}})\.")
 _EXPERT = re.compile(rf"(?<=\.{EXPERTS}\.)(\d{{1,9}})\.")
@@ -221,6 +221,11 @@ def is_expert_list(name: str) -> bool:
 def start_of_experts(name: str) -> int:
     """Where the part of a name begins that is the same in every layer's experts, or 0."""
     return max(name.find(f".{EXPERTS}."), 0)
+
+
+def is_task_head(name: str) -> bool:
+    """Whether this canonical name is in the head of a classifier or a reward model."""
+    return name.partition(".")[0] in _TASK_HEADS
 
 
 def layer_of(name: str) -> int | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from .config import Config
-from .names import LAYERS
+from .names import LAYERS, ParsedName, is_task_head, split_expert
 from .site import Role, Site
 from .spec import ModelSpec
 
@@ -28,7 +28,7 @@ def shape_of(spec: ModelSpec, key: str) -> Shape | None:
         site, rows = module.site, module.rows.rows
         return (site.experts, rows) if key.endswith("_bias") else weight_shape(site, rows)
     if spec.source != "family":
-        return spec.shapes.get(spec.names.parse_tensor(key) or "")
+        return spec.shapes.get(spec.names.parse_tensor(split_expert(key)[0]) or "")
     name, config = spec.names.canonical(key), Config(spec.config)
     if _LAYER_NORM.fullmatch(name):
         return (config.hidden,)
@@ -36,6 +36,13 @@ def shape_of(spec: ModelSpec, key: str) -> Shape | None:
         return (config.integer("hidden_size_per_layer_input", default=256, least=0),)
     match = _IN_LAYER.fullmatch(name)
     return _in_layer(spec, config, match[1]).get(match[2]) if match else None
+
+
+def matrix_named(spec: ModelSpec, tensor: str) -> ParsedName | None:
+    """The rows that the tensor of this name has, if it is one of the model's matrices."""
+    module = spec.names.parse(tensor.removesuffix(".weight"))
+    is_weight = module is not None and (tensor.endswith(".weight") or bool(module.site.experts))
+    return module if is_weight and not is_task_head(spec.names.canonical(tensor)) else None
 
 
 def weight_shape(site: Site, rows: int) -> Shape:

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+_IMPLIED_METHODS = {"load_in_4bit": "bitsandbytes", "quant_algo": "modelopt"}
+
 
 def quantisation_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     """Its `quantization_config`, which is empty for a plain model."""
@@ -17,5 +19,6 @@ def quantisation_method(config: Mapping[str, Any]) -> str | None:
     """Such as `fp8` or `mxfp4`, and None for a plain model."""
     if not (settings := quantisation_settings(config)):
         return None
-    method = settings.get("quant_method", "bitsandbytes" if "load_in_4bit" in settings else "an unnamed method")
+    implied = next((method for field, method in _IMPLIED_METHODS.items() if field in settings), "an unnamed method")
+    method = settings.get("quant_method", implied)
     return str(getattr(method, "value", method))

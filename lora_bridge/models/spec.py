@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
 
+from ..algebra.layout import Layout
 from .names import Prefixes, TransformersNames
 from .site import Role, Site
 
@@ -50,6 +51,9 @@ class ModelSpec:
         norms_each_head: Its norms of queries and keys, if it has any, have one head's size and not all heads'.
         source: Where it is from.
         shapes: Of every tensor, by its full name. Empty for a hand-written family, which has rules for them.
+        stored_names: For a spec from transformers: the name in a checkpoint of each tensor that is no matrix, unless
+            loading rearranges it.
+        resized_from: How many tokens the config has, if training changed that.
         unsettled: The full names of stacked matrices whose orientation or order of rows nothing declares.
         generates: The model can generate text.
         is_encoder_decoder: It does so from an encoder's output.
@@ -67,13 +71,33 @@ class ModelSpec:
     norms_each_head: bool = True
     source: SpecSource = "family"
     shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict, repr=False)
+    stored_names: Mapping[str, str] = field(default_factory=dict, repr=False)
+    resized_from: int | None = None
     unsettled: Sequence[str] = ()
     generates: bool = True
     is_encoder_decoder: bool = False
 
     def is_same_model(self, other: ModelSpec) -> bool:
         """Whether the language models are alike. An adapter may add a tower's matrices that the config does not."""
-        return [site for site in self.sites if not site.tower] == [site for site in other.sites if not site.tower]
+        own, others = ([site for site in spec.as_published.sites if not site.tower] for spec in (self, other))
+        return own == others
+
+    @property
+    def as_published(self) -> ModelSpec:
+        """The model with the vocabulary of its config."""
+        return replace(self.resized(self.resized_from), resized_from=None) if self.resized_from else self
+
+    def resized(self, tokens: int) -> ModelSpec:
+        """The model after `resize_token_embeddings`."""
+
+        def resize(site: Site) -> Site:
+            if site.role is not Role.HEAD:
+                return replace(site, inputs=tokens) if site.role is Role.EMBEDDING else site
+            rows = Layout.of(**{site.outputs.parts[0]: tokens})
+            return replace(site, outputs=rows, modules={site.leaf: rows})
+
+        before = self.resized_from or (self.embedding.inputs if self.embedding else None)
+        return replace(self, sites=tuple(map(resize, self.sites)), resized_from=before)
 
     @cached_property
     def embedding(self) -> Site | None:

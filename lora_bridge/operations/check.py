@@ -12,6 +12,7 @@ from ..adapter.adapter import ExpertPacking, LayerNumbering, Orientation, RowOrd
 from ..adapter.extras import report_extras
 from ..common import shell
 from ..common.spelling import flag, option
+from ..common.text import listing
 from ..conversion.exclusions import Exclusions
 from ..conversion.options import ExpertFc2, ModelLike, ReadOptions, WriteOptions
 from ..conversion.verdict import Outcome, Verdict, worst
@@ -102,7 +103,11 @@ def check(
     if consumer and FORMATS[consumer].for_training:
         notes += serving_notes(opened.spec, ((site, piece.layout) for site, piece in opened.each_piece()))
     if verdict is None:
-        report_extras(opened.extras, "any format but peft", findings)
+        report_extras(
+            (extra for extra in opened.extras if not extra.is_linear), "a merge, or any format but peft,", findings
+        )
+        if kinds := dict.fromkeys(extra.kind.value for extra in opened.extras if extra.is_linear):
+            notes.append(f"peft and a merge keep {listing(kinds)}, but other formats may not")
     round_trip_error = None if shapes_only else check_values(opened, findings, notes, progress)
     warn(notes)
     report = Report(not findings.all(), findings.all(), (*opened.notes, *notes), round_trip_error)
@@ -130,7 +135,7 @@ def _mending_command(
     adapter: Adapter, consumer: str, options: ReadOptions, release: WriteOptions, verdict: Verdict
 ) -> str | None:
     given = adapter.origin.given
-    in_the_way = [] if verdict.carries_extras else [extra.exclude for extra in adapter.extras]
+    in_the_way = [] if FORMATS[consumer].carries_edits else [extra.exclude for extra in adapter.extras]
     if verdict.outcome == "applied" or not verdict.mendable or None in in_the_way or not given:
         return None
     destination = f"{os.path.abspath(given if given.is_dir() else given.parent)}-{consumer}"

@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from ..adapter import Adapter, Change
+from ..adapter import Adapter, Change, ExtraKind
 from ..adapter.adapter import ExpertPacking, LayerNumbering, Orientation, RowOrder
 from ..adapter.compact import SampleMisled, compact
 from ..adapter.left_out import measure_omission
+from ..common import dtypes, limits, shell
 from ..common.lazy import torch
 from ..common.spelling import option
 from ..conversion import marker
 from ..conversion.fidelity import Fidelity, Kept
-from ..conversion.format import COMMON_WRITE_OPTIONS
+from ..conversion.format import COMMON_WRITE_OPTIONS, Server
 from ..conversion.options import (
     DtypeName,
     ExpertFc2,
@@ -27,12 +28,17 @@ from ..conversion.options import (
     WriteOptions,
 )
 from ..conversion.plan import Plan
-from ..errors import LoraBridgeError, explain_os_errors, warn
+from ..conversion.side_files import CHAT_TEMPLATE, has_tokenizer, side_files
+from ..errors import FindingKind, LoraBridgeError, explain_os_errors, warn
 from ..formats.opening import AdapterLike, open_one
 from ..formats.table import FORMATS, FormatName
+from ..storage.documents import read_bounded
 from ..storage.staging import Stage, staged
 from ..storage.tasks import Progress
+from ..weights.simplifying import simplified
 from .before_training import training_notes
+from .merge import Merge, merge
+from .split import can_split, split
 
 
 @dataclass(frozen=True)
@@ -89,6 +95,7 @@ def convert(
     layer_keys: LayerKeys | None = None,
     bridge_version: str | None = None,
     art_version: str | None = None,
+    merge_rest: str | os.PathLike[str] | None = None,
     model: ModelLike | None = None,
     exclude: Sequence[str] | None = None,
     orientation: Orientation | None = None,
@@ -122,6 +129,8 @@ def convert(
         layer_keys: For "megatron-bridge": whether one key has all layers. By default, if they are all alike.
         bridge_version: For "megatron-bridge": the release that is to load it, such as "0.8.0". By default, 0.6.
         art_version: For "art": the release that is to load it, such as "0.5.23". By default, 0.5.18.
+        merge_rest: For a server: write a base into this folder, with all that the server cannot apply merged into it.
+            The result is then the other modules, as an adapter of that base.
         model, exclude, orientation, packing, row_order, source_alpha, source_tp, source_etp, expert_fc2,
         layer_numbering:
             As for `open_adapter`.
@@ -137,26 +146,58 @@ def convert(
     """
     reading, writing = ReadOptions.pick(locals()), WriteOptions.pick(locals())
     require_taken(to, writing)
-    adapter = open_one(source, reading)
+    server, new_base = FORMATS[to].server, Path(os.path.expanduser(merge_rest)) if merge_rest else None
+    if new_base and not (server and destination):
+        raise LoraBridgeError(f"{option('merge_rest')} needs a server's format, and a destination")
+    opened = open_one(source, reading)
     if destination is None:
-        return convert_in_memory(adapter, to, writing, views=False)
-    path, origin = Path(os.path.expanduser(destination)), adapter.origin
-    with staged(path, force, filter(None, [origin.folder]), filter(None, [origin.model_folder])) as stage:
+        return convert_in_memory(opened, to, writing, views=False)
+    path, origin, own_files = Path(os.path.expanduser(destination)), opened.origin, side_files(opened)
+    with staged(path, force, filter(None, [origin.folder, new_base]), filter(None, [origin.model_folder])) as stage:
+        adapter = _simplified_for(opened, to, writing)
+        adapter, rest = split(adapter, server, new_base) if server and new_base else (adapter, None)
         try:
             plan, fidelity = _save(compact(adapter, trust_sample=True), to, writing, stage, progress)
         except SampleMisled:
             stage.clear()
             plan, fidelity = _save(compact(adapter), to, writing, stage, progress)
         done = _summarise(adapter, plan, fidelity, to)  # it may read the source, and so may still fail
-    warn(done.notes[len(adapter.notes) :])
-    return replace(done, path=path, next_step=plan.next_step(os.path.abspath(path)) if plan.next_step else None)
+        for name, file in own_files.items():
+            stage.create(name, read_bounded(file, limits.DOCUMENT_BYTES))
+        if new_base and not rest:
+            done = replace(done, notes=(*done.notes, f"the server applies it all, so {new_base} is not written"))
+        warn(done.notes[len(opened.notes) :])
+        if new_base and rest:
+            done = _with_merge(done, merge(rest, new_base, force=force, progress=progress))
+    next_step = plan.next_step(os.path.abspath(path)) if plan.next_step else None
+    if server and next_step:
+        next_step += _tokenizer_flags(server, os.path.abspath(path), own_files)
+    return replace(done, path=path, next_step=next_step)
+
+
+def _with_merge(done: Conversion, merged: Merge) -> Conversion:
+    note = f"merged {merged.merged:,} tensors into {merged.path}, off by {merged.lost:.2%} of their update"
+    warn([note])
+    kept: Kept = "lossy" if done.kept == "lossy" or merged.lost > dtypes.tolerance(["bfloat16"]) else "same update"
+    changes = (*done.changes, "merged in part")
+    return replace(
+        done, kept=kept, changes=changes, error=max(done.error, merged.lost), notes=(*done.notes, *merged.notes, note)
+    )
+
+
+def _tokenizer_flags(server: Server, folder: str, own_files: Collection[str]) -> str:
+    """Or the server would use the base's."""
+    if has_tokenizer(own_files):
+        return f" {server.tokenizer_flag} {shell.quote(folder)}"
+    return f" --chat-template {shell.quote(f'{folder}/{CHAT_TEMPLATE}')}" if CHAT_TEMPLATE in own_files else ""
 
 
 def convert_in_memory(adapter: Adapter, to: FormatName, options: WriteOptions, views: bool) -> Conversion:
     """Convert to a state dict. With `views`, a tensor is a view of the source's wherever it can be."""
-    plan, fidelity = FORMATS[to].plan(compact(adapter), options), Fidelity()
+    simple = _simplified_for(adapter, to, options)
+    plan, fidelity = _plan(compact(simple), to, options), Fidelity()
     tensors = plan.state_dict(fidelity, views)
-    done = _summarise(adapter, plan, fidelity, to)
+    done = _summarise(simple, plan, fidelity, to)
     warn(done.notes[len(adapter.notes) :])
     config = plan.config | {marker.KEY: plan.marker} if plan.marks_config else plan.config
     return replace(done, tensors=tensors, config=config)
@@ -172,12 +213,31 @@ def require_taken(to: str, options: WriteOptions) -> None:
             raise LoraBridgeError(f"{option(keyword)} has no meaning for {option('to', to)}", f"It goes with {takers}.")
 
 
+def _simplified_for(adapter: Adapter, to: FormatName, options: WriteOptions) -> Adapter:
+    if not FORMATS[to].carries_edits:
+        return simplified(adapter)
+    is_rescaled = options.rank or options.alpha  # then the start that PEFT computes would be another
+    return simplified(adapter, [ExtraKind.BASE_COPY, *([ExtraKind.DECOMPOSING_INIT] if is_rescaled else [])], 0)
+
+
 def _save(
     adapter: Adapter, to: FormatName, options: WriteOptions, stage: Stage, progress: Progress | None
 ) -> tuple[Plan, Fidelity]:
-    plan, fidelity = FORMATS[to].plan(adapter, options), Fidelity()
+    plan, fidelity = _plan(adapter, to, options), Fidelity()
     plan.save(stage, fidelity, progress)
     return plan, fidelity
+
+
+def _plan(adapter: Adapter, to: FormatName, options: WriteOptions) -> Plan:
+    try:
+        return FORMATS[to].plan(adapter, options)
+    except LoraBridgeError as error:
+        *others, last = error.findings
+        server = FORMATS[to].server
+        if not (server and last.kind is FindingKind.UNSUPPORTED and can_split(adapter, server)):
+            raise
+        advice = f"To lose nothing, pass {option('merge_rest', 'FOLDER')}: it merges just these into a new base."
+        raise LoraBridgeError([*others, replace(last, advice=(*last.advice, advice))]) from None
 
 
 def _summarise(source: Adapter, plan: Plan, fidelity: Fidelity, to: FormatName) -> Conversion:

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
-from ..adapter import load_updates
+from ..adapter import Adapter, ExtraKind, ExtraSetting, ExtraTensor, load_updates
 from ..adapter.adapter import ExpertPacking, LayerNumbering, Orientation, RowOrder
+from ..adapter.edits import BiasUpdate, Replacement, SetRows, edits_of
 from ..adapter.extras import refuse_extras
 from ..algebra.distance import relative_error
 from ..algebra.regroup import Update
 from ..common import dtypes
+from ..common.lazy import torch
 from ..common.spelling import option
 from ..conversion.options import ExpertFc2, ModelLike, ReadOptions
 from ..errors import LoraBridgeError, explain_os_errors
 from ..formats.opening import AdapterLike, open_several
 from ..models.site import Site
 from ..storage.tasks import Progress
+from ..weights.simplifying import simplified
 
 
 @dataclass(frozen=True)
@@ -77,7 +80,7 @@ def diff(
     expert_fc2: ExpertFc2 | None = None,
     layer_numbering: LayerNumbering | None = None,
 ) -> Difference:
-    """Compare two adapters' scaled updates, module by module and expert by expert, from their factors alone.
+    """Compare two adapters' scaled updates, module by module and expert by expert, and whatever else they hold.
 
     Args:
         first: A folder, a weights file in one, a hub id, a PeftModel or an open adapter.
@@ -98,7 +101,10 @@ def diff(
     one, other = open_several([first, second], options)
     if not one.spec.is_same_model(other.spec):
         raise LoraBridgeError("the two adapters are for different models", f"Pass one {option('model')} for both.")
-    refuse_extras([*one.extras, *other.extras], "a comparison of low-rank updates")
+    if _edits_by_name(one).keys() != _edits_by_name(other).keys() or _settings(one) != _settings(other):
+        one, other = simplified(one), simplified(other)
+    if _settings(one) != _settings(other):
+        refuse_extras((e for side in (one, other) for e in side.extras if e.name in _settings(side)), "a comparison")
     if tolerance is None:
         tolerance = dtypes.tolerance(piece.dtype for side in (one, other) for _, piece in side.each_piece())
     found: list[ModuleDifference] = []
@@ -107,8 +113,39 @@ def diff(
         found += compare(site, *(load_updates(site, side.pieces.get(site, ())) for side in (one, other)))
         if progress:
             progress(done, len(sites))
+    found += _compare_edits(_edits_by_name(one), _edits_by_name(other))
     beyond = sorted((module for module in found if module.error > tolerance), key=lambda module: -module.error)
     return Difference(not beyond, max(module.error for module in found), tolerance, len(found), tuple(beyond))
+
+
+def _settings(adapter: Adapter) -> dict[str, Any]:
+    """What the factors mean depends on these. DoRA shows in its magnitudes."""
+    return {e.name: e.settings for e in adapter.extras if isinstance(e, ExtraSetting) and e.kind is not ExtraKind.DORA}
+
+
+def _edits_by_name(adapter: Adapter) -> dict[str, ExtraTensor]:
+    def name(edit: ExtraTensor) -> str:
+        tensor = adapter.spec.names.canonical(edit.tensor)
+        return tensor if isinstance(edit, Replacement) else f"{tensor} ({edit.kind.value})"
+
+    return {name(edit): edit for edit in edits_of(adapter)}
+
+
+def _compare_edits(first: Mapping[str, ExtraTensor], second: Mapping[str, ExtraTensor]) -> Iterator[ModuleDifference]:
+    """By their own values."""
+    for name in {**first, **second}:
+        if name not in first or name not in second:
+            yield ModuleDifference(name, 1.0, None, "first" if name in first else "second")
+            continue
+        sides = first[name], second[name]
+        if len({(edit.info.shape, tuple(edit.indices) if isinstance(edit, SetRows) else ()) for edit in sides}) > 1:
+            yield ModuleDifference(name, 1.0, None)
+            continue
+        scales, squares = [edit.scale if isinstance(edit, BiasUpdate) else 1 for edit in sides], torch.zeros(3).double()
+        for bands in zip(*(edit.bands() for edit in sides), strict=True):
+            one, other = (band.cpu().double() * scale for band, scale in zip(bands, scales, strict=True))
+            squares += torch.stack([values.square().sum() for values in (one - other, one, other)])
+        yield ModuleDifference(name, float((squares[0] / squares[1:].max()).nan_to_num(0).sqrt()), None)
 
 
 def compare(site: Site, first: Sequence[Update], second: Sequence[Update]) -> Iterator[ModuleDifference]:

@@ -1,4 +1,4 @@
-"""Adding adapters to a checkpoint, whose files, names, layout and dtypes stay as they are."""
+"""Writing the model that was trained: a checkpoint whose files, names and layout stay the base's."""
 
 from __future__ import annotations
 
@@ -9,22 +9,26 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..adapter import Adapter
+from ..adapter import Adapter, ExtraKind
 from ..adapter.adapter import ExpertPacking, LayerNumbering, Orientation, RowOrder
 from ..adapter.left_out import measure_omission
+from ..common import dtypes
+from ..common.lazy import torch
 from ..common.spelling import option
 from ..common.text import listing
 from ..conversion.base_model import find_base, recorded_base
-from ..conversion.options import ExpertFc2, ModelLike, ReadOptions
+from ..conversion.options import DtypeName, ExpertFc2, ModelLike, ReadOptions, WriteOptions
 from ..errors import LoraBridgeError, explain_os_errors, warn
 from ..formats.opening import AdapterLike, as_list, open_several
 from ..ranks import Ranks
 from ..storage.checkpoint import Checkpoint, open_checkpoint
 from ..storage.staging import staged
 from ..storage.tasks import Progress
+from ..weights.base import BaseWeights
 from ..weights.merged_folder import MergedFolder
 from ..weights.plan import WeightPlan
 from ..weights.rounding import Rounding
+from ..weights.simplifying import without_edits
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,7 @@ def merge(
     force: bool = False,
     group: Any = None,
     progress: Progress | None = None,
+    dtype: DtypeName | torch.dtype | None = None,
     model: ModelLike | None = None,
     exclude: Sequence[str] | None = None,
     orientation: Orientation | None = None,
@@ -65,7 +70,7 @@ def merge(
     expert_fc2: ExpertFc2 | None = None,
     layer_numbering: LayerNumbering | None = None,
 ) -> Merge:
-    """Write the base model's weights plus the update of one adapter, or the sum of several.
+    """Write the base model with all that one adapter changes, or with the sum of several.
 
     Args:
         adapter: A folder, a weights file in one, a hub id, a PeftModel or an open adapter; or a list of them.
@@ -73,6 +78,7 @@ def merge(
         force: Replace the destination, if it is an adapter or a model.
         group: A torch.distributed group. All its ranks must then call this, and they share out the files.
         progress: Called with the bytes done and the bytes in all.
+        dtype: Write a model that is not quantised, in this dtype. By default, each tensor stays as the base has it.
         model: The base model's folder or hub id. By default, the one that the adapter names.
         exclude, orientation, packing, row_order, source_alpha, source_tp, source_etp, expert_fc2, layer_numbering:
             As for `open_adapter`.
@@ -82,11 +88,14 @@ def merge(
     (12, True)
     """
     options, ranks, path = ReadOptions.pick(locals()), Ranks(group), Path(os.path.expanduser(destination))
+    plain_dtype = dtypes.parse(WriteOptions(dtype=dtype).dtype)
     with ExitStack() as staging, ranks.explaining("Nothing was written."):
         adapters = ranks.each(lambda: open_several(as_list(adapter), options))
         base = ranks.each(lambda: _open_base(adapters, model))
-        plan = ranks.each(lambda: WeightPlan(base, find_base(base.folder).spec, adapters))
-        output = ranks.each(lambda: MergedFolder(base, plan))
+        weights = ranks.each(lambda: BaseWeights(base, find_base(base.folder).spec))
+        adapters = ranks.each(lambda: [without_edits(one, weights, [ExtraKind.BASE_COPY], 0) for one in adapters])
+        plan = ranks.each(lambda: WeightPlan(weights, adapters, plain_dtype))
+        output = ranks.each(lambda: MergedFolder(base, plan, adapters, plain_dtype))
         omitted = ranks.each(lambda: [note for one in adapters for note in measure_omission(one).notes])
 
         def start() -> Path:
@@ -99,12 +108,17 @@ def merge(
         ranks.together(lambda: output.write(folder, ranks.index, len(ranks.members), progress))
         by_matrix = {matrix: own for share in ranks.together(lambda: plan.rounding) for matrix, own in share.items()}
         ranks.together(staging.close)
-    rounding, merged = Rounding.total(by_matrix.values()), len(output.changed_keys)
-    notes = [*output.notes, *omitted, *rounding.notes]
+    rounding = Rounding.total(by_matrix.values())
+    merged = sum(len(outputs) for key, outputs in plan.outputs.items() if plan.is_changed(key))
+    notes = [
+        *output.notes,
+        *omitted,
+        *rounding.notes(f"{option('dtype', 'float32')} keeps it, as does serving the adapter"),
+    ]
     if ranks.index == 0:
         warn(notes)
     every_note = (*(note for one in adapters for note in one.notes), *notes)
-    return Merge(path, merged, len(base.infos) - merged, rounding.lost, every_note)
+    return Merge(path, merged, sum(map(len, plan.outputs.values())) - merged, rounding.lost, every_note)
 
 
 def _open_base(adapters: Sequence[Adapter], model: ModelLike | None) -> Checkpoint:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -46,7 +47,7 @@ def check_values(adapter: Adapter, findings: Findings, notes: list[str], progres
             progress(done, len(adapter.pieces))
     for extra in (extra for extra in adapter.extras if isinstance(extra, ExtraTensor)):
         try:
-            explain_os_errors(extra.load)()
+            explain_os_errors(deque)(extra.bands(), maxlen=0)
         except LoraBridgeError as refusal:
             findings.absorb(refusal)
     if untrained:

@@ -14,7 +14,8 @@ from ..conversion.options import ModelLike
 from ..errors import FindingKind, Findings, LoraBridgeError
 from ..models.site import Site
 from ..storage.tensors import Info
-from ..weights.fp8 import SCALE_SUFFIXES, Scales, find_scales, scheme_of
+from ..weights.codecs.fp8 import SCALE_SUFFIXES, Scales, find_scales
+from ..weights.codecs.scheme import scheme_of
 from ..weights.matrices import Matrix, find_matrices, identify
 from .packing import Packing
 from .stream import TensorInfo
@@ -151,7 +152,8 @@ class LiveWeights:
         return None
 
     def _scales(self, matrix: Matrix) -> Scales:
-        scales = find_scales(matrix, self._infos, scheme_of(self._spec.config if self._spec else {}))
+        scheme = scheme_of(self._spec.config if self._spec else {})
+        scales = find_scales(matrix.key, self._infos, scheme, matrix.stacked, matrix.transposed)
         if scales is None:
             raise LoraBridgeError(f"{matrix.key} has no scales here")
         return scales
@@ -165,7 +167,7 @@ def _rows_of_expert(matrix: Matrix, expert: int, part: str, plain: torch.Tensor)
 def _scales_of_expert(matrix: Matrix, scales: Scales, expert: int, part: str) -> Callable[[torch.Tensor], torch.Tensor]:
     """One projection's share of a stacked parameter's scales."""
     parts = matrix.layout.parts
-    if not scales.parts_have_their_own(matrix):
+    if not scales.parts_have_their_own(matrix.layout, matrix.transposed):
         raise LoraBridgeError(
             f"gate and up share a scale of {scales.key} here, but each arrives with its own",
             "Send from a base whose experts are stacked, with keep_stacked=True.",

@@ -15,7 +15,7 @@ from ..models.names import start_of_experts, with_expert
 from ..models.spec import ModelSpec
 from ..storage.blocks import Band, Block, Stack
 from ..storage.tensors import Info
-from ..weights.fp8 import Scales
+from ..weights.codecs.fp8 import Scales
 from ..weights.matrices import Matrix
 from ..weights.plan import WeightPlan
 
@@ -34,15 +34,18 @@ class ServedWeights:
         """First the tensors that are no matrices. Then site by site, so that each block of an adapter loads once."""
         plan, keys = self.plan, self._wanted_keys()
         self._require_stacked_is_taken()
-        scales = {key: plan.scales(matrix) for key, matrix in plan.matrices.items()}
-        of_matrices = {*scales, *(own.key for own in scales.values() if own)}
-        blocks = [self._as_it_is(key) for key in plan.base.infos if key in keys and key not in of_matrices]
-        order = {site: index for index, site in enumerate(self.spec.sites)}
-        for matrix in sorted((m for m in plan.matrices.values() if m.key in keys), key=lambda m: order[m.site]):
+        matrices = plan.model.matrices
+        blocks = [self._as_planned(key) for key in plan.outputs if key in keys and key not in matrices]
+        order = {site: index for index, site in enumerate(plan.model.spec.sites)}
+        for matrix in sorted((m for m in matrices.values() if m.key in keys), key=lambda m: order[m.site]):
             if matrix.stacked and not (self.keep_stacked or self._alternates):
-                blocks += (self._by_projection(matrix, scales[matrix.key], own) for own in plan.matrix_blocks(matrix))
+                blocks += (
+                    self._by_projection(matrix, plan.scales(matrix), own) for own in plan.matrix_blocks(matrix.key)
+                )
+            elif matrix.stacked and matrix.transposed != self.spec.storage.hub_transposed:
+                blocks.append(self._turned(matrix, plan.scales(matrix)))
             else:
-                blocks.append(self._whole(matrix, scales[matrix.key]))
+                blocks.append(self._as_planned(matrix.key))
         return blocks
 
     @cached_property
@@ -53,12 +56,12 @@ class ServedWeights:
     def _wanted_keys(self) -> Collection[str]:
         """vLLM's reload zeroes what is left unsent of a module, so each is sent whole or not at all."""
         if not self.only_changed:
-            return self.plan.base.infos
-        modules = set(map(served_module, self.plan.changed))
-        return {key for key in self.plan.base.infos if served_module(key) in modules}
+            return self.plan.outputs
+        modules = set(map(served_module, filter(self.plan.is_changed, self.plan.outputs)))
+        return {key for key in self.plan.outputs if served_module(key) in modules}
 
     def _require_stacked_is_taken(self) -> None:
-        if not (self.keep_stacked and any(matrix.stacked for matrix in self.plan.matrices.values())):
+        if not (self.keep_stacked and any(matrix.stacked for matrix in self.plan.model.matrices.values())):
             return
         model = vllm_model(self.spec)
         if not model.stacked_weights or (self.lora_enabled and model.wraps_weights):
@@ -74,25 +77,27 @@ class ServedWeights:
             return Stack(names, Info(info.dtype, info.shape[1:]))
         return Stack([name], info)
 
-    def _as_it_is(self, key: str) -> Block:
-        stack = self._served(key, self.plan.base.infos[key])
-        return Block([stack], lambda: (band._replace(stack=stack) for band in self.plan.copy_block(key).bands()))
+    def _as_planned(self, key: str) -> Block:
+        stacks = {name: self._served(name, info) for name, info in self.plan.outputs[key].items()}
 
-    def _whole(self, matrix: Matrix, scales: Scales | None) -> Block:
+        def compute() -> Iterator[Band]:
+            for own, start, values in (band for block in self.plan.blocks(key) for band in block.bands()):
+                yield Band(stacks[own.names[0]], start + (own.entry.number * own.elements if own.entry else 0), values)
+
+        return Block(list(stacks.values()), compute)
+
+    def _turned(self, matrix: Matrix, scales: Scales | None) -> Block:
         """Stacked experts leave in the orientation of the published checkpoints."""
-        turn = matrix.stacked and matrix.transposed != self.spec.storage.hub_transposed
-        turns = {matrix.key: turn}
+        turns = {matrix.key: True}
         if scales:  # block scales turn with their weight, and per-channel ones do not
-            turns[scales.key] = turn and scales.kind == "block"
-        if not turn and matrix.key not in self.plan.changed:
-            return Block.joined([self._as_it_is(key) for key in turns])
+            turns[scales.key] = scales.kind == "block"
         stacks = {}
         for key in turns:
             dtype, shape = self.plan.base.infos[key]
             stacks[key] = self._served(key, Info(dtype, (*shape[:-2], shape[-1], shape[-2]) if turns[key] else shape))
 
         def compute() -> Iterator[Band]:
-            for number, block in enumerate(self.plan.matrix_blocks(matrix)):
+            for number, block in enumerate(self.plan.matrix_blocks(matrix.key)):
                 for own, values in block.tensors():
                     key, values = own.names[0], values.reshape(own.info.shape)
                     yield Band(stacks[key], number * own.elements, values.mT if turns[key] else values)
@@ -132,7 +137,7 @@ def _grid_of_a_projection(matrix: Matrix, scales: Scales, projections: int) -> t
     if scales.kind == "tensor":
         return ()
     rows, columns = scales.grid[::-1] if matrix.transposed else scales.grid
-    if not scales.parts_have_their_own(matrix):
+    if not scales.parts_have_their_own(matrix.layout, matrix.transposed):
         problem = f"a block of {scales.key} spans both gate and up, so they cannot part"
         raise LoraBridgeError(problem, f"Pass {option('keep_stacked', True)}.")
     return rows // projections, columns

@@ -21,6 +21,7 @@ from ..formats.peft.in_memory import is_peft_model
 from ..storage.blocks import Block, Stack
 from ..storage.checkpoint import open_checkpoint
 from ..storage.tensors import MemoryTensors, Tensors
+from ..weights.base import BaseWeights
 from ..weights.plan import WeightPlan
 from ..weights.rounding import Rounding
 from .served import ServedWeights
@@ -94,7 +95,10 @@ class WeightStream:
         spec = find_base(model).spec
         with through_open_adapter(OPEN_ADAPTER_OPTIONS):
             self._adapters = open_several(sources, ReadOptions(model=spec.config))
-            self._plan = WeightPlan(tensors, spec, self._adapters)
+            self._plan = WeightPlan(BaseWeights(tensors, spec), self._adapters)
+        if self._plan.model.is_untied:  # a server with tied weights would pass over the head in silence
+            problem = "the adapter changes only one side of a model that ties its head to its embedding"
+            raise LoraBridgeError(problem, "Untie them in the base, and start the samplers from that.")
         self._served = ServedWeights(self._plan, spec, keep_stacked, only_changed, lora_enabled)
         self._blocks = self._served.blocks()
         self.metadata = [
@@ -133,7 +137,7 @@ class WeightStream:
     def _report(self) -> None:
         rounding = Rounding.total(self._plan.rounding.values())
         omitted = [note for adapter in self._adapters for note in measure_omission(adapter).notes]
-        self.lost, self.notes = rounding.lost, (*omitted, *rounding.notes)
+        self.lost, self.notes = rounding.lost, (*omitted, *rounding.notes())
         warn(self.notes)
 
 

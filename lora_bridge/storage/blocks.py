@@ -59,6 +59,14 @@ class Band(NamedTuple):
     values: torch.Tensor
 
 
+def bands_of(stack: Stack, runs: Iterable[torch.Tensor]) -> Iterator[Band]:
+    """Consecutive runs of a stack's elements, as bands."""
+    start = 0
+    for values in runs:
+        yield Band(stack, start, values)
+        start += values.numel()
+
+
 @dataclass(frozen=True)
 class Block:
     """Stacks that are computed together. `compute` yields the bands of each in order."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from ..common.lazy import torch
@@ -17,14 +17,16 @@ from .tensors import Info
 INDEX = "model.safetensors.index.json"
 _SIDE_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.py", "*.tiktoken", "LICENSE*")
 
+_Wanted = Callable[[str], bool] | None
+
 
 class Checkpoint:
-    """A `Tensors` over the files of a folder, which its index lists."""
+    """A `Tensors` over the files of a folder, which its index lists: all, or those that have a `wanted` key."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, wanted: _Wanted = None) -> None:
         self.folder = folder
         with unchanged(folder / "config.json", folder / INDEX):  # or the files may be of two models
-            listed = _index(folder)
+            listed = _index(folder, wanted)
             names = sorted(set(listed.values())) or ["model.safetensors"]
             for name in names:
                 if not (folder / name).exists():
@@ -50,24 +52,24 @@ class Checkpoint:
         return self.file_of[key].read(key, rows)
 
 
-def open_checkpoint(model: str | os.PathLike[str]) -> Checkpoint:
+def open_checkpoint(model: str | os.PathLike[str], wanted: _Wanted = None) -> Checkpoint:
     """That of a folder, of a file in one, or of a hub id."""
     place = locate(model, "the model")
     if isinstance(place, HubPath):
-        return Checkpoint(_fetch(place))
-    return Checkpoint(place if place.is_dir() else place.parent)
+        return Checkpoint(_fetch(place, wanted), wanted)
+    return Checkpoint(place if place.is_dir() else place.parent, wanted)
 
 
-def _fetch(place: HubPath) -> Path:
+def _fetch(place: HubPath, wanted: _Wanted) -> Path:
     """The weights that the index lists, and no other copy of them."""
     files = place.listing().files
     folder = place.inner.parent if place.inner in files else place.inner
-    wanted = [file for file in files if file.parent == folder and any(map(file.match, _SIDE_FILES))]
-    listed = _index(place.fetch([folder / INDEX]) / folder) if folder / INDEX in files else {}
-    return place.fetch([*wanted, *(folder / name for name in {*listed.values(), "model.safetensors"})]) / folder
+    side_files = [file for file in files if file.parent == folder and any(map(file.match, _SIDE_FILES))]
+    listed = _index(place.fetch([folder / INDEX]) / folder, wanted) if folder / INDEX in files else {}
+    return place.fetch([*side_files, *(folder / name for name in {*listed.values(), "model.safetensors"})]) / folder
 
 
-def _index(folder: Path) -> dict[str, str]:
+def _index(folder: Path, wanted: _Wanted) -> dict[str, str]:
     if not (folder / INDEX).exists():
         return {}
     listed = read_table(folder / INDEX).get("weight_map")
@@ -79,4 +81,4 @@ def _index(folder: Path) -> dict[str, str]:
         raise LoraBridgeError(
             f"{folder} has both model.safetensors and an index of other files", "Remove the stale one."
         )
-    return listed
+    return {key: name for key, name in listed.items() if wanted is None or wanted(key)}

@@ -30,13 +30,14 @@ def write_safetensors(
         raise LoraBridgeError(problem, f"Choose a smaller {option('etp')}.")
     offsets: dict[Stack, int] = {}
     for name, metadata in files.items():
-        header, placed = _lay_out(by_file[name], metadata)
+        header, placed = lay_out(by_file[name], metadata)
         stage.create(name, header)
         offsets |= {stack: len(header) + offset for stack, offset in placed.items()}
     write_blocks(stage.folder, offsets, blocks, progress)
 
 
-def _lay_out(stacks: Sequence[Stack], metadata: Mapping[str, str]) -> tuple[bytes, dict[Stack, int]]:
+def lay_out(stacks: Sequence[Stack], metadata: Mapping[str, str]) -> tuple[bytes, dict[Stack, int]]:
+    """A file's header, and how far after it each stack starts."""
     entries, offsets, position = [f'"__metadata__":{json.dumps(dict(metadata), sort_keys=True)}'], {}, 0
     # Wider dtypes go first, which keeps every tensor aligned.
     for stack in sorted(stacks, key=lambda stack: -dtypes.BYTES[stack.info.dtype]):

@@ -1,74 +1,104 @@
-"""A merged model's folder: the base's files, with each tensor where the base has it."""
+"""A merged model's folder: the base's files, with each tensor where the base has it as far as that can be."""
 
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from ..adapter import Adapter
 from ..common.text import listing
+from ..conversion.side_files import TOKENIZER_CONFIG, laid_over, side_files
 from ..errors import LoraBridgeError
-from ..models.site import Site
 from ..storage.blocks import Block, Stack
-from ..storage.checkpoint import Checkpoint
+from ..storage.checkpoint import INDEX, Checkpoint
+from ..storage.documents import read_table, to_json
 from ..storage.raw import SourceFile
+from ..storage.safetensors import SafetensorsFile
+from ..storage.safetensors_writer import lay_out
 from ..storage.staging import Stage
 from ..storage.tasks import Progress
 from ..storage.tensors import Info
 from ..storage.writing import copy_of, write_blocks, writing
+from . import fingerprint
+from .merged_config import changed_configs
 from .plan import WeightPlan
 
 _OTHER_RUNTIMES = (".gguf", ".h5", ".msgpack", ".onnx", ".onnx_data")
 _TORCH_FILES = (".safetensors", ".bin", ".pt", ".pth", ".bin.index.json")  # these may be side files too
+_MODELOPT_CONFIG = "hf_quant_config.json"
 
 
 class MergedFolder:
     """Writers may share out its files.
 
     Attributes:
-        changed_keys: The tensors that differ from the base's, scales included.
-        notes: On the base's files that are left out.
+        notes: On the files that are left out or replaced, and on an adapter that the base has already.
     """
 
-    def __init__(self, base: Checkpoint, plan: WeightPlan) -> None:
-        self._base, self._plan = base, plan
-        self.changed_keys = {*plan.changed, *(s.key for s in map(plan.scales, plan.changed.values()) if s)}
+    def __init__(self, base: Checkpoint, plan: WeightPlan, adapters: Sequence[Adapter], dtype: str | None) -> None:
+        self._plan, self._tensors = plan, {file.path.name: dict[str, Info]() for file in base.files}
+        for key, info in (output for outputs in plan.outputs.values() for output in outputs.items()):
+            self._tensors[plan.file_name(key)][key] = info
+        self._files = [file for file in base.files if self._tensors[file.path.name]]
         weights = {file.path for file in base.files}
         others = [p for p in sorted(base.folder.iterdir()) if p not in weights and p.name not in (".git", ".cache")]
-        self._side_files = [path for path in others if _is_side_file(path)]
         skipped = [path.name for path in others if not _is_side_file(path)]
         self.notes = [f"left out, as they may hold unmerged weights: {listing(skipped)}"] if skipped else []
+        own = next(filter(None, map(side_files, reversed(adapters))), {})
+        if own:
+            self.notes.append(f"took the adapter's own {listing(own, 3)}")
+        copied = laid_over({path.name: path for path in others if _is_side_file(path)}, own)
+        configs = changed_configs(plan.model, adapters, copied, TOKENIZER_CONFIG in own, dtype)
+        self._documents = {name: to_json(fields) for name, fields in configs.items()}
+        if INDEX in copied and any(self._tensors[file.path.name] != file.infos for file in base.files):
+            self._documents[INDEX] = _index(copied[INDEX], self._tensors)
+        self._documents[fingerprint.FILE], twice = fingerprint.record(base.folder, adapters)
+        self.notes += twice
+        gone = {*self._documents, _MODELOPT_CONFIG if dtype else None}
+        self._copied = {name: path for name, path in copied.items() if name not in gone}
 
     def create(self, stage: Stage) -> None:
-        """Make every file, empty."""
-        for path in (*(file.path for file in self._base.files), *self._side_files):
-            stage.create(path.name)
+        """Make every file. Those that the writers fill are empty."""
+        for name in (*(file.path.name for file in self._files), *self._copied):
+            stage.create(name)
+        for name, data in self._documents.items():
+            stage.create(name, data)
 
     def write(self, folder: Path, writer: int, writers: int, progress: Progress | None) -> None:
         """Fill the share of the files that falls to this one of several writers."""
         if not folder.is_dir():
             raise LoraBridgeError(f"this rank cannot see {folder}", "The ranks must share a file system.")
-        files = self._base.files[writer::writers]
-        keys = {key: file for file in files for key in file.infos}
-        whole_files = [SourceFile(path) for path in self._side_files] if writer == 0 else []
-        verbatim = [_start_of(file.file, file.data_start) for file in files]
-        verbatim += [_start_of(file, file.size) for file in whole_files]
+        files, starts = self._files[writer::writers], dict[str, int]()
+        for file in files:
+            header, own = self._header(file)
+            starts |= own
+            with writing(folder / file.path.name) as descriptor, open(descriptor, "wb", closefd=False) as stream:
+                stream.write(header)
+        verbatim = [_whole(name, SourceFile(path)) for name, path in self._copied.items()] if writer == 0 else []
         # One thread takes a whole site, so that its block of the adapter is loaded once.
-        by_site: dict[Site, list[Block]] = {}
-        for matrix in self._plan.changed.values():
-            blocks = self._plan.matrix_blocks(matrix)
+        together: dict[object, list[Block]] = {}
+        for key, outputs in self._plan.outputs.items():
             # A weight and its scales may be in two writers' files. Then both merge it, to the same result.
-            if any(stack.names[0] in keys for stack in blocks[0].stacks):
-                by_site.setdefault(matrix.site, []).extend(blocks)
-        tensors = [self._plan.copy_block(key) for key in keys if key not in self.changed_keys]
-        tensors += map(Block.joined, by_site.values())
+            if not starts.keys().isdisjoint(outputs):
+                matrix = self._plan.model.changed.get(key)
+                together.setdefault(matrix.site if matrix else key, []).extend(self._plan.blocks(key))
+        tensors = list(map(Block.joined, together.values()))
         offsets = {block.stacks[0]: 0 for block in verbatim}
-        for stack in (stack for block in tensors for stack in block.stacks if stack.names[0] in keys):
-            start = keys[stack.names[0]].offsets[stack.names[0]]
-            offsets[stack] = start + (stack.entry.number * stack.nbytes if stack.entry else 0)
+        for stack in (stack for block in tensors for stack in block.stacks if stack.names[0] in starts):
+            offsets[stack] = starts[stack.names[0]] + (stack.entry.number * stack.nbytes if stack.entry else 0)
         write_blocks(folder, offsets, verbatim + tensors, progress)
         for file in files if writer else ():  # the first writer syncs the folder, but may be on another node
             with writing(folder / file.path.name) as descriptor:
                 os.fsync(descriptor)
+
+    def _header(self, file: SafetensorsFile) -> tuple[bytes, Mapping[str, int]]:
+        """With each tensor's offset. It is the base's own, unless a tensor has another name, shape or dtype."""
+        infos = self._tensors[file.path.name]
+        if infos == file.infos:
+            return bytes(file.file.bytes_at(0, file.data_start)), file.offsets
+        header, placed = lay_out([Stack([key], info) for key, info in infos.items()], file.metadata or {"format": "pt"})
+        return header, {stack.names[0]: len(header) + offset for stack, offset in placed.items()}
 
 
 def _is_side_file(path: Path) -> bool:
@@ -78,5 +108,11 @@ def _is_side_file(path: Path) -> bool:
     return path.is_file() and not other_copy and not path.name.startswith("adapter_")
 
 
-def _start_of(file: SourceFile, length: int) -> Block:
-    return copy_of(file, 0, Stack([file.path.name], Info("uint8", (length,)), file.path.name))
+def _whole(name: str, file: SourceFile) -> Block:
+    return copy_of(file, 0, Stack([name], Info("uint8", (file.size,)), name))
+
+
+def _index(before: Path, tensors: Mapping[str, Mapping[str, Info]]) -> bytes:
+    size = sum(info.nbytes for infos in tensors.values() for info in infos.values())
+    weight_map = {key: name for name, infos in tensors.items() for key in infos}
+    return to_json(read_table(before) | {"metadata": {"total_size": size}, "weight_map": weight_map})

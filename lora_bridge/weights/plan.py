@@ -1,60 +1,57 @@
-"""The plan of a base's weights with adapters added. A merge writes its blocks to files, and a stream sends them."""
+"""The plan of a base's weights with adapters applied. A merge writes its blocks to files, and a stream sends them."""
 
 from __future__ import annotations
 
 import threading
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from functools import partial
+from dataclasses import replace
+from functools import partial, reduce
+from operator import add
 
 from ..adapter import Adapter
-from ..adapter.dense import SiteUpdates, add_once, row_bands
-from ..adapter.extras import refuse_extras
+from ..adapter.dense import SiteUpdates, row_bands
+from ..adapter.edits import BiasUpdate, Replacement
 from ..algebra.lora import all_finite
+from ..common import dtypes
 from ..common.lazy import torch
 from ..common.spelling import option
-from ..errors import FindingKind, Findings, LoraBridgeError
-from ..models.site import EMBEDDINGS, Site
-from ..models.spec import ModelSpec
+from ..errors import LoraBridgeError
+from ..models.site import Site
 from ..storage.blocks import AxisPosition, Band, Block, Stack
 from ..storage.checkpoint import Checkpoint
-from ..storage.tensors import Info, Tensors
+from ..storage.tensors import Info
 from ..storage.writing import copy_of
-from .fp8 import Scales, find_scales, scheme_of
-from .matrices import Matrix, find_matrices, is_stored
+from .base import BaseWeights
+from .codecs.codec import Codec, Part, Plain
+from .codecs.fp8 import Scales, is_activation_scale
+from .edited import EditedMatrix
+from .matrices import Matrix
 from .rounding import Rounding
+from .starts import without_start
+from .trained_model import TrainedModel
 
 _SITES_KEPT = 2  # by each thread: a checkpoint may alternate between an expert's matrices
 
 
 class WeightPlan:
-    """The merged weights, with the base's names, shapes and dtypes. Making it checks everything, from headers.
+    """The merged weights. Making it checks everything, from headers. With a `dtype`, none of them is quantised.
 
     Attributes:
         base: The tensors that it starts from.
-        matrices: Those that are the model's matrices, by key.
-        changed: Those that an adapter changes.
+        model: What the adapters make of them, by the keys of a plain model.
+        outputs: For each of those keys, the tensors that hold it in the result.
         rounding: For each key and expert that this pass has merged so far, what that has cost.
     """
 
-    def __init__(self, base: Tensors, spec: ModelSpec, adapters: Sequence[Adapter]) -> None:
-        self.base, self._adapters, self._scheme = base, adapters, scheme_of(spec.config)
-        self.matrices = find_matrices(base.infos, spec)
-        adapted: dict[Site, set[str]] = {}
-        for adapter in adapters:
-            if not adapter.spec.is_same_model(spec):
-                advice = f"Check {option('model')}."
-                raise LoraBridgeError("the adapter was opened for another model than this base", advice)
-            refuse_unmergeable(adapter, spec.tied)
-            for site, piece in adapter.each_piece():
-                adapted.setdefault(site, set()).update(piece.layout.parts)
-        self.changed = {
-            key: matrix
-            for key, matrix in self.matrices.items()
-            if not adapted.get(matrix.site, set()).isdisjoint(matrix.layout.parts)
-        }
-        self._require_coverage(spec, adapted)
-        for matrix in self.changed.values():
-            self.scales(matrix)  # raises if they are unusable
+    def __init__(self, base: BaseWeights, adapters: Sequence[Adapter], dtype: str | None = None) -> None:
+        self.base, self._weights, self._dtype = base.tensors, base, dtype
+        self._adapters = [without_start(adapter, self._weights) for adapter in adapters]
+        self.model = TrainedModel(self._weights, self._adapters)
+        if dtype and self._weights.scheme.undecoded:
+            raise self._weights.scheme.refusal("checkpoint")
+        kept = (key for key in self.model.infos if not (dtype and is_activation_scale(key)))
+        self.outputs = {key: self._outputs_of(key) for key in kept}
         self.start_pass()
 
     def start_pass(self) -> None:
@@ -62,115 +59,148 @@ class WeightPlan:
         self._loaded = threading.local()
         self.rounding: dict[tuple[str, int], Rounding] = {}
 
+    def is_changed(self, key: str) -> bool:
+        """Whether an adapter changes the tensor of this plain key."""
+        return key in self.model.changed or key in self.model.tensor_edits
+
     def scales(self, matrix: Matrix) -> Scales | None:
-        """None unless it is quantised."""
-        return find_scales(matrix, self.base.infos, self._scheme)
+        """None unless it is in FP8."""
+        codec = self._weights.codec(matrix.key) if len(self.outputs[matrix.key]) > 1 else None
+        return codec if isinstance(codec, Scales) else None
 
-    def copy_block(self, key: str) -> Block:
-        """A tensor as it is. From a state dict, it is the base's own."""
-        stack = Stack([key], self.base.infos[key], self._file_name(key))
-        if isinstance(self.base, Checkpoint):
-            file = self.base.file_of[key]
-            return copy_of(file.file, file.offsets[key], stack)
-        return Block.of_tensors([stack], lambda: [self.base.read(key)])
+    def blocks(self, key: str) -> list[Block]:
+        """What computes the outputs of a plain key. A matrix that changes has a block for each expert."""
+        if key in self.model.tensor_edits:
+            stack = Stack([key], self.outputs[key][key], self.file_name(key))
+            return [Block.of_tensors([stack], partial(self._edited_tensor, key))]
+        if key not in self.model.changed and not (self._dtype and self._weights.is_quantised(key)):
+            return [self._copy(own, info) for own, info in self.outputs[key].items()]
+        blocks = self.matrix_blocks(key)
+        written = {stack.names[0] for stack in blocks[0].stacks}
+        return [*blocks, *(self._copy(own, info) for own, info in self.outputs[key].items() if own not in written)]
 
-    def matrix_blocks(self, matrix: Matrix) -> list[Block]:
+    def matrix_blocks(self, key: str) -> list[Block]:
         """One for each expert that the tensor holds. Each has the matrix and then, if it is quantised, its scales."""
-        scales, blocks = self.scales(matrix), []
-        for expert in matrix.experts:
-            stacks = [self._stack(matrix, key, expert) for key in (matrix.key, *([scales.key] if scales else []))]
-            blocks.append(Block(stacks, partial(self._bands, matrix, scales, expert, stacks)))
+        blocks, parts = [], self._encoder(key).parts
+        for expert in self._weights.experts(self._start(key)):
+            stacks = [self._stack(key, part.key, expert) for part in parts]
+            blocks.append(Block(stacks, partial(self._bands, key, expert, stacks)))
         return blocks
 
-    def _file_name(self, key: str) -> str:
-        return self.base.file_of[key].path.name if isinstance(self.base, Checkpoint) else ""
+    def _start(self, key: str) -> str:
+        return self.model.starts.get(key, key)
 
-    def _stack(self, matrix: Matrix, key: str, expert: int) -> Stack:
-        dtype, shape = self.base.infos[key]
-        if matrix.stacked:
-            return Stack([key], Info(dtype, shape[1:]), self._file_name(key), AxisPosition(expert, shape[0]))
-        return Stack([key], Info(dtype, shape), self._file_name(key))
+    def _outputs_of(self, key: str) -> dict[str, Info]:
+        weights, info = self._weights, self.model.infos[key]
+        is_quantised = key not in self.model.tensor_edits and weights.is_quantised(self._start(key))
+        is_narrow = info.dtype not in dtypes.EPSILON and len(info.shape) > 1 and "8" in info.dtype
+        if key in self.model.changed or (self._dtype and (is_quantised or is_narrow)):
+            weights.codec(self._start(key))  # raises if it is unusable
+        if is_quantised and not self._dtype:
+            if info != weights.infos.get(key):
+                problem = f"{key} is quantised in the base, and so cannot be resized or untied as it is"
+                raise LoraBridgeError(problem, f"Pass {option('dtype')}.")
+            return {own: self.base.infos[own] for own in weights.stored_keys[key]}
+        # A base keeps a few small tensors in float32 because they need it.
+        stays_wide = info.dtype == "float32" != weights.dtype and key not in self.model.matrices
+        is_cast = self._dtype and (is_quantised or (info.dtype in dtypes.EPSILON and not stays_wide))
+        return {key: Info(self._dtype, info.shape) if self._dtype and is_cast else info}
 
-    def _bands(self, matrix: Matrix, scales: Scales | None, expert: int, stacks: Sequence[Stack]) -> Iterator[Band]:
-        own = range(expert, expert + 1) if matrix.stacked else None
-        update = self._updates(matrix.site).on_matrix(expert, matrix.layout) if matrix.key in self.changed else None
-        if update is None:
+    def _encoder(self, key: str) -> Codec:
+        if len(self.outputs[key]) > 1:
+            return self._weights.codec(key)
+        return Plain([Part(key, 0)], dtypes.to_torch(self.outputs[key][key].dtype))
+
+    def file_name(self, key: str) -> str:
+        """That of a stored tensor or a plain key. What is new goes into the last file."""
+        if not isinstance(self.base, Checkpoint):
+            return ""
+        stored = key if key in self.base.infos else self._weights.stored_keys.get(key, [key])[0]
+        return self.base.file_of.get(stored, self.base.files[-1]).path.name
+
+    def _stack(self, key: str, output: str, expert: int | None) -> Stack:
+        dtype, shape = self.outputs[key][output]
+        if expert is None:
+            return Stack([output], Info(dtype, shape), self.file_name(output))
+        return Stack([output], Info(dtype, shape[1:]), self.file_name(output), AxisPosition(expert, shape[0]))
+
+    def _copy(self, key: str, info: Info) -> Block:
+        """A tensor that no adapter changes. From a state dict, it is the base's own."""
+        stack = Stack([key], self.base.infos[key], self.file_name(key))
+        if isinstance(self.base, Checkpoint):
+            block = copy_of(self.base.file_of[key].file, self.base.file_of[key].offsets[key], stack)
+        else:
+            block = Block.of_tensors([stack], lambda: [self.base.read(key)])
+        if info == stack.info:
+            return block
+        cast = replace(stack, info=info)
+        return Block([cast], lambda: (Band(cast, band.start, _cast(key, band.values, info)) for band in block.bands()))
+
+    def _edited_tensor(self, key: str) -> Iterator[torch.Tensor]:
+        info, edits = self.outputs[key][key], self.model.tensor_edits[key]
+        before = self.base.read(key) if self.base.infos.get(key, Info("", ())).shape == info.shape else None
+        values = next((edit.load(None) for edit in edits if isinstance(edit, Replacement)), before)
+        assert values is not None
+        values = values if before is None else values.to(before.device)
+        for edit in (edit for edit in edits if isinstance(edit, BiasUpdate)):
+            values = values.double() + edit.scale * edit.load(None).double().to(values.device)
+        result = _cast(key, values, info)
+        if before is not None:
+            self.rounding[key, 0] = Rounding.of(values.double() - before.double(), result.double() - values.double())
+        yield result
+
+    def _bands(self, key: str, expert: int | None, stacks: Sequence[Stack]) -> Iterator[Band]:
+        matrix, encoder = self.model.changed.get(key), self._encoder(key)
+        number = matrix.experts[expert or 0] if matrix else 0
+        edited = self._edited(matrix, number) if matrix else None
+        if not edited and encoder == self._weights.codec(self._start(key)):
+            own = None if expert is None else range(expert, expert + 1)
             yield from (Band(stack, 0, self.base.read(stack.names[0], own)) for stack in stacks)
             return
-        update = update.permuted(matrix.order) if matrix.order else update
-        # A dense matrix in a file may be large, and is read band by band.
-        in_bands = isinstance(self.base, Checkpoint) and not matrix.stacked
-        whole = None if in_bands else self.base.read(matrix.key, own).reshape(matrix.shape)
-        grid = self.base.read(scales.key, own).reshape(scales.grid) if scales else None
-        height, shares = scales.cell[0] if scales else 1, []
-        for rows in row_bands(*matrix.shape, height, "cpu" if whole is None else whole.device.type):
-            weight = self.base.read(matrix.key, rows).flatten(1) if whole is None else whole[rows.start : rows.stop]
-            tile = update.tile(slice(rows.start, rows.stop), slice(None), matrix.transposed, weight.device)
-            first_cell = rows.start // height
-            cells = None if grid is None else grid[first_cell : -(-rows.stop // height)]
-            weight, cells, rounding = _add(matrix, weight, tile, scales, cells)
-            shares.append(rounding)
-            yield Band(stacks[0], rows.start * matrix.shape[1], weight)
-            if cells is not None:
-                yield Band(stacks[1], first_cell * cells.shape[1], cells)
-        self.rounding[matrix.key, expert] = Rounding.total(shares)
+        squares, shares, done = None, [], Counter[Stack]()
+        if edited and edited.needs_norms:
+            squares = reduce(
+                add, (edited.squares(own, rows, slice(None)) for rows, own, _ in self._decoded(key, expert))
+            )
+        for rows, before, parts in self._decoded(key, expert):
+            exact, update = edited.apply(before, rows, slice(None), squares) if edited else (before, None)
+            parts = encoder.encode(exact, parts)
+            after = encoder.decode(parts)
+            if not (all_finite(after) and (isinstance(encoder, Plain) or all_finite(exact))):
+                raise LoraBridgeError(f"{key} is not finite after the merge", "The base has NaN, or the sum overflows.")
+            if update is not None:
+                shares.append(Rounding.of(update, (after - before).sub_(update)))
+            for stack, values in zip(stacks, parts, strict=True):
+                yield Band(stack, done[stack], values)
+                done[stack] += values.numel()
+        if shares:
+            self.rounding[key, number] = Rounding.total(shares)
 
-    def _updates(self, site: Site) -> SiteUpdates:
+    def _decoded(self, key: str, expert: int | None) -> Iterator[tuple[slice, torch.Tensor, Sequence[torch.Tensor]]]:
+        """The base's rows of a matrix in bands, cut or filled with zeros to the size that it now has."""
+        start, weights = self._start(key), self._weights
+        decoder, (had, columns) = weights.codec(start), weights.shape(start)
+        height, device = self.model.matrices[key].shape[0] if key in self.model.matrices else had, torch.device("cpu")
+        for rows, parts in weights.bands(start, expert):
+            if rows.start < height:
+                yield slice(rows.start, min(rows.stop, height)), decoder.decode(parts)[: height - rows.start], parts
+            device = parts[0].device
+        for rows in row_bands(height - had, columns):
+            yield slice(had + rows.start, had + rows.stop), torch.zeros(len(rows), columns, device=device), ()
+
+    def _edited(self, matrix: Matrix, expert: int) -> EditedMatrix:
+        site: Site = matrix.site
         recent: dict[Site, SiteUpdates] = vars(self._loaded).setdefault("recent", {})
         if site not in recent:
             if len(recent) == _SITES_KEPT:
                 del recent[next(iter(recent))]
             recent[site] = SiteUpdates(site, [adapter.pieces.get(site, ()) for adapter in self._adapters])
-        return recent[site]
-
-    def _require_coverage(self, spec: ModelSpec, adapted: dict[Site, set[str]]) -> None:
-        held: dict[tuple[Site, str], list[int]] = {}
-        for matrix in self.changed.values():
-            for part in matrix.layout.parts:
-                held.setdefault((matrix.site, part), []).extend(matrix.experts)
-        findings = Findings()
-        for site, parts in adapted.items():
-            for part in sorted(parts):
-                if sorted(held.get((site, part), [])) != list(range(site.batch)):
-                    name = next(site.name(leaf) for leaf, rows in site.separate.items() if part in rows.parts)
-                    problem = f"the adapter changes {name}, which the base lacks, has only in part, or has twice"
-                    advice = "Give the whole base model."
-                    if spec.source != "family" and not is_stored(site, [part]):
-                        problem = f"the adapter changes {name}, which transformers rearranges as it loads the base"
-                        advice = f"Merge it with PEFT, or pass {option('exclude', site.pattern(site.leaf))}."
-                    findings.add(FindingKind.COVERAGE, problem, advice)
-        findings.raise_any()
+        update = recent[site].on_matrix(expert, matrix.layout)
+        return EditedMatrix(matrix, expert, update, self.model.site_edits.get(site, ()))
 
 
-def refuse_unmergeable(adapter: Adapter, tied: bool) -> None:
-    """Raise unless adding its pairs to the base's matrices gives the model that was trained."""
-    refuse_extras(adapter.extras, "a merge")
-    for site in adapter.pieces:
-        if site.shares_weights and site.role not in EMBEDDINGS:
-            raise LoraBridgeError(
-                f"the adapter changes {site.name(site.leaf)}, whose weight another module has too",
-                f"Serve the adapter, or pass {option('exclude', site.pattern(site.leaf))}.",
-            )
-        if (tied or site.shares_weights) and site.role in EMBEDDINGS:
-            raise LoraBridgeError(
-                f"the adapter changes {site.leaf}, but the model ties its head to its embedding, so both would change",
-                f"Untie them in the base, or pass {option('exclude', site.leaf)}.",
-            )
-
-
-def _add(
-    matrix: Matrix, weight: torch.Tensor, update: torch.Tensor, scales: Scales | None, cells: torch.Tensor | None
-) -> tuple[torch.Tensor, torch.Tensor | None, Rounding]:
-    """A band of weights plus its update, its scales if it has any, and what rounding has cost."""
-    if scales and cells is not None:
-        before = weight.float() * scales.spread(cells, update.shape)
-        weight, cells = scales.requantise(before + update, cells, weight.dtype)
-        after = weight.float() * scales.spread(cells, update.shape)
-    else:
-        before = weight.to(torch.promote_types(weight.dtype, torch.float32))
-        weight = add_once(weight, update)
-        after = weight.to(before.dtype, copy=True)
-    if not all_finite(after):
-        raise LoraBridgeError(f"{matrix.key} is not finite after the merge", "The base has NaN, or the sum overflows.")
-    gap, update = after.sub_(before).sub_(update).flatten(), update.flatten()
-    return weight, cells, Rounding(float(update @ update), float(gap @ gap))
+def _cast(key: str, values: torch.Tensor, info: Info) -> torch.Tensor:
+    result = values.to(dtypes.to_torch(info.dtype))
+    if info.dtype == "float16" and not all_finite(result) and all_finite(values):
+        raise LoraBridgeError(f"{key} overflows float16", f"Pass {option('dtype', 'bfloat16')}.")
+    return result

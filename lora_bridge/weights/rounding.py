@@ -6,6 +6,8 @@ import math
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
+from ..common.lazy import torch
+
 _WORTH_A_NOTE = 0.1
 
 
@@ -21,6 +23,11 @@ class Rounding(NamedTuple):
     gap: float
 
     @staticmethod
+    def of(update: torch.Tensor, gap: torch.Tensor) -> Rounding:
+        """From the values themselves."""
+        return Rounding(*(float(values @ values) for values in (update.flatten(), gap.flatten())))
+
+    @staticmethod
     def total(shares: Iterable[Rounding]) -> Rounding:
         """The rounding of all these rows together, whatever their order."""
         listed: Collection[Rounding] = list(shares)
@@ -31,11 +38,8 @@ class Rounding(NamedTuple):
         """The norm of the rounding error over the norm of the update."""
         return math.sqrt(self.gap / self.update) if self.update else 0.0
 
-    @property
-    def notes(self) -> list[str]:
+    def notes(self, remedy: str = "serving the adapter is more exact") -> list[str]:
         """A note, if that is much."""
         if self.lost <= _WORTH_A_NOTE:
             return []
-        return [
-            f"rounding to the base's dtype is off by {self.lost:.0%} of the update: serving the adapter is more exact"
-        ]
+        return [f"rounding the weights is off by {self.lost:.0%} of the update: {remedy}"]

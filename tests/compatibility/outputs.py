@@ -192,6 +192,7 @@ def save_base(folder, name, experts, dtype):
 
 def hash_merge(adapters, base, destination):
     done = lora_bridge.merge(adapters, destination, model=base)
+    (destination / "lora_bridge_merges.json").unlink()  # a record, which the first release did not write
     return short_hash([files(destination), done.merged, done.copied])
 
 

@@ -92,7 +92,7 @@ def export_facts():
 
 
 def result_facts(base, scratch):
-    report = lora_bridge.check(DORA, model=DORA.base)
+    report = lora_bridge.check(DORA, model=DORA.base, consumer="vllm")
     difference = lora_bridge.diff(ADAPTER, OTHER_ADAPTER, model=base)
     load = lora_bridge.load_into_megatron
     records = {

@@ -138,7 +138,7 @@ def test_targets_and_tensors_that_disagree_get_a_note(tensors, fields, note, tmp
 
 
 @pytest.mark.parametrize("options", [{"rank": 8}, {"alpha": 32}])
-@pytest.mark.parametrize("name", ["lora_bias", "pissa", "dora"])
+@pytest.mark.parametrize("name", ["lora_bias", "pissa"])
 def test_what_depends_on_rank_and_scale_is_not_carried_past_a_change(name, options):
     with pytest.raises(LoraBridgeError, match="cannot go with `rank`"):
         lora_bridge.convert(case(f"refused/llama-{name}"), to="peft", model=LLAMA.base, **options)
@@ -152,12 +152,11 @@ def test_what_depends_on_rank_and_scale_is_not_carried_past_a_change(name, optio
         ("modules_to_save", r"lm_head\.", "lm_head.modules_to_save.default."),
     ],
 )
-def test_extras_under_raw_keys_are_not_carried(name, old, new, tmp_path):
+def test_extras_under_raw_keys_get_pefts_own(name, old, new, tmp_path):
     found = case(f"refused/llama-{name}")
     source = found.copy(tmp_path, renamed(found.tensors, old, new))
     assert lora_bridge.check(source, consumer="peft").verdict != "applied"
-    with pytest.raises(LoraBridgeError, match="save_pretrained"):
-        lora_bridge.convert(source, to="peft")
+    assert lora_bridge.convert(source, to="peft").tensors.keys() == found.tensors.keys()
 
 
 def test_a_saved_module_that_is_left_out_leaves_the_config(tmp_path):

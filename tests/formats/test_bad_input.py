@@ -132,8 +132,10 @@ NAMES = {
 @pytest.mark.parametrize("found", [*cases("refused/llama-*"), case("qwen3_moe-embeddings_with_base")], ids=str)
 def test_what_the_target_cannot_hold_is_named_and_the_way_out_works(found, cli, tmp_path):
     variant = str(found).split("-")[1]
-    assert_refused(cli, tmp_path, found, NAMES[variant], "--model", found.base)
     command = ("convert", found, tmp_path / "out", "--to", "megatron", "--model", found.base)
+    done, checked = cli(*command), cli("check", found, "--model", found.base)
+    assert (done.status, checked.status, list(tmp_path.iterdir())) == (1, 0, [])
+    assert NAMES[variant] in done.err and NAMES[variant] in checked.err
     excludes = [
         word for pattern in re.findall(r"--exclude (\S+)\.\n", cli(*command).err) for word in ("--exclude", pattern)
     ]

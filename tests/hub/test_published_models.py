@@ -1,16 +1,19 @@
 """Adapters that are really trained, on real models that are fetched from the Hub by name."""
 
+import datasets
 import peft
 import pytest
 import torch
+import trl
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import lora_bridge
 
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = "A bridge carries the road across the river, and the river does not mind."
 
 
-@pytest.mark.parametrize("hub_id", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
+@pytest.mark.parametrize("hub_id", [SMOL, "openai-community/gpt2"])
 def test_a_trained_adapter_converts_and_merges_by_hub_id(hub_id, tmp_path):
     def load(name=hub_id):
         return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
@@ -35,9 +38,37 @@ def test_a_trained_adapter_converts_and_merges_by_hub_id(hub_id, tmp_path):
     lora_bridge.convert(tmp_path / "adapter", tmp_path / "shards", to="megatron", pp=2)
     back = lora_bridge.convert(tmp_path / "shards", tmp_path / "back", to="peft").path
     assert logits(peft.PeftModel.from_pretrained(load(), back)).equal(expected)
-    merged = lora_bridge.merge(back, tmp_path / "merged", model=hub_id)
-    stored = AutoModelForCausalLM.from_pretrained(hub_id, dtype="auto").dtype
-    rounded = model.merge_and_unload()
-    for parameter in rounded.parameters():
-        parameter.data = parameter.data.to(stored).float()
-    assert (logits(load(merged.path)) - logits(rounded)).abs().max() < 1e-3 * effect
+    merged = lora_bridge.merge(back, tmp_path / "merged", model=hub_id, dtype="float32")
+    assert (logits(load(merged.path)) - expected).abs().max() < 1e-4 * effect
+
+
+def test_a_trl_run_with_its_own_chat_format_merges_into_the_model_that_was_trained(tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(SMOL)
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<tool>"], "eos_token": "<done>"})
+    tokenizer.chat_template = (
+        "{% for m in messages %}### {{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
+        "{% if add_generation_prompt %}### assistant:{% endif %}"
+    )
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_pretrained(SMOL, dtype=torch.float32)
+    model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    added = tokenizer.convert_tokens_to_ids(["<tool>", "<done>"])
+    chat = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "<tool> x"}]
+    arguments = {"max_steps": 8, "save_steps": 8, "learning_rate": 1e-2, "lr_scheduler_type": "constant"}
+    trainer = trl.SFTTrainer(
+        model,
+        trl.SFTConfig(tmp_path, report_to="none", use_cpu=True, bf16=False, gradient_checkpointing=False, **arguments),
+        train_dataset=datasets.Dataset.from_list([{"messages": chat}]),
+        processing_class=tokenizer,
+        peft_config=peft.LoraConfig(r=4, task_type="CAUSAL_LM", trainable_token_indices=added),
+    )
+    trainer.train()
+    merged = lora_bridge.merge(tmp_path, tmp_path.with_name("merged"), dtype="float32").path
+
+    def answer(model, tokenizer):
+        prompt = tokenizer.apply_chat_template(chat[:1], add_generation_prompt=True, return_tensors="pt")
+        return model.eval().generate(**prompt, max_new_tokens=12, do_sample=False)[0].tolist()
+
+    expected = answer(trainer.model, tokenizer)
+    assert expected[-3:] == [added[0], *tokenizer.encode(" x"), added[1]]  # it has learnt both, and stops by itself
+    assert answer(AutoModelForCausalLM.from_pretrained(merged), AutoTokenizer.from_pretrained(merged)) == expected

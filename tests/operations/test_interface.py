@@ -218,11 +218,11 @@ def test_patterns_from_a_generator_serve_every_adapter():
 
 
 def test_a_function_that_lacks_an_option_points_to_open_adapter():
-    found = case("qwen3_moe-embeddings_with_base")
+    found = case("gpt_oss-down-peft0.17.1-tf4.57.6")
     weights = tiny_models.build(found.base).state_dict()
-    with pytest.raises(lora_bridge.LoraBridgeError, match=r'open_adapter\(\.\.\., exclude=\["base_layer.weight"\]\)'):
+    with pytest.raises(lora_bridge.LoraBridgeError, match=r"open_adapter\(\.\.\., orientation"):
         refit.WeightStream(weights, found, model=found.base)
-    opened = lora_bridge.open_adapter(found, model=found.base, exclude=["base_layer.weight"])
+    opened = lora_bridge.open_adapter(found, **found.hints)
     assert refit.WeightStream(weights, opened, model=found.base, only_changed=True).metadata
 
 

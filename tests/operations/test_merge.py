@@ -50,6 +50,7 @@ def test_all_else_is_copied_byte_for_byte(tmp_path):
     done = lora_bridge.merge(case("qwen3_moe-down"), tmp_path / "out", model=base)
     after = files(tmp_path / "out")
     assert files(base) == before
+    del after["lora_bridge_merges.json"]
     assert after.keys() == before.keys() - {"pytorch_model.bin"}
     assert "pytorch_model.bin" in done.notes[0]
     for name, data in after.items():
@@ -125,8 +126,6 @@ def test_several_adapters_are_summed_by_the_fold(tmp_path):
 @pytest.mark.parametrize(
     ("found", "change", "fields", "message"),
     [
-        (case("qwen3_moe-embeddings"), dict, {"tie_word_embeddings": True}, "ties its head"),
-        (QWEN, dict, {"quantization_config": {"quant_method": "mxfp4"}}, "quantised with mxfp4"),
         (QWEN, dict, {"quantization_config": {"quant_method": "awq"}}, "quantised with awq"),
         (QWEN, lambda tensors: without(tensors, r"1\.self_attn\.k_proj"), {}, r"layers\.1\.self_attn\.k_proj, which"),
         (
@@ -136,7 +135,6 @@ def test_several_adapters_are_summed_by_the_fold(tmp_path):
             "mixes orientations",
         ),
         (QWEN, lambda ts: {k: v.char() if "o_proj" in k else v for k, v in ts.items()}, {}, r"o_proj.weight is int8"),
-        (cases("refused/llama-dora*")[0], dict, {}, "DoRA"),
     ],
 )
 def test_refusals(found, change, fields, message, tmp_path):

@@ -11,5 +11,6 @@ FORMAT = Format(
     write_options=("peft_version", "transformers_version"),
     reader=Reader(find_weights, read, "adapter_model.safetensors or .bin", hub_files=("adapter_*",)),
     predict=predict,
+    carries_edits=True,
     support=support,
 )

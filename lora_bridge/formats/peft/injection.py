@@ -8,7 +8,7 @@ from typing import Any
 
 from ...conversion.options import is_alpha
 from ...models.parameters import modules_of
-from ...models.site import Role
+from ...models.site import EMBEDDINGS, Role
 from ...models.spec import ModelSpec
 from .model_types import PeftFacts
 from .names import FUSED_GATE_AND_UP, renamed_targets
@@ -77,6 +77,9 @@ def inject(spec: ModelSpec, facts: PeftFacts, config: Mapping[str, Any]) -> Inje
         fields["target_modules"] = facts.default_targets
     settings = Settings(fields, zero_alpha=True)
     modules = {name for name in model.modules if settings.targets_module(name)}
+    tied = {spec.names.name(site, site.leaf) for site in spec.sites if site.role in EMBEDDINGS and spec.tied}
+    if config.get("ensure_weight_tying") and modules & tied:
+        modules |= tied
     parameters = {name for name in model.parameters if settings.targets_parameter(name)}
     injection.modules, injection.adapts_parameters = model.modules, bool(parameters)
     if not modules and not parameters:

@@ -9,7 +9,7 @@ from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
-from ...models.names import EMBEDDING, HEAD, split_expert, start_of_experts, with_expert, without_wrappers
+from ...models.names import split_expert, start_of_experts, with_expert, without_wrappers
 from ...models.spec import ModelSpec
 
 PREFIX = "base_model.model."
@@ -138,12 +138,6 @@ def has_adapter_name(key: str) -> bool:
 def is_embedding_key(key: str) -> bool:
     """Whether this is a factor of a table that is looked up."""
     return ".lora_embedding_" in key
-
-
-def is_embedding_weight(key: str) -> bool:
-    """Whether this is the weight of the embedding or the head, bare or within a wrapper."""
-    segments = key.split(".")
-    return segments[-1] == "weight" and not {EMBEDDING, HEAD}.isdisjoint(segments[-3:])
 
 
 def is_megatron_trainers_key(key: str) -> bool:

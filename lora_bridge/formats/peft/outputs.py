@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
-from ...adapter import Adapter
+from ...adapter import Adapter, ExtraTensor
 from ...adapter.adapter import Orientation
 from ...conversion.plan import Output
 from ...conversion.slots import Slot
@@ -13,10 +13,11 @@ from ...conversion.source import WEIGHTS_FILE
 from ...models.names import for_each_expert
 from ...models.site import Role
 from ...models.spec import ModelSpec
-from ...storage.blocks import Stack
+from ...storage.blocks import Block, Stack, bands_of
 from ...storage.tensors import Info
 from .fused_layout import orient, pack_b
 from .names import INNER, factor_keys
+from .read_extras import peft_key
 
 _OTHER_TASKS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS", "FEATURE_EXTRACTION")
 
@@ -43,6 +44,16 @@ def as_fused(slot: Slot, parameter: str, orientation: Orientation, nested: bool)
         Output(_stack(slot, [a_key], packed, a_span), lambda lora: orient(lora.a, lora.b, orientation)[0]),
         Output(_stack(slot, [b_key], b_span, packed), lambda lora: pack_b(orient(lora.a, lora.b, orientation)[1])),
     ]
+
+
+def copies_of(extras: Iterable[ExtraTensor]) -> list[Block]:
+    """The tensors as they are, under the keys that PEFT saves."""
+
+    def copy(key: str, extra: ExtraTensor) -> Block:
+        stack = Stack([key], extra.info, WEIGHTS_FILE)
+        return Block([stack], lambda: bands_of(stack, extra.bands()))
+
+    return [copy(key, extra) for key, extra in {peft_key(extra): extra for extra in extras}.items()]
 
 
 def nested_slots(slots: Collection[Slot]) -> set[Slot]:

@@ -20,14 +20,14 @@ from .model_class import class_name, wrapped_spec
 from .model_types import facts_of, is_misnamed
 from .names import INNER, PREFIX, has_adapter_name, in_model
 from .read import WEIGHTS_FILES
-from .read_extras import is_as_peft_saves_it
+from .read_extras import peft_key
 from .settings import Settings
 from .write import quantisation_notes
 
 
 def predict(adapter: Adapter, options: WriteOptions) -> Verdict:
     """What `PeftModel.from_pretrained` does with the adapter's folder."""
-    verdict = Verdict("PEFT", carries_extras=True)
+    verdict = Verdict("PEFT")
     if add_if_not_whole(verdict, adapter):
         return verdict
     adapter = replace(adapter, spec=wrapped_spec(adapter))
@@ -139,10 +139,8 @@ def _layout_problem(adapter: Adapter, site: Site, piece: Piece) -> Problem | Non
 
 
 def _extra_problem(adapter: Adapter, extra: ExtraTensor) -> Problem | None:
-    if not is_as_peft_saves_it(extra):
+    if extra.name != peft_key(extra):
         return "refused" if extra.kind is ExtraKind.SAVED_MODULE else "dropped", "that key is a raw state dict's"
-    if extra.resized:
-        return "refused", "the model's vocabulary has another size. Resize the model first"
     if unset := [field for field in extra.settings if not adapter.config.get(field)]:
         return "dropped", f"the config does not set {unset[0]}"
     return None

@@ -21,8 +21,8 @@ from ...models.parameters import unsettled_under
 from ...models.site import Site
 from ...storage.tensors import Tensors
 from .loaders import Scalings, convolution_loader, ragged_loader, stack_loader, whole_loader
-from .names import INNER, Pair, in_model, is_embedding_key, parse_keys
-from .read_extras import read_extra
+from .names import INNER, Pair, ParsedKeys, in_model, is_embedding_key, parse_keys
+from .read_extras import read_extra, resize_vocabulary
 from .read_fused import StoredRows, read_fused
 from .settings import Settings
 
@@ -33,7 +33,9 @@ def read_pairs(
     """Add every tensor to the reading, as a piece, an extra or a finding."""
 
     def read(own: Reading, keys: Collection[str]) -> None:
-        _PairReader(own, tensors, settings, stored_rows).read(keys, marker)
+        parsed = parse_keys(keys)
+        resize_vocabulary(own, tensors, settings, parsed.others)
+        _PairReader(own, tensors, settings, stored_rows).read(parsed, marker)
 
     reading.extras += settings.variants()
     reading.read_keys(tensors.infos, read)
@@ -48,9 +50,9 @@ class _PairReader:
         self._leaves = {leaf for site in self._spec.sites for leaf in site.modules}
         self._roots = {site.path.partition(".")[0] for site in self._spec.sites if site.layer is not None}
 
-    def read(self, keys: Collection[str], marker: Mapping[str, Any]) -> None:
+    def read(self, keys: ParsedKeys, marker: Mapping[str, Any]) -> None:
         """Sort each key into what it is."""
-        pairs, others, clashes = parse_keys(keys)
+        pairs, others, clashes = keys
         for key in others:
             read_extra(self._reading, self._tensors, self._settings, key)
         for first, second in clashes:

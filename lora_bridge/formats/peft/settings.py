@@ -24,7 +24,7 @@ _VARIANTS = {
     "use_bdlora": ExtraKind.BLOCK_DIAGONAL_LORA,
     "use_qalora": ExtraKind.QA_LORA,
 }
-_INIT_FIELDS = ("init_lora_weights", "loftq_config", "corda_config", "lora_ga_config")
+_INIT_FIELDS = ("init_lora_weights", "loftq_config", "corda_config", "astra_config", "lora_ga_config")
 _INITS_THAT_KEEP_THE_BASE = ("gaussian", "eva", "orthogonal", "mica", "nora", "true", "false")
 
 
@@ -126,9 +126,10 @@ class Settings:
         init = self.fields.get("init_lora_weights", True)
         if str(init).lower() not in _INITS_THAT_KEEP_THE_BASE:
             own = {field: self.fields[field] for field in _INIT_FIELDS if field in self.fields}
-            found.append(
-                ExtraSetting(name=f"init_lora_weights={init}", kind=ExtraKind.BASE_CHANGING_INIT, settings=own)
-            )
+            # pissa_niter_N is a randomised SVD, whose result is not saved.
+            repeatable = init == "pissa" or str(init).lower() == "olora"
+            kind = ExtraKind.DECOMPOSING_INIT if repeatable else ExtraKind.BASE_CHANGING_INIT
+            found.append(ExtraSetting(name=f"init_lora_weights={init}", kind=kind, settings=own))
         return found
 
     @cached_property

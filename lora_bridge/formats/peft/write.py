@@ -12,16 +12,15 @@ from ...conversion import marker
 from ...conversion.options import WriteOptions
 from ...conversion.plan import Plan
 from ...conversion.slots import at_one_rank, slots_of
-from ...conversion.source import WEIGHTS_FILE
 from ...errors import LoraBridgeError
 from ...models.quantisation import quantisation_method
-from ...storage.blocks import Block, Stack
 from .fused_layout import CURRENT, orientation_of
 from .model_class import class_name, has_prefix_of, wrapped_spec
 from .model_types import is_misnamed
-from .outputs import as_fused, as_pairs, nested_slots, plain_config
-from .read_extras import is_as_peft_saves_it
+from .outputs import as_fused, as_pairs, copies_of, nested_slots, plain_config
 from .write_config import config_for
+
+_TIED_BY_THE_FLAG = ("modules_to_save", "trainable_token_indices")
 
 
 def plan(adapter: Adapter, options: WriteOptions) -> Plan:
@@ -45,7 +44,7 @@ def plan(adapter: Adapter, options: WriteOptions) -> Plan:
         fused = slot.site.experts and not separate
         outputs[slot] = as_fused(slot, name, orientation, slot in nested) if fused else as_pairs(slot, name)
     renamed = adapter.format == "peft" and not has_prefix_of(spec, adapter)
-    regrouped = adapter.adapts_experts or bool(options.rank or options.alpha)
+    fuses = any(slot.site.experts for slot in slots) and not separate
     config = config_for(adapter, spec, slots, separate) | {"peft_version": stamp}
     notes = [f"the source's keys were another class's: load the result onto {class_name(spec)}"] if renamed else []
     if lost := {s.site.pattern(s.leaf): None for s in slots if is_misnamed(spec, spec.names.name(s.site, s.leaf))}:
@@ -53,9 +52,9 @@ def plan(adapter: Adapter, options: WriteOptions) -> Plan:
     return Plan(
         adapter,
         outputs,
-        config | _carried_settings(adapter, renamed, regrouped),
+        config | _carried_settings(adapter, options, renamed, fuses),
         marker.make("peft", orientation=orientation, packing="rank-major", row_order="hf"),
-        copies=[_copy(extra) for extra in adapter.extras if isinstance(extra, ExtraTensor)],
+        copies=copies_of(extra for extra in adapter.extras if isinstance(extra, ExtraTensor)),
         notes=notes + quantisation_notes(adapter),
         marks_config=False,  # its stamp says the same
     )
@@ -77,21 +76,21 @@ def quantisation_notes(adapter: Adapter) -> list[str]:
     return [f"PEFT cannot adapt experts that are quantised with {method}: load the base dequantised"]
 
 
-def _carried_settings(adapter: Adapter, renamed: bool, regrouped: bool) -> dict[str, Any]:
+def _carried_settings(adapter: Adapter, options: WriteOptions, renamed: bool, fuses: bool) -> dict[str, Any]:
     """Extras pass through untouched, which is right only while what they belong to stays as it is."""
     settings: dict[str, Any] = {}
     for extra in adapter.extras:
         what = f"{extra.name} is {extra.kind.value}"
-        if regrouped and (extra.exclude is None or extra.kind is ExtraKind.LORA_BIAS):
-            problem = f"{what}, which cannot go with {option('rank')}, {option('alpha')} or adapted experts"
+        depends_on_pairs = extra.exclude is None or extra.kind is ExtraKind.LORA_BIAS
+        rescaled = bool(options.rank or options.alpha) and extra.kind not in (ExtraKind.DORA, ExtraKind.DORA_MAGNITUDE)
+        if depends_on_pairs and (fuses or rescaled):
+            problem = f"{what}, which cannot go with {option('rank')}, {option('alpha')} or fused experts"
             raise LoraBridgeError(problem, extra.way_out)
-        if isinstance(extra, ExtraTensor) and (renamed or not is_as_peft_saves_it(extra)):
+        if isinstance(extra, ExtraTensor) and renamed:
             problem = f"{what}, under a key that PEFT would not load with the rest"
             raise LoraBridgeError(problem, "Save the adapter with PEFT's save_pretrained.", extra.way_out)
         for field, value in extra.settings.items():
             settings[field] = sorted({*settings.get(field, ()), *value}) if field == "modules_to_save" else value
+    if adapter.config.get("ensure_weight_tying") and any(name in settings for name in _TIED_BY_THE_FLAG):
+        settings["ensure_weight_tying"] = True
     return settings
-
-
-def _copy(extra: ExtraTensor) -> Block:
-    return Block.of_tensors([Stack([extra.name], extra.info, WEIGHTS_FILE)], lambda: [extra.load()])

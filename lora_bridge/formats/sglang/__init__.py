@@ -7,5 +7,9 @@ from .support import unsupported
 from .write import plan
 
 FORMAT = Format(
-    plan=plan, predict=predict, on_invalid=ON_INVALID, server=Server("SGLang", MODELS, unsupported), support=support_of
+    plan=plan,
+    predict=predict,
+    on_invalid=ON_INVALID,
+    server=Server("SGLang", MODELS, unsupported, "--tokenizer-path"),
+    support=support_of,
 )

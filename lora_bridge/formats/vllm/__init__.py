@@ -12,6 +12,6 @@ FORMAT = Format(
     restore=restore,
     predict=predict,
     on_invalid=ON_INVALID,
-    server=Server("vLLM", MODELS, unsupported),
+    server=Server("vLLM", MODELS, unsupported, "--tokenizer"),
     support=lambda model_type: "proved" if model_type in MODELS else "refused",
 )

@@ -70,7 +70,7 @@ def _add_extra(verdict: Verdict, extra: Extra) -> None:
         verdict.add("refused", extra.name, f"it does not take {extra.kind.value}")
     elif KNOWN_VARIANTS.isdisjoint(extra.settings):
         verdict.add("misread", extra.name, f"it does not know {extra.kind.value}, and runs a plain LoRA")
-    elif extra.kind is ExtraKind.BASE_CHANGING_INIT and verdict.outcome != "refused":
+    elif "init_lora_weights" in extra.settings and verdict.outcome != "refused":
         verdict.notes.append(f"with {extra.name}, training may have changed the base: serve the base as it left it")
 
 

@@ -52,6 +52,7 @@ def assemble(inventory: Inventory, document: Mapping[str, Any], source: SpecSour
         config=document,
         source=source,
         shapes=inventory.shapes,
+        stored_names=inventory.stored_names,
         unsettled=inventory.unsettled,
         generates=inventory.generates,
         is_encoder_decoder=inventory.is_encoder_decoder,

@@ -7,7 +7,7 @@ what comes out.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import revert_weight_conversion
 
 from ..names import split_expert
-from .inventory import CheckpointTensor, Run, Weight
+from .inventory import CheckpointTensor, Run, Shape, Weight
 
 _NEXT_EXPERT, _NEXT_WEIGHT = 2**32, 2**33  # what each adds to a row's number
 _MOST_RUNS = 8  # more is a permutation
@@ -23,14 +23,31 @@ _MOST_RUNS = 8  # more is a permutation
 
 def checkpoint_tensors(model: Any, weights: Sequence[Weight]) -> Iterator[CheckpointTensor]:
     """Those that are whole runs, in any order, of the rows of weights under one parent module."""
-    rules = get_model_conversion_mapping(model, add_legacy=False)
-    # As when it saves a new model: these only let a class load another's checkpoint.
-    model._weight_conversions = [rule for rule in rules if type(rule).__name__ != "PrefixChange"]
+    _set_rules(model)
     by_parent: dict[str, list[Weight]] = {}
     for weight in weights:
         by_parent.setdefault(weight.parent, []).append(weight)
     for siblings in by_parent.values():
         yield from _saved(model, siblings)
+
+
+def stored_names(model: Any, shapes: Mapping[str, Shape]) -> dict[str, str]:
+    """Of these tensors, those that saving only renames, or leaves alone."""
+    _set_rules(model)
+    probes = {name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
+    names = {id(probe): name for name, probe in probes.items()}
+    try:
+        saved = revert_weight_conversion(model, probes)
+    except Exception:
+        halves = (dict(list(shapes.items())[start::2]) for start in (0, 1) if len(shapes) > 1)
+        return {name: key for half in halves for name, key in stored_names(model, half).items()}
+    return {names[id(values)]: key for key, values in saved.items() if id(values) in names}
+
+
+def _set_rules(model: Any) -> None:
+    rules = get_model_conversion_mapping(model, add_legacy=False)
+    # As when it saves a new model: these only let a class load another's checkpoint.
+    model._weight_conversions = [rule for rule in rules if type(rule).__name__ != "PrefixChange"]
 
 
 def _saved(model: Any, weights: Sequence[Weight]) -> list[CheckpointTensor]:

@@ -12,7 +12,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from ..names import EXPERTS
-from .checkpoint_probe import checkpoint_tensors
+from .checkpoint_probe import checkpoint_tensors, stored_names
 from .inventory import Gate, Inventory, Weight
 
 
@@ -32,6 +32,7 @@ def inventory_of(model: Any) -> Inventory:
         weights=tuple(weights),
         checkpoint=tuple(checkpoint_tensors(model, weights)),
         shapes=shapes,
+        stored_names=stored_names(model, {name: shape for name, shape in shapes.items() if name not in known}),
         unsettled=tuple(
             name for name, shape in shapes.items() if len(shape) == 3 and min(shape[1:]) > 1 and name not in known
         ),

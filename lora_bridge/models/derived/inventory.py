@@ -81,6 +81,7 @@ class Inventory(msgspec.Struct, frozen=True, kw_only=True):
         weights: In the model's order.
         checkpoint: Where a checkpoint has them. Rows that loading changes in any other way are absent.
         shapes: Of every tensor, matrix or not, by its full name.
+        stored_names: The name in a checkpoint of each tensor that is no matrix, unless loading rearranges it.
         unsettled: Stacks of matrices whose orientation or order of rows nothing declares, by their full names.
         embedding, head: The names of those two weights, if the model has them.
         base_prefix: What a class with a head puts before the names of the headless model.
@@ -93,6 +94,7 @@ class Inventory(msgspec.Struct, frozen=True, kw_only=True):
     weights: tuple[Weight, ...]
     checkpoint: tuple[CheckpointTensor, ...]
     shapes: dict[str, Shape]
+    stored_names: dict[str, str] = {}
     unsettled: tuple[str, ...] = ()
     embedding: str | None = None
     head: str | None = None

@@ -13,6 +13,8 @@ HIDDEN = ".lora-bridge"  # in the name of everything that we keep beside or insi
 # No reader takes a folder without one of these, so they arrive last and leave first.
 KEY_FILES = ("adapter_config.json", "config.json", "latest_checkpointed_iteration.txt")
 
+TEMPLATES_FOLDER = "additional_chat_templates"  # part of a tokenizer
+
 # A folder may be replaced if it matches every pattern of one row.
 _REPLACEABLE = (
     ("adapter_config.json", "adapter_model*"),
@@ -81,7 +83,9 @@ def _obstacle(destination: Path) -> str | None:
     """Why not even `force` removes it."""
     if not (destination.is_dir() and any(all(any(destination.glob(name)) for name in row) for row in _REPLACEABLE)):
         return "holds a whole model" if _holds_model(destination) else "is neither an adapter nor a model"
-    folders = [path.name for path in contents(destination) if path.is_dir() and path.name != ".cache"]
+    folders = [
+        path.name for path in contents(destination) if path.is_dir() and path.name not in (".cache", TEMPLATES_FOLDER)
+    ]
     if folders and not (len(folders) == 1 and folders[0].startswith("iter_")):
         held = "a whole model" if _holds_model(destination) else "an adapter"
         return f"holds the folder {folders[0]} beside {held}"

@@ -143,11 +143,12 @@ def test_settings_and_tensors_that_need_each_other(name, tensors, fields, expect
         assert ours.equal(trained) == (expected == "applied")
 
 
-def test_a_resized_head_is_carried_with_a_note_and_peft_refuses_it_on_the_base(tmp_path):
+def test_a_resized_head_is_carried_with_a_note_to_resize_the_base(tmp_path):
     found, key = case("refused/llama-modules_to_save"), "base_model.model.lm_head.weight"
     folder = found.copy(tmp_path, found.tensors | {key: found.tensors[key].repeat(2, 1)})
     assert "is for 128 tokens, and the model has 64" in lora_bridge.convert(folder, to="peft").notes[0]
-    assert lora_bridge.check(folder, consumer="peft").verdict == outcome(found, folder, {}) == "refused"
+    assert "resize it before loading" in lora_bridge.check(folder, consumer="peft").notes[0]
+    assert outcome(found, folder, {}) == "refused"  # without that
 
 
 def test_mxfp4_experts_are_no_parameters_for_peft_to_adapt():

@@ -1,0 +1,52 @@
+"""Serving what a server can apply as an adapter, on a base into which all the rest is merged."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import replace
+from pathlib import Path
+
+from ..adapter import Adapter, LeftOut, Piece
+from ..adapter.edits import Magnitude
+from ..common.spelling import operation
+from ..conversion.format import Server
+from ..errors import LoraBridgeError
+from ..models.site import Site
+
+
+def can_split(adapter: Adapter, server: Server) -> bool:
+    """Whether the server applies some of it, and a merge can take the rest."""
+    return all(extra.is_linear for extra in adapter.extras) and bool(_divided(adapter, server)[0])
+
+
+def split(adapter: Adapter, server: Server, base: Path) -> tuple[Adapter, Adapter | None]:
+    """What the server applies, as an adapter of `base`; and the rest, if there is any, to merge into that."""
+    served, rest = _divided(adapter, server)
+    if not served:
+        raise LoraBridgeError(
+            f"{server.name} can apply no part of this adapter", f"Merge it all ({operation('merge')})."
+        )
+    if not (rest or adapter.extras):
+        return adapter, None
+    config = {**adapter.config, "base_model_name_or_path": os.path.abspath(base), "revision": None}
+    return (
+        replace(adapter, spec=replace(adapter.spec, resized_from=None), pieces=served, extras=(), config=config),
+        replace(adapter, pieces=rest, notes=(), left_out=LeftOut()),
+    )
+
+
+def _divided(adapter: Adapter, server: Server) -> tuple[dict[Site, list[Piece]], dict[Site, list[Piece]]]:
+    spec = replace(adapter.spec, resized_from=None)
+    normalised = {extra.module.site for extra in adapter.extras if isinstance(extra, Magnitude) and extra.module}
+    served: dict[Site, list[Piece]] = {}
+    rest: dict[Site, list[Piece]] = {}
+    for site, piece in adapter.each_piece():
+        modules = {**site.modules, **site.separate}
+        unserved = [
+            leaf for leaf in site.leaves(piece.layout) if site in normalised or server.unsupported(spec, site, leaf)
+        ]
+        merged = {part for leaf in unserved for part in modules[leaf].parts}
+        for side, parts in ((served, set(piece.layout.parts) - merged), (rest, set(piece.layout.parts) & merged)):
+            if parts:
+                side.setdefault(site, []).append(piece if len(parts) == len(piece.layout.parts) else piece.only(parts))
+    return served, rest

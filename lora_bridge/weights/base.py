@@ -1,0 +1,144 @@
+"""A base model's weights as plain tensors, whatever their names and quantisation in its checkpoint."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+from ..adapter.dense import row_bands
+from ..algebra.layout import Layout
+from ..common import dtypes
+from ..common.lazy import torch
+from ..errors import LoraBridgeError
+from ..models.names import TransformersNames
+from ..models.site import Site
+from ..models.spec import ModelSpec
+from ..storage.checkpoint import Checkpoint
+from ..storage.tensors import Info, Tensors
+from .codecs.codec import Codec, Part, Plain
+from .codecs.fp8 import find_scales, scale_keys
+from .codecs.packed import find_packed
+from .codecs.scheme import scheme_of
+from .matrices import Matrix, find_matrices
+
+
+class BaseWeights:
+    """Making it reads no value.
+
+    Attributes:
+        tensors: As they are stored.
+        spec: The model.
+        scheme: How they are quantised.
+        infos: By the keys of a plain model: the plain shape, and the stored dtype.
+        stored_keys: For each of those, the tensors that hold it.
+        matrices: Those that are the model's matrices.
+    """
+
+    def __init__(self, tensors: Tensors, spec: ModelSpec) -> None:
+        self.tensors, self.spec, self.scheme = tensors, spec, scheme_of(spec.config)
+        self._packed = find_packed(tensors.infos, self.scheme)
+        plain_key = {weight.keys[0]: key for key, weight in self._packed.items()}
+        self.infos: dict[str, Info] = {}
+        self.stored_keys: dict[str, Sequence[str]] = {}
+        for key, info in tensors.infos.items():
+            weight = self._packed.get(plain_key.get(key, ""))
+            self.infos[plain_key.get(key, key)] = Info(info.dtype, weight.shape) if weight else info
+            self.stored_keys[plain_key.get(key, key)] = (
+                weight.keys if weight else (key, *scale_keys(key, tensors.infos))
+            )
+        for key in [key for own in self.stored_keys.values() for key in own[1:]]:
+            self.infos.pop(key, None), self.stored_keys.pop(key, None)
+        # Codes of an unknown kind have shapes of their own.
+        legible = {k: i for k, i in self.infos.items() if not self.scheme.undecoded or i.dtype in dtypes.EPSILON}
+        self.matrices = find_matrices(legible, spec)
+
+    @cached_property
+    def dtype(self) -> str:
+        """That of most of its plain floating-point weights."""
+        elements: Counter[str] = Counter()
+        for info in (info for info in self.infos.values() if info.dtype in dtypes.EPSILON):
+            elements[info.dtype] += math.prod(info.shape)
+        return elements.most_common(1)[0][0] if elements else "bfloat16"
+
+    def is_quantised(self, key: str) -> bool:
+        """Whether it has scales."""
+        return len(self.stored_keys[key]) > 1
+
+    def key_of(self, name: str) -> str | None:
+        """The key of the tensor that is no matrix, and has this name in transformers."""
+        if self.spec.source != "transformers":
+            return self._keys.parse_tensor(name)
+        current = self.spec.names.parse_tensor(name) or name
+        stored = self.spec.stored_names.get(current, None if current in self.spec.shapes else current)
+        return (self._keys.parse_tensor(stored) or self._keys.parse_tensor(current)) if stored else None
+
+    def experts(self, key: str) -> Sequence[int | None]:
+        """The numbers on the first axis of a stack of matrices, or else None alone."""
+        matrix, shape = self.matrices.get(key), self.infos[key].shape
+        return range(shape[0]) if (matrix.stacked if matrix else len(shape) == 3) else [None]
+
+    def shape(self, key: str) -> tuple[int, int]:
+        """That of one matrix, as it is held."""
+        rows, *others = self.infos[key].shape[0 if self.experts(key)[0] is None else 1 :] or (1,)
+        return rows, math.prod(others)
+
+    def codec(self, key: str) -> Codec:
+        """Raises if the matrix cannot be decoded."""
+        if key in self._packed:
+            return self._packed[key].codec(self.tensors)
+        stacked = self.experts(key)[0] is not None
+        like = self.matrices.get(key) or next((m for m in self.matrices.values() if stacked and m.stacked), None)
+        scales = find_scales(key, self.tensors.infos, self.scheme, stacked, transposed=bool(like and like.transposed))
+        return scales or Plain([Part(key, self.shape(key)[0])], dtypes.to_torch(self.infos[key].dtype))
+
+    def bands(self, key: str, expert: int | None) -> Iterator[tuple[range, list[torch.Tensor]]]:
+        """Runs of one matrix's rows, each with its share of the codec's parts."""
+        parts, own = self.codec(key).parts, None if expert is None else range(expert, expert + 1)
+        # A dense matrix in a file may be large, and is read band by band.
+        in_bands = isinstance(self.tensors, Checkpoint) and expert is None and self.infos[key].shape
+        whole = [self.tensors.read(part.key, own).reshape(part.rows, -1) for part in parts[1 if in_bands else 0 :]]
+        device = whole[0].device.type if whole else "cpu"
+        for rows in row_bands(*self.shape(key), max(part.height for part in parts), device):
+            first = [self.tensors.read(parts[0].key, rows).reshape(len(rows), -1)] if in_bands else []
+            spans = (slice(rows.start // part.height, -(-rows.stop // part.height)) for part in parts[len(first) :])
+            yield rows, [*first, *(values[span] for values, span in zip(whole, spans, strict=True))]
+
+    def values(self, key: str, expert: int | None = None) -> Iterator[tuple[range, torch.Tensor]]:
+        """The same runs, decoded."""
+        codec = self.codec(key)
+        return ((rows, codec.decode(parts)) for rows, parts in self.bands(key, expert))
+
+    def module(self, site: Site, rows: Layout, expert: int) -> torch.Tensor:
+        """These rows of one expert, or of a dense site, as `[out, in]` on the CPU."""
+        result, found = torch.empty(1, rows.rows, site.inputs), set[str]()
+        for matrix in self.matrices_of(site):
+            if expert in matrix.experts and matrix.layout.overlaps(rows):
+                held = torch.cat(
+                    [band.cpu() for _, band in self.values(matrix.key, expert if matrix.stacked else None)]
+                )
+                held = held.T if matrix.transposed else held
+                rows.place(
+                    result, matrix.layout, (held[torch.tensor(matrix.order).argsort()] if matrix.order else held)[None]
+                )
+                found.update(matrix.layout.parts)
+        if not found.issuperset(rows.parts):
+            raise LoraBridgeError(f"the base lacks {site.name(site.leaf)}", "Give the whole base model, unquantised.")
+        return result[0]
+
+    def matrices_of(self, site: Site) -> Sequence[Matrix]:
+        """The tensors that have its rows."""
+        return self._by_site.get((site.path, site.leaf), ())
+
+    @cached_property
+    def _by_site(self) -> dict[tuple[str, str], list[Matrix]]:
+        """Not by the site itself, which differs if the vocabulary was resized."""
+        found: dict[tuple[str, str], list[Matrix]] = {}
+        for matrix in self.matrices.values():
+            found.setdefault((matrix.site.path, matrix.site.leaf), []).append(matrix)
+        return found
+
+    @cached_property
+    def _keys(self) -> TransformersNames:
+        return TransformersNames((), self.spec.prefixes, self.infos)

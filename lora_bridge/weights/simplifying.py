@@ -1,0 +1,184 @@
+"""The same trained model with as few edits as can be, so that more targets can hold it. This reads values."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+from ..adapter import Adapter, ExtraKind, ExtraTensor, Piece, load_updates
+from ..adapter.edits import Replacement, SetRows, edits_of
+from ..adapter.piece import in_model_order
+from ..algebra.lora import Lora
+from ..algebra.regroup import Update, regroup
+from ..common.lazy import torch
+from ..common.text import listing
+from ..conversion.base_model import has_weights, recorded_base
+from ..errors import LoraBridgeError
+from ..models.site import EMBEDDINGS, Site
+from ..storage.checkpoint import open_checkpoint
+from .base import BaseWeights
+from .edited import EditedMatrix
+from .matrices import Matrix
+from .starts import without_start
+
+FEW_ROWS = 256  # each adds one to the rank, and servers stop at 512
+ALL_KINDS = (
+    *(ExtraKind.BASE_COPY, ExtraKind.SAVED_MODULE, ExtraKind.TRAINED_BIAS, ExtraKind.TRAINED_TOKENS),
+    ExtraKind.DECOMPOSING_INIT,
+)
+
+
+def simplified(adapter: Adapter, kinds: Collection[ExtraKind] = ALL_KINDS, most_rows: int = FEW_ROWS) -> Adapter:
+    """Without what changes nothing. PiSSA becomes a plain LoRA, and so do a few changed rows. Other `kinds` stay."""
+    adapter = _without_untrained_towers(adapter)
+    needs_base = any(extra.kind in kinds for extra in adapter.extras)
+    base = base_at_hand(adapter, may_fetch=set(kinds) != {ExtraKind.BASE_COPY}) if needs_base else None
+    if base is None:
+        return adapter
+    if ExtraKind.DECOMPOSING_INIT in kinds and (plain := without_start(adapter, base)) is not adapter:
+        adapter = _noted(plain, "the start that training took out of the base is subtracted, which doubles the rank")
+    return without_edits(adapter, base, kinds, most_rows)
+
+
+def base_at_hand(adapter: Adapter, may_fetch: bool) -> BaseWeights | None:
+    """The base's weights, if they are in a folder or on the Hub. From there, only the files that are needed come."""
+    name = recorded_base(adapter.config)
+    is_local = name is not None and os.path.isdir(name)
+    if name is None or not (has_weights(Path(name)) if is_local else may_fetch):
+        return None
+    edits = edits_of(adapter)
+    is_decomposed = any(extra.kind is ExtraKind.DECOMPOSING_INIT for extra in adapter.extras)
+    modules = {edit.module.site for edit in edits if edit.module}
+    names = [*(edit.tensor.rpartition(".")[0] for edit in edits), *(name for site in modules for name in site.stored)]
+    needed = {name.rpartition(".")[2] for name in names}
+
+    def is_needed(key: str) -> bool:
+        return is_decomposed or not needed.isdisjoint(key.split("."))
+
+    try:
+        checkpoint = open_checkpoint(name, None if is_local else is_needed)
+    except LoraBridgeError:
+        if is_local:
+            raise
+        return None
+    return BaseWeights(checkpoint, adapter.spec.as_published)
+
+
+def without_edits(adapter: Adapter, base: BaseWeights, kinds: Collection[ExtraKind], most_rows: int) -> Adapter:
+    """Drop the edits of these kinds that change nothing, and make pairs of those that change no more rows than this."""
+    if not adapter.spec.is_same_model(base.spec):
+        return adapter
+    by_site: dict[Site, list[ExtraTensor]] = {}
+    gone: set[object] = set()
+    for edit in (edit for edit in edits_of(adapter) if isinstance(edit, Replacement | SetRows)):
+        if edit.module:
+            by_site.setdefault(edit.module.site, []).append(edit)
+        elif edit.kind in kinds and _is_as_in(base, edit):
+            gone.add(edit.tensor)
+    rows = {
+        site: _as_updates(adapter, base, site, edits, most_rows) if all(e.kind in kinds for e in edits) else None
+        for site, edits in by_site.items()
+    }
+    # What is left on one side of a tie would reach the other again.
+    is_stuck = adapter.spec.tied and any(found is None for site, found in rows.items() if site.role in EMBEDDINGS)
+    done = {
+        site: found for site, found in rows.items() if found is not None and not (is_stuck and site.role in EMBEDDINGS)
+    }
+    pieces, kept, unchanged, lowered = dict(adapter.pieces), [], list[str](), list[str]()
+    for extra in adapter.extras:
+        site = extra.module.site if isinstance(extra, Replacement | SetRows) and extra.module else None
+        if site is not None and site in done:
+            (lowered if done[site] else unchanged).append(extra.name)
+        elif isinstance(extra, Replacement) and extra.tensor in gone:
+            unchanged.append(extra.name)
+        else:
+            kept.append(extra)
+    for site, updates in done.items():
+        if updates:
+            pieces[site] = [_joined(site, pieces.get(site, ()), updates)]
+    adapter = replace(adapter, pieces=in_model_order(adapter.spec, pieces), extras=kept)
+    if unchanged:
+        adapter = _noted(adapter, f"dropped {listing(unchanged, 2)}: the base has the same values")
+    if lowered:
+        adapter = _noted(adapter, f"{listing(lowered, 2)}: so few rows differ from the base's that they became a pair")
+        adapter = replace(adapter, changes=adapter.changes | {"rows made low-rank"})
+    return adapter
+
+
+def _noted(adapter: Adapter, note: str) -> Adapter:
+    return replace(adapter, notes=[*adapter.notes, note])
+
+
+def _without_untrained_towers(adapter: Adapter) -> Adapter:
+    """`all-linear` adapts a tower too, and training on text leaves it as it was."""
+    if any(extra.kind in (ExtraKind.DORA, ExtraKind.LORA_BIAS, ExtraKind.DECOMPOSING_INIT) for extra in adapter.extras):
+        return adapter
+    towers = {site.tower for site in adapter.pieces if site.tower}
+    for site, pieces in adapter.pieces.items():
+        if site.tower in towers and any(update.lora.b.any() for update in load_updates(site, pieces)):
+            towers.remove(site.tower)
+    kept = {site: pieces for site, pieces in adapter.pieces.items() if site.tower not in towers}
+    if not (towers and kept):
+        return adapter
+    return _noted(replace(adapter, pieces=kept), f"dropped {listing(sorted(towers))}: every B there is all zeros")
+
+
+def _is_as_in(base: BaseWeights, edit: ExtraTensor) -> bool:
+    key = base.key_of(edit.tensor)
+    if key is None or base.is_quantised(key) or base.infos[key].shape != edit.info.shape:
+        return False
+    values = edit.load(None).cpu()
+    return base.tensors.read(key).to(values).equal(values)
+
+
+def _as_updates(
+    adapter: Adapter, base: BaseWeights, site: Site, edits: Sequence[ExtraTensor], most_rows: int
+) -> list[Update] | None:
+    """What the edits add to the base's matrices, if that is in few enough rows."""
+    matrices = list(base.matrices_of(site))
+    if not matrices and site.shares_weights and adapter.spec.embedding and site.role in EMBEDDINGS:
+        stored = base.matrices_of(adapter.spec.embedding)
+        matrices = [replace(own, site=site, layout=site.outputs, transposed=site.transposed) for own in stored]
+    held = {part for matrix in matrices for part in matrix.layout.parts}
+    if site.experts or held != set(site.outputs.parts) or (adapter.spec.resized_from and site.role in EMBEDDINGS):
+        return None
+    updates = []
+    for matrix in matrices:
+        numbers, differences = [], []
+        edited, dtype = EditedMatrix(matrix, 0, None, edits), getattr(torch, edits[0].info.dtype)
+        for rows, before in base.values(matrix.key):
+            after, difference = edited.apply(before, slice(rows.start, rows.stop), slice(None))
+            differs = (after.to(dtype) != before.to(dtype)).any(1)  # training may have loaded the base in that dtype
+            numbers += (differs.nonzero()[:, 0] + rows.start).tolist()
+            differences.append(difference[differs].float())
+            if len(numbers) > most_rows:
+                return None
+        if numbers:
+            updates.append(_of_rows(matrix, numbers, torch.cat(differences)))
+    return updates
+
+
+def _of_rows(matrix: Matrix, numbers: Sequence[int], values: torch.Tensor) -> Update:
+    """One factor picks the rows, and the other has their values."""
+    picks = torch.zeros(len(numbers), matrix.shape[0])
+    picks[range(len(numbers)), numbers] = 1
+    a, b = (picks, values.T) if matrix.transposed else (values, picks.T)
+    b = b[torch.tensor(matrix.order).argsort()] if matrix.order else b
+    return Update(matrix.layout, Lora(a[None], b[None], 1.0))
+
+
+def _joined(site: Site, pieces: Sequence[Piece], updates: Sequence[Update]) -> Piece:
+    """One piece, whose rank is the sum of theirs."""
+    parts = {part for layout in (*(p.layout for p in pieces), *(u.layout for u in updates)) for part in layout.parts}
+    layout, scale = site.outputs.only(parts), pieces[0].scale if pieces else 1.0
+    rank = sum(piece.rank for piece in pieces) + sum(update.lora.rank for update in updates)
+
+    @cache
+    def load(experts: range) -> Lora:
+        own = [Update(u.layout, u.lora.to(torch.float32).to(torch.device("cpu"))) for u in load_updates(site, pieces)]
+        return regroup([*own, *updates], layout, rank, scale)
+
+    return Piece(pieces[0].name if pieces else site.name(site.leaf), layout, rank, scale, "float32", load)
