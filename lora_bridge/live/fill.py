@@ -14,6 +14,7 @@ from ..common.spelling import option
 from ..conversion.fit import fit
 from ..conversion.slots import Slot
 from ..errors import LoraBridgeError
+from ..formats.megatron.bridge.modules import mixing_fault
 from ..models.site import Site
 from .lora_modules import LocalFactor, LoraModule
 from .writes import Writes
@@ -78,6 +79,13 @@ def _require_room(module: LoraModule, updates: Sequence[Update]) -> None:
             f"{module.name} has rank {signature.rank}, but the adapter needs {needed} there{why}",
             f"Build the model's LoRA with rank {needed} or more, or first convert the adapter with {option('rank')} "
             f"and {option('lossy', True)}.",
+        )
+    if signature.mixes_tokens:
+        pattern = signature.site.pattern(signature.site.leaf)
+        raise LoraBridgeError(
+            f"{mixing_fault(signature.site)}, and so {module.name} cannot hold this update",
+            f"Train at TP 1, or do without what that module has learnt: open the adapter with "
+            f"{option('exclude', pattern)}, and do not target it.",
         )
     if signature.fc2_fault_ranks and signature.site.experts:
         raise LoraBridgeError(

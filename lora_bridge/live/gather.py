@@ -19,7 +19,7 @@ from ..conversion.exclusions import Exclusions
 from ..conversion.options import ExpertFc2, ModelLike, ReadOptions
 from ..conversion.reading import finite
 from ..errors import LoraBridgeError, warn
-from ..formats.megatron.bridge.modules import EXPERT_BIAS_NOTE, as_trained
+from ..formats.megatron.bridge.modules import EXPERT_BIAS_NOTE, as_trained, mixing_note
 from ..formats.megatron.names import MegatronNames
 from ..models.site import Site
 from ..models.spec import ModelSpec
@@ -221,6 +221,7 @@ def _adapter(base: BaseModel, wholes: Wholes, inventories: Sequence[_Inventory],
     for inventory in inventories:
         excluded.matched |= inventory.excluded
     notes = excluded.notes()
+    notes += dict.fromkeys(mixing_note(module.site) for module, _ in wholes if module.mixes_tokens)
     if any(inventory.has_expert_bias for inventory in inventories):
         notes.append(f"the model {EXPERT_BIAS_NOTE}")
     warn(notes)

@@ -11,7 +11,7 @@ from ..common.lazy import torch
 from ..conversion.options import ExpertFc2
 from ..errors import LoraBridgeError
 from ..formats.megatron.bridge import swift
-from ..formats.megatron.bridge.modules import follows_fc2_fault, rows_of
+from ..formats.megatron.bridge.modules import SEQUENCE_PARALLEL, follows_fc2_fault, mixes_tokens, rows_of
 from ..formats.megatron.names import FACTOR_PARAMETERS
 from ..formats.megatron.shards.names import numbered
 from ..models.site import Role, Site
@@ -32,6 +32,7 @@ class LoraSignature:
         scale: What their product is multiplied by.
         fc2_fault_ranks: If it follows Bridge's fault in the second linear, the size of the group that causes that.
         gates_alternate: Its B differs from `layout` as ms-swift's does in gated attention.
+        mixes_tokens: It has Bridge's fault under sequence parallelism, and so computes no LoRA.
     """
 
     site: Site
@@ -41,6 +42,7 @@ class LoraSignature:
     scale: float
     fc2_fault_ranks: int | None = None
     gates_alternate: bool = False
+    mixes_tokens: bool = False
 
     def as_held(self, b: torch.Tensor) -> torch.Tensor:
         """A whole B in `layout`, with its rows as the module has them."""
@@ -138,6 +140,9 @@ def _of_bridge(model: LocalModel, place: Place, expert_fc2: ExpertFc2 | None) ->
             rank=adapter.dim,
             scale=float(getattr(adapter, "scale", None) or adapter.alpha / adapter.dim),
             fc2_fault_ranks=group.size if faulty else None,
+            mixes_tokens=mixes_tokens(
+                site, layout.rows // b.shape[-2], getattr(model.config, SEQUENCE_PARALLEL, False)
+            ),
         )
         yield _checked(name, signature, place.experts, (a, b), group, place.grouped)
 

@@ -12,7 +12,14 @@ from ..common.lazy import torch
 from ..conversion.base_model import BaseModel
 from ..errors import LoraBridgeError, wrong_model
 from ..formats.megatron.bridge.modules import refuse_interleaved
-from ..formats.megatron.names import EXPERT_BIAS, MegatronNames, local_experts_of, numbering_of, parse_live
+from ..formats.megatron.names import (
+    EXPERT_BIAS,
+    MegatronNames,
+    local_experts_of,
+    numbering_of,
+    parse_live,
+    routes_to_experts,
+)
 from ..models.site import Site
 from ..models.spec import ModelSpec
 from ..ranks import is_distributed
@@ -70,6 +77,8 @@ class LocalModel:
         self.numbering = numbering_of(spec, lambda name: getattr(self.config, name, None)) or "hf"
         layers = spec.layers * (2 if self.numbering == "hybrid" else 1)
         sizes = {"num_layers": layers, "num_attention_heads": spec.heads, "num_moe_experts": spec.experts}
+        if not spec.experts and not any(routes_to_experts(module) for _, _, module in self.modules):
+            del sizes["num_moe_experts"]  # a config may count experts that none of its layers has, as Nemotron-H's does
         for field, expected in sizes.items() if self.config is not None else ():
             if (getattr(self.config, field) or 0) != expected:
                 problem = f"the model has {field} = {getattr(self.config, field)}, but its base's config {expected}"

@@ -24,13 +24,20 @@ class Role(Enum):
     LATENT_Q_UP = auto()
     LATENT_KV_DOWN = auto()
     LATENT_KV_UP = auto()
+    INDEXER_Q = auto()  # sparse attention's indexer, which picks the tokens that each query sees
+    INDEXER_K = auto()
+    INDEXER_WEIGHTS = auto()
     DELTA_NET_IN = auto()
     DELTA_NET_OUT = auto()
+    MAMBA_IN = auto()  # of Mamba-2
+    MAMBA_OUT = auto()
     MLP_IN = auto()
     MLP_OUT = auto()
     ROUTER = auto()
     EXPERTS_IN = auto()
     EXPERTS_OUT = auto()
+    EXPERTS_LATENT_DOWN = auto()  # into the narrower space in which some models' routed experts work
+    EXPERTS_LATENT_UP = auto()
     SHARED_EXPERT_IN = auto()
     SHARED_EXPERT_OUT = auto()
     SHARED_EXPERT_GATE = auto()
@@ -42,6 +49,12 @@ class Role(Enum):
 EMBEDDINGS = frozenset({Role.EMBEDDING, Role.HEAD})
 DELTA_NET = frozenset({Role.DELTA_NET_IN, Role.DELTA_NET_OUT})
 SHARED_EXPERT = frozenset({Role.SHARED_EXPERT_IN, Role.SHARED_EXPERT_OUT})
+INDEXER = frozenset({Role.INDEXER_Q, Role.INDEXER_K, Role.INDEXER_WEIGHTS})
+MAMBA = frozenset({Role.MAMBA_IN, Role.MAMBA_OUT})
+# Few tools know these, so what one does with the other roles says nothing of them.
+UNCOMMON = frozenset(
+    {*INDEXER, *MAMBA, Role.EXPERTS_LATENT_DOWN, Role.EXPERTS_LATENT_UP, Role.OTHER, Role.OTHER_EMBEDDING}
+)
 
 
 class Stored(NamedTuple):

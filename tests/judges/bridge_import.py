@@ -66,6 +66,7 @@ def _import_peft():
 
     # With the stand-ins in TE's place, Bridge takes the branches that it takes on a GPU.
     utils.HAVE_TE = True
+    utils.version = lambda _: "2.0"  # TE's, which it asks for under sequence parallelism
     utils.TECL += (megatron_cpu.ColumnGroupedLinear,)
     utils.TERL += (megatron_cpu.RowGroupedLinear,)
 

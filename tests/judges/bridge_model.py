@@ -5,11 +5,13 @@ Bridge chooses the model's class and layers, and loads its weights. Only Transfo
 
 import importlib
 import tempfile
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
+import transformers
 
-from tests.judges import bridge_import, megatron_cpu
+from tests.judges import bridge_import, mamba_cpu, megatron_cpu
 
 # isort: split
 from megatron.bridge.models.conversion.auto_bridge import AutoBridge
@@ -18,10 +20,20 @@ from megatron.core import parallel_state
 # Importing one of these registers its bridge.
 _BRIDGES = ["deepseek.deepseek_v3", "glm.glm45", "gpt_oss.gpt_oss", "llama.llama", "mistral.mistral", "olmoe.olmoe"]
 _BRIDGES += [f"qwen.{name}" for name in ("qwen2", "qwen3", "qwen3_moe", "qwen3_next", "qwen35")]
-_BRIDGES += ["qwen_vl.qwen35_vl", "qwen_vl.qwen3_vl"]
+_BRIDGES += [
+    "qwen_vl.qwen35_vl",
+    "qwen_vl.qwen3_vl",
+    "glm_moe_dsa.glm5",
+    "minimax_m2.minimax_m2",
+    "nemotronh.nemotron_h",
+]
 for _name in _BRIDGES:
     bridge_import.skip_init("models", _name.partition(".")[0])
     importlib.import_module(f"megatron.bridge.models.{_name}_bridge").HAVE_TE = True
+
+# Under TP, it names a CUDA device for its norms' weights.
+_MINIMAX = importlib.import_module("megatron.bridge.models.minimax_m2.minimax_m2_bridge")
+_MINIMAX.torch = SimpleNamespace(**vars(torch) | {"device": lambda *_: torch.device("cpu")})
 
 _ON_CPU = {
     "use_cpu_initialization": True,
@@ -34,10 +46,18 @@ _ON_CPU = {
     "moe_shared_expert_overlap": False,
     "moe_router_load_balancing_type": "none",
     "persist_layer_norm": False,
-    "mtp_num_layers": None,  # transformers has no such layers, and saves no weights for them
+    "use_mamba_mem_eff_path": False,  # Megatron's own code then takes Mamba's projection apart
+    "dsa_indexer_weights_proj_output_dtype": "fp32",  # as in transformers: rounded, near ties pick other tokens
+    "dsa_indexer_weights_proj_use_quantization": False,
 }
 _FUSIONS = ["apply_rope", "bias_activation", "bias_dropout", "cross_entropy_loss", "gradient_accumulation"]
 _ON_CPU |= {f"{name}_fusion": False for name in (*_FUSIONS, "masked_softmax", "moe_permute", "moe_router")}
+
+
+class KimiK2Config(transformers.DeepseekV3Config):
+    """In the place of its remote code."""
+
+    model_type = "kimi_k2"
 
 
 class Recipe:
@@ -45,7 +65,10 @@ class Recipe:
 
     def __init__(self, folder, tp=1, ep=1, pp=1, etp=1, vpp=None, **settings):
         megatron_cpu.install()
-        self._bridge = AutoBridge.from_hf_pretrained(str(folder))
+        mamba_cpu.install()
+        with patch.dict(transformers.CONFIG_MAPPING._extra_content, kimi_k2=KimiK2Config):
+            self._bridge = AutoBridge.from_hf_pretrained(str(folder))
+            hf = self._bridge.hf_pretrained.config
         self._has_builder = getattr(self._bridge._model_bridge, "USE_MODEL_CONFIG_FOR_CONVERSION", False)
         self.model = self._bridge.get_model_config() if self._has_builder else self._bridge.to_megatron_provider()
         layout = {
@@ -57,12 +80,13 @@ class Recipe:
         }
         parallel_state.destroy_model_parallel()
         parallel_state.initialize_model_parallel(**layout, create_gloo_process_groups=False)
-        hf = self._bridge.hf_pretrained.config
         if hf.model_type == "glm4_moe":  # Bridge assumes the one shared expert that the published models have
             self.model.moe_shared_expert_intermediate_size = hf.n_shared_experts * hf.moe_intermediate_size
         if hf.model_type in ("glm4_moe", "qwen3_next"):  # Bridge 0.5 looks for it where transformers 4 had it
             self.model.rotary_percent = hf.rope_parameters["partial_rotary_factor"]
         on_cpu = {name: value for name, value in _ON_CPU.items() if hasattr(self.model, name)}
+        if self.model.mtp_num_layers:  # transformers has no such layers, and saves no weights for them
+            self.model.mtp_num_layers = None
         for name, value in (on_cpu | layout | settings).items():
             setattr(self.model, name, value)
 

@@ -15,6 +15,7 @@ from megatron.core import tensor_parallel
 from megatron.core.extensions import transformer_engine
 from megatron.core.extensions.transformer_engine_spec_provider import TESpecProvider
 from megatron.core.models.gpt import experimental_attention_variant_module_specs, gpt_layer_specs
+from megatron.core.transformer.moe import moe_layer
 from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 
 
@@ -31,8 +32,11 @@ class TENorm(torch.nn.Module):
     def __init__(self, config, hidden_size, eps=1e-5, **_):
         super().__init__()
         self.config, self.eps, self.weight = config, eps, _gain(config, hidden_size)
+        self.bias = torch.nn.Parameter(torch.zeros(hidden_size)) if config.normalization == "LayerNorm" else None
 
     def forward(self, x):
+        if self.bias is not None:
+            return F.layer_norm(x, self.weight.shape, self.weight, self.bias, self.eps)
         return _normalised(x, self.weight, self.config, self.eps)
 
 
@@ -53,14 +57,18 @@ class TERowParallelLinear(tensor_parallel.RowParallelLinear):
 
 class TELayerNormColumnParallelLinear(TEColumnParallelLinear):
     return_layernorm_output = False  # Bridge's LoRA sets it, to get its own input
+    return_layernorm_output_gathered = False
 
     def __init__(self, *sizes, **settings):
         super().__init__(*sizes, **settings)
         self.layer_norm_weight = _gain(self.config, self.in_features)
+        self.tp_size = self.tp_group.size()
 
     def forward(self, x):
         x = _normalised(x, self.layer_norm_weight, self.config, self.config.layernorm_epsilon)
         output, bias = super().forward(x)
+        if self.return_layernorm_output_gathered:
+            x = tensor_parallel.gather_from_sequence_parallel_region(x, group=self.tp_group)
         return (output, bias, x) if self.return_layernorm_output else (output, bias)
 
     def sharded_state_dict(self, prefix="", sharded_offsets=(), metadata=None):
@@ -107,5 +115,6 @@ def install():
             setattr(module, name, STAND_INS[name])
         if "is_te_min_version" in vars(module):
             module.is_te_min_version = lambda version, **_: version.startswith("1.")
+    moe_layer.HAVE_TE = True  # for the projections around latent experts
     for layer_specs in (gpt_layer_specs, experimental_attention_variant_module_specs):  # 0.18 leaves it out without TE
         layer_specs.TESpecProvider = TESpecProvider

@@ -34,6 +34,7 @@ class _MegatronModule(NamedTuple):
     split: Split
 
 
+_INDEXER = "self_attention.core_attention.indexer"
 _MODULES = {
     Role.EMBEDDING: _MegatronModule("embedding.word_embeddings", Split.COLUMNS),
     Role.QKV: _MegatronModule("self_attention.linear_qkv", Split.ROWS),
@@ -43,13 +44,20 @@ _MODULES = {
     Role.LATENT_Q_UP: _MegatronModule("self_attention.linear_q_up_proj", Split.ROWS),
     Role.LATENT_KV_DOWN: _MegatronModule("self_attention.linear_kv_down_proj", Split.NONE),
     Role.LATENT_KV_UP: _MegatronModule("self_attention.linear_kv_up_proj", Split.ROWS),
+    Role.INDEXER_Q: _MegatronModule(f"{_INDEXER}.linear_wq_b", Split.NONE),
+    Role.INDEXER_K: _MegatronModule(f"{_INDEXER}.linear_wk", Split.NONE),
+    Role.INDEXER_WEIGHTS: _MegatronModule(f"{_INDEXER}.linear_weights_proj", Split.NONE),
     Role.DELTA_NET_IN: _MegatronModule("self_attention.in_proj", Split.PARTS),
     Role.DELTA_NET_OUT: _MegatronModule("self_attention.out_proj", Split.COLUMNS),
+    Role.MAMBA_IN: _MegatronModule("mixer.in_proj", Split.PARTS),
+    Role.MAMBA_OUT: _MegatronModule("mixer.out_proj", Split.COLUMNS),
     Role.MLP_IN: _MegatronModule("mlp.linear_fc1", Split.PARTS),
     Role.MLP_OUT: _MegatronModule("mlp.linear_fc2", Split.COLUMNS),
     Role.ROUTER: _MegatronModule("mlp.router", Split.NONE),
     Role.EXPERTS_IN: _MegatronModule("mlp.experts.linear_fc1", Split.PARTS),
     Role.EXPERTS_OUT: _MegatronModule("mlp.experts.linear_fc2", Split.COLUMNS),
+    Role.EXPERTS_LATENT_DOWN: _MegatronModule("mlp.fc1_latent_proj", Split.NONE),
+    Role.EXPERTS_LATENT_UP: _MegatronModule("mlp.fc2_latent_proj", Split.NONE),
     Role.SHARED_EXPERT_IN: _MegatronModule("mlp.shared_experts.linear_fc1", Split.PARTS),
     Role.SHARED_EXPERT_OUT: _MegatronModule("mlp.shared_experts.linear_fc2", Split.COLUMNS),
     Role.SHARED_EXPERT_GATE: _MegatronModule("mlp.shared_experts", Split.NONE),  # its gate_weight
@@ -58,15 +66,19 @@ _MODULES = {
 # The model types that Megatron is known to build from these modules.
 FAMILIES = frozenset(
     {
-        *("deepseek_v3", "glm4_moe", "gpt_oss", "llama", "mistral", "mixtral", "olmoe"),
+        *("deepseek_v3", "deepseek_v32", "glm4_moe", "glm_moe_dsa", "gpt_oss", "llama"),
+        *("minimax_m2", "mistral", "mixtral", "nemotron_h", "olmoe"),
         *("qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "qwen3_next", "qwen3_vl_moe"),
         *("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_5_text"),
     }
 )
-# Bridge 0.8 builds these as a HybridModel, in which attention and the MLP each count as a layer.
-HYBRID_FAMILIES = frozenset({"qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_5_text"})
+# Bridge 0.8 builds these as a HybridModel, in which attention and the MLP each count as a layer. Nemotron-H is one
+# too, but has a single block to a layer in transformers as well, so its numbers never differ.
+HYBRID_FAMILIES = frozenset({"glm_moe_dsa", "qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_5_text"})
 EXPERT_BIAS = "expert_bias"  # a buffer of the router
-WITH_EXPERT_BIAS = ("deepseek_v3", "glm4_moe")  # Bridge expects it in the checkpoints of these types' adapters
+# Bridge expects it in the checkpoints of these types' adapters.
+WITH_EXPERT_BIAS = ("deepseek_v3", "deepseek_v32", "glm4_moe", "glm_moe_dsa", "minimax_m2", "nemotron_h")
+MAMBA_PARTS = ("z", "x", "B", "C", "dt")  # a checkpoint has a tensor for each, named by a suffix to B's key
 FACTOR_PARAMETERS = ("linear_in.weight", "linear_out.weight")  # A and B, within one of Bridge's adapters
 
 _LAYERS, _EXPERTS, _TOWER = "decoder.layers", "mlp.experts.", "language_model."
@@ -239,6 +251,11 @@ def _module(site: Site) -> _MegatronModule:
             kind=FindingKind.UNSUPPORTED,
         )
     return _MODULES[site.role]
+
+
+def routes_to_experts(module: Any) -> bool:
+    """Whether a running module is a sparse layer's MLP, or a part of one."""
+    return hasattr(module, "local_expert_indices")
 
 
 def local_experts_of(layer: Any) -> list[int]:

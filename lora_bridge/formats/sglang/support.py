@@ -8,7 +8,7 @@ from ...common.spelling import operation
 from ...conversion.verdict import Problem
 from ...errors import FindingKind, LoraBridgeError
 from ...models.quantisation import quantisation_method
-from ...models.site import DELTA_NET, EMBEDDINGS, SHARED_EXPERT, Role, Site
+from ...models.site import DELTA_NET, EMBEDDINGS, SHARED_EXPERT, UNCOMMON, Role, Site
 from ...models.spec import ModelSpec
 from .model_types import sglang_model
 from .names import ATTENTION_GATE, DELTA_NET_GATES, LATENT_PAIR, QUERIES, VALUES, target_of, targets_for
@@ -72,7 +72,7 @@ def unsupported(spec: ModelSpec, site: Site, leaf: str) -> Problem | None:
     """What SGLang does with a module that it cannot adapt in any layout."""
     if site.tower:
         return "dropped", "it adapts the language model alone"
-    if site.role in (Role.OTHER, Role.OTHER_EMBEDDING):
+    if site.role in UNCOMMON:
         return "unproved", "it has not been run with an adapter on that module"
     if site.role in sglang_model(spec).missized:
         return "refused", "it sizes that module wrongly for this model class"

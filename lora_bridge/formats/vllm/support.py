@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from ...adapter import Adapter
 from ...conversion.verdict import Problem
 from ...models.quantisation import quantisation_method
-from ...models.site import EMBEDDINGS, Role, Site
+from ...models.site import EMBEDDINGS, UNCOMMON, Role, Site
 from ...models.spec import ModelSpec
 from .model_types import vllm_model
 from .names import DELTA_NET_PAIR
@@ -20,7 +20,7 @@ def unsupported(spec: ModelSpec, site: Site, leaf: str) -> Problem | None:
     model = vllm_model(spec)
     if site.tower:
         return "dropped", "it adapts the language model alone"
-    if site.role in (Role.OTHER, Role.OTHER_EMBEDDING):
+    if site.role in UNCOMMON:
         return "unproved", "it has not been run with an adapter on that module"
     if site.role in model.refuses:
         return "refused", "this model class has no LoRA for that module"

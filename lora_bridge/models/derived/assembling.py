@@ -80,7 +80,10 @@ def _in_model_order(inventory: Inventory) -> list[Site]:
     blocks = {weight.parent.rpartition(".")[0]: weight.experts for weight in inventory.weights if weight.experts}
     halved = {tensor.runs[0].weight for tensor in inventory.checkpoint if tensor.runs[0].start}
     joined = {tensor.runs[0].weight: [run.weight for run in tensor.runs] for tensor in inventory.checkpoint}
-    parents = (Parent(name, weights, inventory.heads, halved, joined, blocks) for name, weights in by_parent.items())
+    parents = (
+        Parent(name, weights, inventory.heads, halved, joined, blocks, inventory.shapes)
+        for name, weights in by_parent.items()
+    )
     order = {weight.name: index for index, weight in enumerate(inventory.weights)}
     return sorted((site for own in parents for site in sites_of(own)), key=lambda site: order[site.name(site.leaf)])
 

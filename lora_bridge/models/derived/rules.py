@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from ...algebra.layout import Layout
 from ..site import Role, Site
-from .inventory import Weight
+from .inventory import Shape, Weight
 
 _LATENT = {
     "q_proj": Role.LATENT_Q,
@@ -18,6 +18,8 @@ _LATENT = {
     "kv_b_proj": Role.LATENT_KV_UP,
     "o_proj": Role.ATTENTION_OUT,
 }
+_INDEXER = {"wq_b": Role.INDEXER_Q, "wk": Role.INDEXER_K, "weights_proj": Role.INDEXER_WEIGHTS}
+_AROUND_EXPERTS = {"fc1_latent_proj": Role.EXPERTS_LATENT_DOWN, "fc2_latent_proj": Role.EXPERTS_LATENT_UP}
 _USUALLY_JOINED = ({"q_proj", "k_proj", "v_proj"}, {"gate_proj", "up_proj"})
 _ROUTER = re.compile(r"(gate|router)(\.\w+)?")
 
@@ -33,6 +35,7 @@ class Parent:
         halved: The weights whose two halves a checkpoint holds apart.
         joined: The weights that a checkpoint holds in one tensor, by the first of them.
         blocks: For each module of the model that has experts under it, how many.
+        shapes: Of every tensor of the model, by its full name.
     """
 
     name: str
@@ -41,6 +44,7 @@ class Parent:
     halved: Collection[str]
     joined: Mapping[str, Sequence[str]]
     blocks: Mapping[str, int]
+    shapes: Mapping[str, Shape]
 
     def linears(self, *leaves: str) -> dict[str, Weight]:
         """Those of these names that are linear modules."""
@@ -118,6 +122,27 @@ def _latent_attention(parent: Parent) -> Iterator[Site]:
             yield _alone(_LATENT[leaf], weight, Layout.of(out=weight.outputs))
 
 
+def _named_sets(parent: Parent) -> Iterator[Site]:
+    """Modules whose names, if all are there, leave no doubt of what they do."""
+    for roles in (_INDEXER, _AROUND_EXPERTS):
+        if len(weights := parent.linears(*roles)) == len(roles):
+            yield from (_alone(roles[leaf], weight) for leaf, weight in weights.items())
+
+
+def _mamba(parent: Parent) -> Iterator[Site]:
+    """Mamba-2 projects to a gate z, to the x, B and C that it convolves, and to a time step for each head."""
+    linears = parent.linears("in_proj", "out_proj")
+    convolution, heads = (parent.shapes.get(f"{parent.name}.{name}", ()) for name in ("conv1d.weight", "A_log"))
+    if len(linears) < 2 or not convolution or len(heads) != 1:
+        return
+    first, out = linears.values()
+    state = (convolution[0] - out.inputs) // 2
+    rows = Layout.of(z=out.inputs, x=out.inputs, B=state, C=state, dt=heads[0])
+    if state > 0 and rows.rows == first.outputs:
+        yield _alone(Role.MAMBA_IN, first, rows)
+        yield _alone(Role.MAMBA_OUT, out)
+
+
 def _attention(parent: Parent) -> Iterator[Site]:
     """Where the sizes show anything but plain heads, such as a gate among the queries, the role is not known."""
     qkv, out = parent.linears("q_proj", "k_proj", "v_proj"), parent.linears("o_proj").get("o_proj")
@@ -161,6 +186,8 @@ _RULES: tuple[Callable[[Parent], Iterator[Site]], ...] = (
     _router,
     _joined,
     _latent_attention,
+    _named_sets,
+    _mamba,
     _attention,
     _mlp,
     _the_rest,

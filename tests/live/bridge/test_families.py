@@ -15,23 +15,46 @@ import lora_bridge
 from lora_bridge.formats.megatron.bridge.releases import WITHOUT_RECIPE
 from lora_bridge.formats.megatron.names import FAMILIES
 from tests.fixtures import make_bridge
-from tests.judges import bridge_lora, bridge_model, megatron_model, peft_loader, ranks, tiny_models
+from tests.judges import (
+    bridge_lora,
+    bridge_model,
+    derived_models,
+    megatron_model,
+    peft_loader,
+    ranks,
+    sparse_attention_model,
+    tiny_models,
+)
 from tests.support import case, read_json, without
 
 IDS = torch.tensor(tiny_models.TOKENS)
 RELEASE = importlib.metadata.version("megatron-bridge")
 OTHER_RELEASE = "0.5.2" if RELEASE.startswith("0.8") else "0.8.0"
-MODELS = [name for name, config in tiny_models.CONFIGS.items() if config["model_type"] in FAMILIES]
+CONFIGS = tiny_models.CONFIGS | derived_models.CONFIGS
+MODELS = [name for name, config in CONFIGS.items() if config["model_type"] in {*FAMILIES, "kimi_k2"}]
+SPARSE_ATTENTION = ("deepseek_v32", "glm_moe_dsa")
+ONLY_ON_0_8 = (*SPARSE_ATTENTION, "kimi_k2", "nemotron_h_dense")  # the last two would show nothing new on 0.5
+
+
+def base_of(name, folder):
+    return derived_models.build(name) if name in derived_models.CONFIGS else tiny_models.build(folder / "base")
 
 
 def adapted(name, folder, **lora):
     """The base, saved as it is published, and PEFT's logits with a seeded adapter, which PEFT saves too."""
-    found = case(f"{name}-all")
-    # Bridge assumes that OLMoE has a key for each query head, as the published models do.
-    config = read_json(found.base / "config.json") | ({"num_key_value_heads": 4} if name == "olmoe" else {})
-    bridge_model.save_base(tiny_models.build(config), folder / "base")
-    fields = {field: found.config[field] for field in ("r", "lora_alpha", "target_modules", "target_parameters")}
-    model = peft.get_peft_model(tiny_models.build(config), peft.LoraConfig(task_type="CAUSAL_LM", **fields | lora))
+    if name in derived_models.CONFIGS:
+        derived_models.save_base(name, folder / "base")
+        # Under TP, sparse attention needs sequence parallelism, and Bridge then gets a router's LoRA wrong.
+        targets = derived_models.targets(name, r"(?<!gate\.weight)$" if name in SPARSE_ATTENTION else "")
+        fields = {"r": 2, "lora_alpha": 5, **targets}
+    else:
+        found = case(f"{name}-all")
+        # Bridge assumes that OLMoE has a key for each query head, as the published models do.
+        config = read_json(found.base / "config.json") | ({"num_key_value_heads": 4} if name == "olmoe" else {})
+        bridge_model.save_base(tiny_models.build(config), folder / "base")
+        fields = {field: found.config[field] for field in ("r", "lora_alpha", "target_modules", "target_parameters")}
+    with derived_models.with_all_of_mamba():
+        model = peft.get_peft_model(base_of(name, folder), peft.LoraConfig(task_type="CAUSAL_LM", **fields | lora))
     with torch.no_grad():
         for key, parameter in model.named_parameters():
             if "lora_" in key:
@@ -43,8 +66,8 @@ def adapted(name, folder, **lora):
 
 def build(folder, lines, layout):
     """The model with its LoRA, and `cfg.checkpoint`, after the lines have run on the recipe."""
-    recipe = None
-    if read_json(folder / "base" / "config.json")["model_type"] not in WITHOUT_RECIPE:
+    recipe, model_type = None, read_json(folder / "base" / "config.json")["model_type"]
+    if model_type not in WITHOUT_RECIPE or model_type == sparse_attention_model.MODEL_TYPE:
         recipe = bridge_model.Recipe(folder / "base", **layout)
     model = recipe.model if recipe else SimpleNamespace(tensor_model_parallel_size=layout.get("tp", 1))
     cfg = SimpleNamespace(model=model, checkpoint=SimpleNamespace())
@@ -64,10 +87,10 @@ def assert_logits(found, expected, base):
 
 
 def test_every_family_that_megatron_has_is_run():
-    assert {tiny_models.CONFIGS[name]["model_type"] for name in MODELS} == FAMILIES
+    assert {CONFIGS[name]["model_type"] for name in MODELS} >= FAMILIES
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [name for name in MODELS if RELEASE.startswith("0.8") or name not in ONLY_ON_0_8])
 def test_in_and_out(name, tmp_path):
     start = adapted(name, tmp_path)
     done = lora_bridge.convert(
@@ -75,7 +98,7 @@ def test_in_and_out(name, tmp_path):
     )
     assert lora_bridge.check(done.path, consumer="megatron-bridge", bridge_version=RELEASE).verdict == "applied"
     assert any("no recipe" in note for note in done.notes) == (name in WITHOUT_RECIPE)
-    layout = {"tp": 2, "ep": 2} if "experts" in str(case(f"{name}-all").config) else {"tp": 2}
+    layout = {"tp": 2, "ep": 2} if lora_bridge.open_adapter(done.path).adapts_experts else {"tp": 2}
     if name in ("olmoe", "qwen3_vl_moe"):  # Bridge's OLMoE fails under TP, and its Qwen3-VL then needs a GPU
         del layout["tp"]
 
@@ -92,13 +115,15 @@ def test_in_and_out(name, tmp_path):
         return [*logits, megatron_model.logits(chunks, IDS).detach()]
 
     resumed, trained, loaded = ranks.launch(run, 2)[0]
-    base = tiny_models.build(tmp_path / "base")
+    base = base_of(name, tmp_path)
     assert_logits(resumed, start, base)
     assert_logits(loaded, start, base)
     named = {"model": tmp_path / "base"} if name in WITHOUT_RECIPE else {}  # a recipe records the base
     lora_bridge.convert(tmp_path / "run", tmp_path / "saved", to="peft", **named)
     for folder in ("saved", "gathered"):
-        assert_logits(tiny_models.logits(peft_loader.load(base, tmp_path / folder, strict=False)), trained, base)
+        with derived_models.with_all_of_mamba():
+            model = peft_loader.load(base, tmp_path / folder, strict=False)
+        assert_logits(tiny_models.logits(model), trained, base)
 
 
 @pytest.mark.parametrize(

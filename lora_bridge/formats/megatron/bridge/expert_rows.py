@@ -10,10 +10,15 @@ from dataclasses import replace
 from ....adapter import Adapter, Piece
 from ....algebra.lora import Lora
 from ....common.lazy import torch
-from ....models.site import Role
+from ....models.site import Role, Site
 
 KEY = "expert_rows"
 MARKER = {KEY: "for-0.5", "version": 2}  # a reader of version 1 would take the rows as they are
+
+
+def touches(site: Site) -> bool:
+    """Whether these are experts' gate and up. Experts with no gate are loaded right."""
+    return site.role is Role.EXPERTS_IN and "gate" in site.outputs.parts
 
 
 def as_loaded(b: torch.Tensor) -> torch.Tensor:
@@ -34,8 +39,7 @@ def restore(adapter: Adapter) -> Adapter:
     """A checkpoint that we wrote for that release, with its rows back in order."""
     if not adapter.stored.expert_rows_swapped:
         return adapter
-    first_linears = (site for site in adapter.pieces if site.role is Role.EXPERTS_IN)
-    restored = {site: list(map(_restored, adapter.pieces[site])) for site in first_linears}
+    restored = {site: list(map(_restored, adapter.pieces[site])) for site in filter(touches, adapter.pieces)}
     return replace(adapter, pieces={**adapter.pieces, **restored})
 
 

@@ -12,15 +12,15 @@ from ....conversion.options import ExpertFc2
 from ....errors import FindingKind, LoraBridgeError
 from ....models.site import Role, Site
 from ....models.spec import ModelSpec
-from ..names import EXPERT_BIAS, module_name, row_order
+from ..names import EXPERT_BIAS, Split, module_name, row_order, split_of
 
 EXPERT_BIAS_NOTE = (
     f"holds router.{EXPERT_BIAS}, which no adapter can carry. If training moved it "
     "(moe_router_bias_update_rate above 0), the served model will route differently"
 )
 FC2_ROLES = (Role.EXPERTS_OUT, Role.SHARED_EXPERT_OUT)  # those that `fc2_fault` can touch
-OVERLAP = "moe_shared_expert_overlap"
-_OVERLAP_BY_DEFAULT = ("deepseek_v3", "glm4_moe")
+OVERLAP, SEQUENCE_PARALLEL = "moe_shared_expert_overlap", "sequence_parallel"
+_OVERLAP_BY_DEFAULT = ("deepseek_v3", "glm4_moe", "glm_moe_dsa", "nemotron_h")
 
 
 def overlaps_by_default(spec: ModelSpec) -> bool:
@@ -54,6 +54,24 @@ def rows_of(site: Site, part: str | None, ranks: int) -> Layout:
             kind=FindingKind.UNSUPPORTED,
         )
     return site.outputs.only([part])
+
+
+def mixes_tokens(site: Site, slices: int, sequence_parallel: bool) -> bool:
+    """Whether Bridge joins slices of an output that the ranks have computed from different tokens.
+
+    That happens where the base module is whole on each rank, and its adapter is cut into `slices` all the same.
+    """
+    return sequence_parallel and slices > 1 and split_of(site) is Split.NONE
+
+
+def mixing_fault(site: Site) -> str:
+    """What to say where `mixes_tokens` holds."""
+    return f"with {SEQUENCE_PARALLEL} at a TP above 1, Bridge's LoRA on {module_name(site)} mixes different tokens"
+
+
+def mixing_note(site: Site) -> str:
+    """For an adapter that was trained so."""
+    return f"{mixing_fault(site)}. No LoRA computes that: it is taken as B A, which is not what was trained"
 
 
 def fc2_fault(site: Site, ranks: int, shared_expert_overlaps: bool) -> str | None:

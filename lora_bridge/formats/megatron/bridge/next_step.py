@@ -12,6 +12,7 @@ from ....models.site import Role
 from ....models.spec import ModelSpec
 from ..names import WITH_EXPERT_BIAS
 from ..topology import OPTIONS
+from . import expert_rows
 from .ranks import LoraChoice
 from .releases import RELEASES, Release, release_of
 
@@ -25,7 +26,7 @@ def next_step(spec: ModelSpec, choice: LoraChoice, lora: Mapping[str, Any], opti
 
 def _model_settings(spec: ModelSpec, choice: LoraChoice, options: WriteOptions) -> Iterator[str]:
     sites = {slot.site.role: slot.site for slot in choice.slots}
-    swapped = Role.EXPERTS_IN in sites and release_of(options.bridge_version).swaps_expert_rows
+    swapped = any(map(expert_rows.touches, sites.values())) and release_of(options.bridge_version).swaps_expert_rows
     if Role.DELTA_NET_IN in sites:
         yield f"cfg.model.tensor_model_parallel_size = {options.tp or 1}  # DeltaNet's rows are ordered for this TP"
     if choice.canonical:
@@ -36,14 +37,14 @@ def _model_settings(spec: ModelSpec, choice: LoraChoice, options: WriteOptions) 
         yield "cfg.model.expert_tensor_parallel_size = 1"
     if Role.SHARED_EXPERT_OUT in sites:
         yield "cfg.model.moe_shared_expert_overlap = False"
-    if spec.family in WITH_EXPERT_BIAS:
+    if spec.family in WITH_EXPERT_BIAS and spec.experts:
         yield 'cfg.checkpoint.dist_ckpt_strictness = "log_unexpected"  # keeps the base\'s expert_bias'
 
 
 def _releases(spec: ModelSpec, choice: LoraChoice, options: WriteOptions, path: str) -> Iterator[str]:
     """The command for each other release has the result itself as its source."""
     target = release_of(options.bridge_version)
-    has_expert_rows = any(slot.site.role is Role.EXPERTS_IN for slot in choice.slots)
+    has_expert_rows = any(expert_rows.touches(slot.site) for slot in choice.slots)
     lacks_a_part = choice.canonical and len(set(filter(None, map(choice.part_of, choice.slots)))) < 3
 
     def misorders(release: Release) -> bool:

@@ -28,7 +28,7 @@ def predict(adapter: Adapter, options: WriteOptions) -> Verdict:
     if spec.family not in FAMILIES:
         verdict.add_unproved(spec.family)
         return verdict
-    verdict.notes += recipe_notes(spec, options.bridge_version)
+    verdict.notes += recipe_notes(spec, adapter.pieces, options.bridge_version)
     for extra in adapter.extras:
         verdict.add("refused", extra.name, f"it cannot hold {extra.kind.value}")
     for site, piece in adapter.each_piece():
@@ -54,6 +54,8 @@ def _releases_that_apply(adapter: Adapter, folder: Path) -> list[str]:
 
 def _add_loading(verdict: Verdict, adapter: Adapter, folder: Path, release: Release) -> None:
     spec, stored = adapter.spec, adapter.stored
+    if not release.is_proved_on(spec):
+        verdict.add("unproved", "this checkpoint", f"{release.name} has not been run on {spec.family}")
     if release.needs_content_metadata and not _has_content_metadata(folder):
         verdict.add("refused", "this checkpoint", f"the trainer of {release.name} needs {CONTENT_METADATA} in {COMMON}")
     own, asked = MegatronNames(spec, stored.layer_numbering or "hf"), MegatronNames(spec, release.numbering(spec))

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Protocol
 
 from einops import rearrange
 
@@ -22,18 +21,21 @@ from ....conversion.reading import Reading, finite
 from ....conversion.source import Source, unused_config
 from ....errors import FindingKind, LoraBridgeError, wrong_model
 from ....models.site import Role, Site
-from ....storage.raw import SourceFile, unchanged
-from ....storage.tensors import Info
+from ....storage.raw import unchanged
 from ....storage.torch_dist import METADATA, TorchDist
 from ..names import EXPERT_BIAS, FactorKey, MegatronNames, Split, parse_key, split_of
 from ..numbering import NumberedModule, settle_numbering
 from . import expert_rows, swift
+from .checkpoint import Checkpoint, JoinedParts
 from .modules import (
     EXPERT_BIAS_NOTE,
     FC2_ROLES,
     OVERLAP,
+    SEQUENCE_PARALLEL,
     as_trained,
     follows_fc2_fault,
+    mixes_tokens,
+    mixing_note,
     overlaps_by_default,
     refuse_interleaved,
     rows_of,
@@ -42,24 +44,6 @@ from .run import RUN_CONFIG, Run, read_run
 
 _TRAINER_STATE = re.compile(r"(?:chained_\d+\.)?(?:optimizer|opt_param_scheduler|rng_state|rerun_state)|.*_extra_state")
 _PLAIN_LORA_CLASSES = ("LoRA", "CanonicalLoRA", "VLMLoRA")
-
-
-class Checkpoint(Protocol):
-    """Tensors under Megatron's global names, each of which several ranks may have saved a slice of."""
-
-    @property
-    def infos(self) -> Mapping[str, Info]:
-        """The shape and dtype of every whole tensor."""
-
-    @property
-    def files(self) -> list[SourceFile]:
-        """Those that hold different slices."""
-
-    def grid(self, key: str) -> tuple[int, ...]:
-        """How many ways each axis is cut. It raises if a slice is missing."""
-
-    def read(self, key: str, leading: Sequence[range] = ()) -> torch.Tensor:
-        """A run of each of the first axes, and all of the others."""
 
 
 def read(source: Source) -> Adapter:
@@ -96,8 +80,9 @@ def start_reading(source: Source, run: Run) -> Reading:
     return reading
 
 
-def read_checkpoint(reading: Reading, checkpoint: Checkpoint, run: Run) -> Adapter:
+def read_checkpoint(reading: Reading, saved: Checkpoint, run: Run) -> Adapter:
     """The adapter in any trainer's checkpoint."""
+    checkpoint = JoinedParts(saved)
     pairs = {key: parse_key(key) or swift.parse_key(key) for key in checkpoint.infos if not _TRAINER_STATE.match(key)}
     if run.saves_base:
         pairs = {key: pair for key, pair in pairs.items() if pair or ".adapter." in key or key.endswith(EXPERT_BIAS)}
@@ -135,7 +120,7 @@ def _alpha(reading: Reading, run: Run) -> float:
 class _CheckpointReader:
     """Reads some keys of a checkpoint."""
 
-    def __init__(self, reading: Reading, checkpoint: Checkpoint, run: Run, alpha: float, names: MegatronNames) -> None:
+    def __init__(self, reading: Reading, checkpoint: JoinedParts, run: Run, alpha: float, names: MegatronNames) -> None:
         self._reading, self._checkpoint, self._run, self._alpha = reading, checkpoint, run, alpha
         self._names = names
 
@@ -187,11 +172,14 @@ class _CheckpointReader:
         if dtype is None:
             return
         self._checkpoint.grid(pair.a)
-        self._checkpoint.grid(pair.b)
-        # Bridge's save puts the ranks' rows of gate and up back in order, but not those of DeltaNet's projections.
-        # It does the same to CanonicalLoRA's separate gate and up, which were in order, and so scrambles them.
+        slices = self._checkpoint.grid(pair.b)[-2]
         is_swifts = swift.parse_key(pair.a) is not None
-        regrouped = not (is_swifts or self._run.saves_slices or site.role is Role.DELTA_NET_IN)
+        if not is_swifts and mixes_tokens(site, slices, self._run.model.get(SEQUENCE_PARALLEL) is True):
+            self._reading.note(mixing_note(site))
+        # Bridge's save puts the ranks' rows of gate and up back in order, and Mamba's by parting them, not DeltaNet's.
+        # It does the same to CanonicalLoRA's separate gate and up, which were in order, and so scrambles them.
+        as_held = site.role in (Role.DELTA_NET_IN, Role.MAMBA_IN) and not self._checkpoint.part_sizes(pair.b)
+        regrouped = not (is_swifts or self._run.saves_slices or as_held)
         by_rank = bool(pair.part) or (split_of(site) is Split.PARTS and not regrouped)
         scrambled = regrouped and pair.part in ("gate", "up")
         may_be_faulty = site.role in FC2_ROLES and not (self._run.marker or is_swifts)
@@ -244,6 +232,9 @@ class _CheckpointReader:
             if shape not in (needed, (*layers, *matrix)):  # a factor that all experts share may have no axis of them
                 problem = f"{key} has shape {list(shape)}, but this model needs {list(needed)}"
                 raise LoraBridgeError(problem, wrong_model(), kind=FindingKind.SHAPE)
+        if (sizes := self._checkpoint.part_sizes(pair.b)) and sizes != site.outputs.sizes:
+            problem = f"{pair.b} has parts of {list(sizes)} rows, but this model needs {list(site.outputs.sizes)}"
+            raise LoraBridgeError(problem, wrong_model(), kind=FindingKind.SHAPE)
         dim = self._run.peft.get("dim", rank)
         if rank != dim and not (site.experts and self._run.peft.get("normalize_moe_lora")):
             problem = f"{pair.a} has rank {rank}, but {self._run.peft_file.name} says {dim!r}"

@@ -8,8 +8,10 @@ from einops import rearrange
 
 from ....algebra.layout import Layout
 from ....common.lazy import torch
+from ....common.spelling import option
+from ....errors import FindingKind, LoraBridgeError
 from ....models.config import Config
-from ....models.site import Role, Site
+from ....models.site import UNCOMMON, Role, Site
 from ....models.spec import ModelSpec
 from .. import names
 
@@ -27,6 +29,12 @@ def parse_key(key: str) -> names.FactorKey | None:
 
 def rows_of(spec: ModelSpec, site: Site, ranks: int) -> Layout:
     """B's rows over all ranks, after `group_gates`. ms-swift's DeltaNet has them by key head, whatever the TP."""
+    if site.role in UNCOMMON:
+        raise LoraBridgeError(
+            f"the order in which ms-swift holds the rows of {names.module_name(site)} is unproved",
+            f"Train without it, or do without what it learnt: {option('exclude', names.module_name(site))}.",
+            kind=FindingKind.UNSUPPORTED,
+        )
     if site.role is Role.DELTA_NET_IN:
         return site.outputs.interleaved(Config(spec.config).integer("linear_num_key_heads"))
     return names.row_order(site, ranks)

@@ -16,7 +16,7 @@ from ....conversion.slots import Slot
 from ....conversion.unsupported import refuse_unsupported
 from ....conversion.verdict import Problem
 from ....errors import LoraBridgeError
-from ....models.site import DELTA_NET, Role, Site
+from ....models.site import DELTA_NET, MAMBA, Role, Site
 from ....models.spec import ModelSpec
 from ....storage.blocks import AxisPosition, Block, Stack
 from ....storage.staging import Stage
@@ -64,13 +64,14 @@ def plan(adapter: Adapter, options: WriteOptions) -> Plan:
             raise LoraBridgeError(f"{fault}, which cannot be this update", f"Train with {option('etp', 1)}.")
     plain, *others = choices(adapter, options, topology)
     least = min(plain, *others, key=lambda choice: choice.parameters) if others else plain
-    choice, notes = least if options.bridge_version else plain, recipe_notes(spec, options.bridge_version)
+    choice = least if options.bridge_version else plain
+    notes = recipe_notes(spec, adapter.pieces, options.bridge_version)
     if choice is not least:
         notes.append(
             f"with {option('bridge_version')}, each module gets the least rank that Bridge can be told to use: "
             f"{least.parameters:,} parameters, and not {plain.parameters:,}"
         )
-    swapped = release.swaps_expert_rows and any(site.role is Role.EXPERTS_IN for site in adapter.pieces)
+    swapped = release.swaps_expert_rows and any(map(expert_rows.touches, adapter.pieces))
     if swapped and topology.etp > 1:
         problem = f"the order in which Megatron-Bridge {release.name} loads experts' rows at that expert TP is unproved"
         raise LoraBridgeError(problem, f"Train with {option('etp', 1)}.")
@@ -80,7 +81,7 @@ def plan(adapter: Adapter, options: WriteOptions) -> Plan:
             "checkpoint makes up for that, but the trainer's own do not: convert one of those before you resume from it"
         )
     numbering = {"layer_numbering": "hybrid"} if names.numbering == "hybrid" else {}
-    stacked = _stacks_layers(spec, choice.slots, options)
+    stacked = _stacks_layers(spec, names, choice.slots, options)
     lora = _lora_settings(adapter, choice, names)
     config = {
         "peft": {"_target_": f"megatron.bridge.peft.{_MODULE_OF_CLASS[choice.kind]}.{choice.kind}", **lora},
@@ -129,10 +130,11 @@ def _lora_settings(adapter: Adapter, choice: LoraChoice, names: MegatronNames) -
     return lora | {"normalize_moe_lora": True} if choice.normalized else lora
 
 
-def _stacks_layers(spec: ModelSpec, slots: Sequence[Slot], options: WriteOptions) -> bool:
+def _stacks_layers(spec: ModelSpec, names: MegatronNames, slots: Sequence[Slot], options: WriteOptions) -> bool:
     """Megatron saves layers that are all alike under one key. Bridge keeps those of hybrid models apart in any case."""
     inner = [site for site in spec.sites if site.layer is not None]
-    alike = len(inner) == spec.layers * len({site.role for site in inner}) and not spec.has(DELTA_NET)
+    alike = len(inner) == len(names.positions) * len({site.role for site in inner})
+    alike = alike and not spec.has({*DELTA_NET, *MAMBA})
     stacked = options.layer_keys == "stacked" if options.layer_keys else alike
     if stacked and not alike:
         raise LoraBridgeError("this model's layers differ, so they cannot be stacked", f"Drop {option('layer_keys')}.")
@@ -151,8 +153,13 @@ def _outputs(slot: Slot, names: MegatronNames, stacked: bool, part: str | None, 
         Info(slot.dtype, (*experts, slot.rank, site.inputs)),
         Info(slot.dtype, (*experts, slot.layout.rows, slot.rank)),
     )
-    swapped = release.swaps_expert_rows and site.role is Role.EXPERTS_IN
-    return [
-        Output(Stack([a_key], a_info, entry=entry), lambda lora: lora.a),
-        Output(Stack([b_key], b_info, entry=entry), expert_rows.to_store if swapped else lambda lora: lora.b),
-    ]
+    a = Output(Stack([a_key], a_info, entry=entry), lambda lora: lora.a)
+    if site.role is Role.MAMBA_IN:
+        return [a, *(_output_of_part(slot, b_key, own) for own in slot.layout.parts)]
+    swapped = release.swaps_expert_rows and expert_rows.touches(site)
+    return [a, Output(Stack([b_key], b_info, entry=entry), expert_rows.to_store if swapped else lambda lora: lora.b)]
+
+
+def _output_of_part(slot: Slot, b_key: str, part: str) -> Output:
+    info = Info(slot.dtype, (slot.layout.only([part]).rows, slot.rank))
+    return Output(Stack([f"{b_key}.{part}"], info), lambda lora: slot.layout.view(lora.b, part))
