@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from ..algebra.layout import Layout
 from ..algebra.lora import Lora
 from ..algebra.regroup import Update, regroup
-from ..common.lazy import torch
+from ..common import arrays
 from ..common.text import listing
 from ..models.site import Site
 from ..storage.tasks import Task, run_all
@@ -99,7 +99,7 @@ def _survey(pieces: Sequence[Piece], experts: range, final: bool = False) -> lis
     """The strands, grouped by their A. None if these experts are untrained, and others might not be."""
     groups: list[tuple[Lora, list[_Strand]]] = []
     for piece in pieces:
-        lora = piece.load(experts)
+        lora = piece.read(experts)
         strands = _strands_of(piece, lora)
         if not final and (not strands or strands[0].piece.untrained):
             return None
@@ -117,8 +117,8 @@ def _survey(pieces: Sequence[Piece], experts: range, final: bool = False) -> lis
 
 def _strands_of(piece: Piece, lora: Lora) -> list[_Strand]:
     """Partition the rank columns by the parts that they reach."""
-    used = _nonzero(lora.a, (0, 2))
-    reach = {part: _nonzero(piece.layout.view(lora.b, part), (0, 1, 2)) for part in piece.layout.parts}
+    used = arrays.any_nonzero(lora.a, (0, 2))
+    reach = {part: arrays.any_nonzero(piece.layout.view(lora.b, part), (0, 1, 2)) for part in piece.layout.parts}
     trained = any(any(columns) for columns in reach.values())
     by_parts: dict[tuple[str, ...], list[int]] = {}
     for column in range(piece.rank):
@@ -132,19 +132,8 @@ def _strands_of(piece: Piece, lora: Lora) -> list[_Strand]:
     return [_Strand(piece, piece.layout.only(parts), tuple(columns)) for parts, columns in by_parts.items()]
 
 
-def _nonzero(tensor: torch.Tensor, axes: tuple[int, ...]) -> list[bool]:
-    return [
-        high != 0 or low != 0 for high, low in zip(tensor.amax(axes).tolist(), tensor.amin(axes).tolist(), strict=True)
-    ]
-
-
 def _same_a(one: Lora, other: Lora) -> bool:
-    if one.scale != other.scale or one.a.shape != other.a.shape:
-        return False
-    try:  # eight bytes at a time is several times faster
-        return torch.equal(one.a.view(torch.int64), other.a.view(torch.int64))
-    except RuntimeError:  # their shape or strides forbid that view
-        return torch.equal(one.a, other.a)
+    return one.scale == other.scale and arrays.same_bits(one.a, other.a)
 
 
 def _join(site: Site, group: Sequence[_Strand]) -> Piece:
@@ -154,18 +143,19 @@ def _join(site: Site, group: Sequence[_Strand]) -> Piece:
     layout = site.outputs.only([part for strand in group for part in strand.layout.parts])
 
     def load(experts: range) -> Lora:
-        loras = [strand.of(strand.piece.load(experts)) for strand in group]
+        loras = [strand.of(strand.piece.read(experts)) for strand in group]
         if not all(_same_a(loras[0], lora) for lora in loras[1:]):
             raise SampleMisled(first.piece.name)
-        b = loras[0].b.new_empty((max(len(lora.b) for lora in loras), layout.rows, loras[0].rank))
-        for strand, lora in zip(group, loras, strict=True):
-            layout.place(b, strand.layout, lora.b)
+        parts = arrays.alike([lora.b for lora in loras])
+        b = arrays.new_like(parts[0], (max(map(len, parts)), layout.rows, loras[0].rank))
+        for strand, rows in zip(group, parts, strict=True):
+            layout.place(b, strand.layout, rows)
         return Lora(loras[0].a, b, loras[0].scale)
 
     return replace(
         first.piece,
         layout=layout,
         rank=len(first.columns),
-        load=load,
+        read=load,
         untrained=all(strand.piece.untrained for strand in group),
     )

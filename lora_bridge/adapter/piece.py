@@ -40,7 +40,7 @@ class Piece:
         rank: The rank of its factors.
         scale: What their product is multiplied by.
         dtype: The dtype in which they load.
-        load: Reads the factors of a run of the site's experts.
+        read: Gives the factors of a run of the site's experts, in numpy or in torch.
         form: How the source holds it.
         key: One of its As, as the source calls it.
         absent_experts: How many experts the source does not adapt. They load as zeros.
@@ -53,7 +53,7 @@ class Piece:
     rank: int
     scale: float
     dtype: str
-    load: Callable[[range], Lora]
+    read: Callable[[range], Lora]
     form: Form = "plain"
     key: str = ""
     absent_experts: int = 0
@@ -65,6 +65,10 @@ class Piece:
         """The last segment of its name."""
         return self.name.rpartition(".")[2]
 
+    def load(self, experts: range) -> Lora:
+        """The factors of a run of experts, in torch."""
+        return self.read(experts).in_torch()
+
     def load_all(self, site: Site) -> Lora:
         """Its factors, with an entry for every expert."""
         return self.load(range(site.batch)).expand(site.batch)
@@ -73,7 +77,7 @@ class Piece:
         """The same update on some of its rows."""
         layout = self.layout.only(set(parts))
         return replace(
-            self, layout=layout, load=lambda experts: regroup([Update(self.layout, self.load(experts))], layout)
+            self, layout=layout, read=lambda experts: regroup([Update(self.layout, self.read(experts))], layout)
         )
 
 

@@ -29,7 +29,7 @@ def relative_error(first: Sequence[Update], second: Sequence[Update], rows: Layo
 
 
 def _on_part(updates: Sequence[Update], part: Layout) -> Lora | None:
-    return regroup(updates, part) if any(update.layout.overlaps(part) for update in updates) else None
+    return regroup(updates, part).in_torch() if any(update.layout.overlaps(part) for update in updates) else None
 
 
 def _squares(one: Lora | None, other: Lora | None) -> torch.Tensor:

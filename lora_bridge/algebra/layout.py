@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Container
 from dataclasses import dataclass
 
-from ..common.lazy import torch
+from ..common.arrays import Array
 
 
 @dataclass(frozen=True)
@@ -63,14 +63,16 @@ class Layout:
         """How many rows each part has."""
         return tuple(length * self.repeats for _, length in self.runs)
 
-    def view(self, b: torch.Tensor, part: str) -> torch.Tensor:
+    def view(self, b: Array, part: str) -> Array:
         """The rows of one part of `b[experts, rows, r]`, as a view `[experts, repeats, run, r]`."""
         index = self.parts.index(part)
         start = sum(length for _, length in self.runs[:index])
-        return torch.unflatten(b, 1, (self.repeats, -1)).narrow(2, start, self.runs[index][1])
+        return b.reshape(len(b), self.repeats, self.rows // self.repeats, b.shape[2])[
+            :, :, start : start + self.runs[index][1]
+        ]
 
-    def place(self, b: torch.Tensor, other: Layout, rows: torch.Tensor) -> None:
+    def place(self, b: Array, other: Layout, rows: Array) -> None:
         """Copy into `b`, which has this layout, every part that it shares with `rows`, which has the other."""
         for part in set(self.parts) & set(other.parts):
             target = self.view(b, part)
-            target.copy_(other.view(rows, part).reshape(-1, *target.shape[1:]))
+            target[...] = other.view(rows, part).reshape(-1, *target.shape[1:])

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..common.lazy import torch
+from ..common import arrays, dtypes
+from ..common.arrays import Array
 from .layout import Layout
 from .lora import Lora
 
@@ -39,31 +39,32 @@ def regroup(updates: Sequence[Update], layout: Layout, rank: int = 0, scale: flo
         if first.layout == layout:
             return first.lora
         if len(layout.parts) == 1:
-            return Lora(first.lora.a, first.layout.view(first.lora.b, layout.parts[0]).flatten(1, 2), scale)
+            return Lora(
+                first.lora.a,
+                first.layout.view(first.lora.b, layout.parts[0]).reshape(len(first.lora.b), layout.rows, -1),
+                scale,
+            )
 
-    loras = [update.lora for update in touching]
-    total = max(rank, sum(lora.rank for lora in loras))
-    if len(loras) == 1 and total == first.lora.rank:
-        a = first.lora.a
-    else:
-        a = _zeros([lora.a for lora in loras], total, first.lora.a.shape[2])
-    b = _zeros([lora.b for lora in loras], layout.rows, total)
-    start = 0
-    for update in touching:
+    all_a, all_b = arrays.alike([own.lora.a for own in touching]), arrays.alike([own.lora.b for own in touching])
+    total = max(rank, sum(update.lora.rank for update in touching))
+    keeps_a = len(touching) == 1 and total == first.lora.rank
+    a = all_a[0] if keeps_a else _zeros(all_a, total, first.lora.a.shape[2])
+    b, start = _zeros(all_b, layout.rows, total), 0
+    for update, own_a, own_b in zip(touching, all_a, all_b, strict=True):
         columns = slice(start, start + update.lora.rank)
         start = columns.stop
-        if a is not update.lora.a:
-            a[:, columns] = update.lora.a
-        layout.place(b[..., columns], update.layout, update.lora.b)
+        if not keeps_a:
+            a[:, columns] = own_a
+        layout.place(b[..., columns], update.layout, own_b)
     return Lora(a, b, scale)
 
 
 def _rescale(lora: Lora, scale: float) -> Lora:
     if lora.scale == scale:
         return lora
-    return Lora(lora.a, lora.b.to(torch.promote_types(lora.b.dtype, torch.float32)) * (lora.scale / scale), scale)
+    wide = arrays.as_torch(arrays.cast(lora.b, dtypes.widest([arrays.dtype_of(lora.b), "float32"])))
+    return Lora(arrays.as_torch(lora.a), wide * (lora.scale / scale), scale)
 
 
-def _zeros(factors: Sequence[torch.Tensor], rows: int, columns: int) -> torch.Tensor:
-    dtype = functools.reduce(torch.promote_types, (factor.dtype for factor in factors))
-    return factors[0].new_zeros((max(map(len, factors)), rows, columns), dtype=dtype)
+def _zeros(factors: Sequence[Array], rows: int, columns: int) -> Array:
+    return arrays.new_like(factors[0], (max(map(len, factors)), rows, columns), zeroed=True)

@@ -84,6 +84,7 @@ MERGE_REST = Flag(
 MERGED_DTYPE = Flag(
     "dtype", str, "Write a model that is not quantised, in float32, bfloat16 or float16.", metavar="DTYPE"
 )
+JOBS = Flag("jobs", int, "How many threads work. By default, one for each core, within about 4 GB.")
 RELEASES = _panel(
     "The trainer's release",
     bridge_version=(str, "The Megatron-Bridge release that is to load it, such as 0.8.0."),

@@ -1,19 +1,23 @@
-"""torch, imported on first use: it takes seconds, and plans and checks need only headers."""
+"""torch and numpy, imported on first use. torch takes seconds, and plans and checks need only headers."""
 
 import concurrent.futures.thread  # noqa: F401  torch needs it, and it cannot be imported once the main thread has ended
 import importlib
 from typing import TYPE_CHECKING
 
-__all__ = ["torch"]
+__all__ = ["numpy", "torch"]
 
 if TYPE_CHECKING:
+    import numpy
     import torch
 else:
 
-    class _LazyTorch:
+    class _Lazy:
+        def __init__(self, module):
+            self._module = module
+
         def __getattr__(self, name):
-            value = getattr(importlib.import_module("torch"), name)
+            value = getattr(importlib.import_module(self._module), name)
             setattr(self, name, value)
             return value
 
-    torch = _LazyTorch()
+    numpy, torch = _Lazy("numpy"), _Lazy("torch")

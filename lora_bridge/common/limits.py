@@ -16,6 +16,7 @@ EXPERTS = 16_384
 EXPERTS_IN_ALL = 250_000  # over all layers; Kimi K2 has 23,040
 MODULES = 400_000  # in a model that transformers builds
 SIZE = 2**24  # any one dimension of a model
+JOBS = 1_024
 RANK = 16_384
 PATTERN_LENGTH = 4_096
 PATTERN_REPEATS = 1_000  # the product of a pattern's {n} counts

@@ -6,9 +6,10 @@ from collections.abc import Iterator, Sequence
 
 from ..adapter import Change
 from ..algebra.distance import relative_error
-from ..algebra.lora import Lora, all_finite, truncate
+from ..algebra.lora import Lora, truncate
 from ..algebra.regroup import Update, regroup
-from ..common import dtypes
+from ..common import arrays, dtypes
+from ..common.arrays import all_finite
 from ..common.lazy import torch
 from ..common.spelling import option
 from ..errors import LoraBridgeError
@@ -16,8 +17,10 @@ from .fidelity import Fidelity
 from .slots import Slot
 
 
-def fit(updates: Sequence[Update], slots: Sequence[Slot], fidelity: Fidelity, device: torch.device) -> Iterator[Lora]:
-    """The factors of some slots of one site, for every expert that the updates have."""
+def fit(
+    updates: Sequence[Update], slots: Sequence[Slot], fidelity: Fidelity, device: torch.device | None
+) -> Iterator[Lora]:
+    """The factors of some slots of one site, for every expert that the updates have. `device` is for gaps."""
     changes = [_changes(updates, slot) for slot in slots]
     fidelity.changes.update(*changes)
     fitted = (_fit(updates, slot, device) for slot in slots)
@@ -43,25 +46,24 @@ def _changes(updates: Sequence[Update], slot: Slot) -> set[Change]:
         "filled with zeros": not covered.issuperset(slot.layout.parts),
         "padded": 0 < rank < slot.rank,
         "rescaled": any(update.lora.scale != slot.scale for update in touching),
-        "cast": any(dtypes.name_of(update.lora.a.dtype) != slot.dtype for update in touching),
+        "cast": any(arrays.dtype_of(update.lora.a) != slot.dtype for update in touching),
         "truncated": rank > slot.rank,
     }
     return {change for change, happened in done.items() if happened}
 
 
 def _narrows(updates: Sequence[Update], slot: Slot) -> bool:
-    held = (dtypes.name_of(update.lora.a.dtype) for update in _touching(updates, slot))
+    held = (arrays.dtype_of(update.lora.a) for update in _touching(updates, slot))
     return dtypes.widest([*held, slot.dtype]) != slot.dtype
 
 
-def _fit(updates: Sequence[Update], slot: Slot, device: torch.device) -> Lora:
-    dtype = dtypes.to_torch(slot.dtype)
+def _fit(updates: Sequence[Update], slot: Slot, device: torch.device | None) -> Lora:
     if not _touching(updates, slot):
         shapes = (1, slot.rank, slot.site.inputs), (1, slot.layout.rows, slot.rank)
-        a, b = (torch.zeros(shape, dtype=dtype, device=device) for shape in shapes)
-        return Lora(a, b, slot.scale)
+        a, b = (arrays.new(shape, slot.dtype, zeroed=True) for shape in shapes)
+        return Lora(a, b, slot.scale).to(device) if device else Lora(a, b, slot.scale)
     exact = regroup(updates, slot.layout, slot.rank, slot.scale)
-    return (truncate(exact, slot.rank) if exact.rank > slot.rank else exact).to(dtype)
+    return (truncate(exact, slot.rank) if exact.rank > slot.rank else exact).cast(slot.dtype)
 
 
 def _measure(

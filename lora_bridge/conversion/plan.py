@@ -8,15 +8,16 @@ from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple, Protocol
 
-from ..adapter import Adapter, load_updates
+from ..adapter import Adapter
 from ..algebra.lora import Lora
+from ..algebra.regroup import Update
 from ..common import limits
+from ..common.arrays import Array, contiguous, is_numpy
 from ..common.lazy import torch
 from ..common.spelling import option
 from ..errors import LoraBridgeError
 from ..storage.blocks import Block, Stack
 from ..storage.documents import to_json
-from ..storage.raw import contiguous
 from ..storage.safetensors_writer import write_safetensors
 from ..storage.staging import Stage
 from ..storage.tasks import Progress
@@ -31,7 +32,7 @@ class Output(NamedTuple):
     """Tensors to write, and how to take their values from a slot's factors, which have every expert."""
 
     stack: Stack
-    take: Callable[[Lora], torch.Tensor]
+    take: Callable[[Lora], Array]
 
 
 class Container(Protocol):
@@ -85,6 +86,7 @@ class Plan:
         notes: For the user.
         next_step: What to run or paste, given the destination.
         marks_config: With no file, the marker goes into the config. False if the consumer takes no unknown field.
+        only_moves: Its outputs do no arithmetic, and so take factors in numpy as well as in torch.
     """
 
     adapter: Adapter
@@ -96,6 +98,7 @@ class Plan:
     notes: Sequence[str] = ()
     next_step: Callable[[str], str] | None = None
     marks_config: bool = True
+    only_moves: bool = False
 
     def blocks(self, fidelity: Fidelity) -> list[Block]:
         """One for each site. Computing them fills in `fidelity`."""
@@ -126,10 +129,11 @@ class Plan:
                 tensors.update(zip(stack.names, values.reshape(shape).unbind(), strict=True))
         return tensors
 
-    def _compute(self, slots: Sequence[Slot], fidelity: Fidelity) -> Iterator[torch.Tensor]:
+    def _compute(self, slots: Sequence[Slot], fidelity: Fidelity) -> Iterator[Array]:
         site = slots[0].site
-        updates = load_updates(site, self.adapter.pieces.get(site, ()))
-        device = updates[0].lora.a.device if updates else self.adapter.origin.device or torch.device("cpu")
-        for slot, lora in zip(slots, fit(updates, slots, fidelity, device), strict=True):
+        updates = [Update(piece.layout, piece.read(range(site.batch))) for piece in self.adapter.pieces.get(site, ())]
+        devices = (update.lora.a.device for update in updates if not is_numpy(update.lora.a))
+        fitted = fit(updates, slots, fidelity, next(devices, self.adapter.origin.device))
+        for slot, lora in zip(slots, fitted, strict=True):
             for output in self.outputs[slot]:
-                yield output.take(lora.expand(site.batch))
+                yield output.take((lora if self.only_moves else lora.in_torch()).expand(site.batch))

@@ -6,14 +6,13 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from ..adapter import Adapter, Change, Extra, LeftOut, Origin, Piece, StoredLayout
 from ..adapter.adapter import Evidence
 from ..adapter.piece import in_model_order
-from ..algebra.lora import all_finite
 from ..common import dtypes
-from ..common.lazy import torch
+from ..common.arrays import Array, all_finite
 from ..common.spelling import as_flags, flag, option
 from ..common.text import listing
 from ..errors import FindingKind, Findings, LoraBridgeError, warn
@@ -24,6 +23,8 @@ from ..storage.tensors import Info
 from .base_model import BaseModel
 from .exclusions import Exclusions
 from .options import CHOICES, ReadOptions, is_alpha
+
+T = TypeVar("T", bound=Array)
 
 
 class Statement(NamedTuple):
@@ -230,7 +231,7 @@ def _name_of(site: Site) -> str:
     return site.name(site.leaf)
 
 
-def finite(stack: torch.Tensor, keys: Sequence[str]) -> torch.Tensor:
+def finite(stack: T, keys: Sequence[str]) -> T:
     """The tensor, unless it has NaN or infinity. `keys` names the whole, or each entry of its first axis."""
     if all_finite(stack):
         return stack

@@ -9,7 +9,7 @@ from functools import partial
 from ..adapter import Adapter, ExtraTensor
 from ..adapter.dense import SiteUpdates, row_bands
 from ..adapter.edits import BiasUpdate, Replacement, edits_of, unties
-from ..algebra.lora import all_finite
+from ..common.arrays import all_finite
 from ..common.lazy import torch
 from ..common.spelling import operation, option
 from ..errors import FindingKind, Findings, LoraBridgeError

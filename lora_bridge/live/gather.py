@@ -11,6 +11,7 @@ from ..adapter import Adapter, LeftOut, Piece
 from ..adapter.piece import in_model_order
 from ..algebra.lora import Lora
 from ..common import dtypes
+from ..common.arrays import bytes_of
 from ..common.lazy import torch
 from ..common.spelling import option
 from ..common.text import listing
@@ -24,7 +25,7 @@ from ..formats.megatron.names import MegatronNames
 from ..models.site import Site
 from ..models.spec import ModelSpec
 from ..ranks import Ranks
-from ..storage.raw import bytes_of, empty
+from ..storage.raw import empty
 from .local_slice import LocalSlice
 from .lora_modules import LoraSignature, find_lora_modules
 from .model import LocalModel, PipelineShare, chunks_and_base, chunks_of, known_bases

@@ -92,9 +92,9 @@ class Config:
         return count
 
     def tower(self, name: str) -> Config | None:
-        """The config of a vision or audio tower, if the model has that."""
+        """The config of a vision or audio tower, if the model's config describes that."""
         fields = self.document.get(name)
-        return Config(fields) if self.multimodal and isinstance(fields, dict) else None
+        return Config(fields) if self.multimodal and isinstance(fields, dict) and fields else None
 
 
 def require_few_enough_experts(layers: int, experts: int) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal
@@ -81,6 +81,12 @@ class ModelSpec:
         """Whether the language models are alike. An adapter may add a tower's matrices that the config does not."""
         own, others = ([site for site in spec.as_published.sites if not site.tower] for spec in (self, other))
         return own == others
+
+    def with_towers_of(self, others: Iterable[ModelSpec]) -> ModelSpec:
+        """With the matrices that only those adapters' shapes describe."""
+        towers = dict.fromkeys(site for other in others for site in other.sites if site.tower)
+        unlisted = [site for site in towers if not self.names.parse(site.name(site.leaf))]
+        return replace(self, sites=(*self.sites, *unlisted)) if unlisted else self
 
     @property
     def as_published(self) -> ModelSpec:

@@ -12,7 +12,7 @@ from typing import Any
 from ..adapter import Adapter, ExtraKind
 from ..adapter.adapter import ExpertPacking, LayerNumbering, Orientation, RowOrder
 from ..adapter.left_out import measure_omission
-from ..common import dtypes
+from ..common import dtypes, limits
 from ..common.lazy import torch
 from ..common.spelling import option
 from ..common.text import listing
@@ -59,6 +59,7 @@ def merge(
     group: Any = None,
     progress: Progress | None = None,
     dtype: DtypeName | torch.dtype | None = None,
+    jobs: int | None = None,
     model: ModelLike | None = None,
     exclude: Sequence[str] | None = None,
     orientation: Orientation | None = None,
@@ -79,6 +80,7 @@ def merge(
         group: A torch.distributed group. All its ranks must then call this, and they share out the files.
         progress: Called with the bytes done and the bytes in all.
         dtype: Write a model that is not quantised, in this dtype. By default, each tensor stays as the base has it.
+        jobs: How many threads work. By default, one for each core that the process may use, within about 4 GB.
         model: The base model's folder or hub id. By default, the one that the adapter names.
         exclude, orientation, packing, row_order, source_alpha, source_tp, source_etp, expert_fc2, layer_numbering:
             As for `open_adapter`.
@@ -89,10 +91,13 @@ def merge(
     """
     options, ranks, path = ReadOptions.pick(locals()), Ranks(group), Path(os.path.expanduser(destination))
     plain_dtype = dtypes.parse(WriteOptions(dtype=dtype).dtype)
+    if jobs is not None and not (type(jobs) is int and 1 <= jobs <= limits.JOBS):
+        raise LoraBridgeError(f"{option('jobs')} must be an int from 1 to {limits.JOBS}, not {jobs!r}")
     with ExitStack() as staging, ranks.explaining("Nothing was written."):
         adapters = ranks.each(lambda: open_several(as_list(adapter), options))
         base = ranks.each(lambda: _open_base(adapters, model))
-        weights = ranks.each(lambda: BaseWeights(base, find_base(base.folder).spec))
+        spec = ranks.each(lambda: find_base(base.folder).spec.with_towers_of(one.spec for one in adapters))
+        weights = ranks.each(lambda: BaseWeights(base, spec))
         adapters = ranks.each(lambda: [without_edits(one, weights, [ExtraKind.BASE_COPY], 0) for one in adapters])
         plan = ranks.each(lambda: WeightPlan(weights, adapters, plain_dtype))
         output = ranks.each(lambda: MergedFolder(base, plan, adapters, plain_dtype))
@@ -105,7 +110,7 @@ def merge(
             return stage.folder
 
         folder = ranks.together(lambda: start() if ranks.index == 0 else path)[0]
-        ranks.together(lambda: output.write(folder, ranks.index, len(ranks.members), progress))
+        ranks.together(lambda: output.write(folder, ranks.index, len(ranks.members), jobs, progress))
         by_matrix = {matrix: own for share in ranks.together(lambda: plan.rounding) for matrix, own in share.items()}
         ranks.together(staging.close)
     rounding = Rounding.total(by_matrix.values())

@@ -6,9 +6,9 @@ import hashlib
 
 from ..adapter import Piece
 from ..algebra.lora import Lora
+from ..common.arrays import bytes_of, contiguous
 from ..common.lazy import torch
 from ..models.site import Site
-from ..storage.raw import bytes_of, contiguous
 
 
 class Repeats:

@@ -58,7 +58,7 @@ def check_values(adapter: Adapter, findings: Findings, notes: list[str], progres
 
 def _round_trip(adapter: Adapter, site: Site, updates: Sequence[Update]) -> float:
     """To a pair for each expert, from there to PEFT's fused form, and back to updates."""
-    loaded = [replace(piece, load=update.lora.of) for piece, update in zip(adapter.pieces[site], updates, strict=True)]
+    loaded = [replace(piece, read=update.lora.of) for piece, update in zip(adapter.pieces[site], updates, strict=True)]
     # Writers and readers go through all of a spec's sites, which for each site in turn would take quadratic time.
     spec = replace(adapter.spec, sites=tuple(adapter.spec.siblings(site)))
     current = Adapter(adapter.format, spec, {site: loaded})

@@ -8,6 +8,7 @@ from functools import partial
 from typing import NamedTuple, Protocol
 
 from ..common import dtypes
+from ..common.arrays import as_torch
 from ..common.lazy import torch
 from ..conversion.base_model import find_base
 from ..conversion.options import ModelLike
@@ -161,7 +162,7 @@ class LiveWeights:
 
 def _rows_of_expert(matrix: Matrix, expert: int, part: str, plain: torch.Tensor) -> torch.Tensor:
     own = plain[expert : expert + 1]
-    return matrix.layout.view(own.mT if matrix.transposed else own, part).view(-1, matrix.site.inputs)
+    return as_torch(matrix.layout.view(own.mT if matrix.transposed else own, part)).view(-1, matrix.site.inputs)
 
 
 def _scales_of_expert(matrix: Matrix, scales: Scales, expert: int, part: str) -> Callable[[torch.Tensor], torch.Tensor]:

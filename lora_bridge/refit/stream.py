@@ -95,6 +95,7 @@ class WeightStream:
         spec = find_base(model).spec
         with through_open_adapter(OPEN_ADAPTER_OPTIONS):
             self._adapters = open_several(sources, ReadOptions(model=spec.config))
+            spec = spec.with_towers_of(one.spec for one in self._adapters)
             self._plan = WeightPlan(BaseWeights(tensors, spec), self._adapters)
         if self._plan.model.is_untied:  # a server with tied weights would pass over the head in silence
             problem = "the adapter changes only one side of a model that ties its head to its embedding"

@@ -12,8 +12,9 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import NamedTuple
 
-from ..common import dtypes
+from ..common.arrays import Array, as_torch, dtype_of
 from ..common.lazy import torch
+from .raw import SourceFile
 from .tensors import Info
 
 
@@ -56,26 +57,30 @@ class Band(NamedTuple):
 
     stack: Stack
     start: int
-    values: torch.Tensor
+    values: Array
 
 
-def bands_of(stack: Stack, runs: Iterable[torch.Tensor]) -> Iterator[Band]:
+def bands_of(stack: Stack, runs: Iterable[Array]) -> Iterator[Band]:
     """Consecutive runs of a stack's elements, as bands."""
     start = 0
     for values in runs:
         yield Band(stack, start, values)
-        start += values.numel()
+        start += math.prod(values.shape)
 
 
 @dataclass(frozen=True)
 class Block:
-    """Stacks that are computed together. `compute` yields the bands of each in order."""
+    """Stacks that are computed together. `compute` yields the bands of each in order.
+
+    A block that is just some bytes of a file has that file and their offset as its `source`.
+    """
 
     stacks: Sequence[Stack]
     compute: Callable[[], Iterable[Band]]
+    source: tuple[SourceFile, int] | None = None
 
     @staticmethod
-    def of_tensors(stacks: Sequence[Stack], compute: Callable[[], Iterable[torch.Tensor]]) -> Block:
+    def of_tensors(stacks: Sequence[Stack], compute: Callable[[], Iterable[Array]]) -> Block:
         """A block whose `compute` yields one tensor for each stack."""
         return Block(stacks, lambda: (Band(stack, 0, values) for stack, values in zip(stacks, compute(), strict=True)))
 
@@ -94,9 +99,9 @@ class Block:
         """Compute it, and hold the values against the plan."""
         done: Counter[Stack] = Counter()
         for band in self.compute():
-            stack, count = band.stack, band.values.numel()
+            stack, count = band.stack, math.prod(band.values.shape)
             fits = band.start == done[stack] and band.start + count <= stack.elements
-            if not fits or dtypes.name_of(band.values.dtype) != stack.info.dtype:
+            if not fits or dtype_of(band.values) != stack.info.dtype:
                 raise AssertionError(f"{stack.names[0]} was planned as {stack.info}, but got {band.values.shape}")
             done[stack] += count
             yield band
@@ -107,7 +112,8 @@ class Block:
     def tensors(self) -> Iterator[tuple[Stack, torch.Tensor]]:
         """Each stack's values, as soon as they are whole. They are in row-major order, in any shape."""
         unfinished: dict[Stack, torch.Tensor] = {}
-        for stack, start, values in self.bands():
+        for stack, start, array in self.bands():
+            values = as_torch(array)
             if values.numel() == stack.elements:
                 yield stack, values
                 continue

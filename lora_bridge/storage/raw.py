@@ -12,9 +12,6 @@ from ..common import dtypes
 from ..common.lazy import torch
 from ..errors import LoraBridgeError
 
-_TILE_ELEMENTS = 2**17  # a tile stays in the L2 cache
-_PADDING = 32
-
 
 class SourceFile:
     """A file that must stay as it was when first seen. It is open only during a read."""
@@ -94,35 +91,6 @@ def _identity(status: os.stat_result) -> tuple[int, ...]:
 def empty(shape: Sequence[int], dtype: str) -> torch.Tensor:
     """A new tensor on the CPU."""
     return torch.empty(tuple(shape), dtype=dtypes.to_torch(dtype), device="cpu")
-
-
-def bytes_of(tensor: torch.Tensor) -> memoryview:
-    """A tensor's bytes in row-major order: its own memory, if it is contiguous and on the CPU."""
-    if not tensor.numel():
-        return memoryview(bytearray())
-    return contiguous(tensor).cpu().view(-1).view(torch.uint8).numpy().data
-
-
-def contiguous(tensor: torch.Tensor) -> torch.Tensor:
-    """As `Tensor.contiguous`, but several times as fast where the expert axis moves between first and last place."""
-    if tensor.is_contiguous() or tensor.ndim != 3 or tensor.device.type != "cpu":
-        return tensor.contiguous()
-    if tensor.stride(0) == 1 and tensor[0].stride() == (tensor.stride(2) * tensor.shape[2], tensor.stride(2)):
-        return _transposed(tensor.flatten(1).T).view(tensor.shape)
-    if tensor[..., 0].is_contiguous():
-        return _transposed(tensor.flatten(0, 1).T).view(tensor.shape)
-    return tensor.contiguous()
-
-
-def _transposed(matrix: torch.Tensor) -> torch.Tensor:
-    """Each tile goes through a buffer with padded rows: at a power-of-two stride, rows evict each other from cache."""
-    result = matrix.new_empty(matrix.shape[::-1])
-    long = int(matrix.shape[1] > matrix.shape[0])
-    tiles = matrix.split(max(_TILE_ELEMENTS // matrix.shape[1 - long], 1), long)
-    buffer = matrix.new_empty((len(tiles[0]), tiles[0].shape[1] + _PADDING))
-    for tile, target in zip(tiles, result.T.split(tiles[0].shape[long], long), strict=True):
-        target.copy_(buffer[: len(tile), : tile.shape[1]].copy_(tile))
-    return result
 
 
 def write_at(descriptor: int, data: memoryview | bytes | bytearray, offset: int) -> None:

@@ -8,11 +8,12 @@ from typing import Annotated
 
 import msgspec
 
-from ..common import dtypes, limits
+from ..common import arrays, dtypes, limits
+from ..common.arrays import Array, bytes_of
 from ..common.lazy import torch
 from ..errors import LoraBridgeError
 from .documents import split_entries
-from .raw import SourceFile, bytes_of, empty
+from .raw import SourceFile, empty
 from .tensors import Info
 
 _DTYPES = {code: name for name, code in dtypes.CODE.items()}
@@ -87,6 +88,16 @@ class SafetensorsFile:
         self.fill(bytes_of(result), keys)
         return result
 
+    def arrays(self, keys: Sequence[str], rows: range | None = None) -> Array:
+        """As `stack` and `read`, in numpy."""
+        dtype, shape = self.infos[keys[0]]
+        result = arrays.new((len(keys), *(shape if rows is None else (len(rows), *shape[1:]))), dtype)
+        if rows is None:
+            self.fill(bytes_of(result), keys)
+        else:
+            self._fill_rows(bytes_of(result), keys[0], rows)
+        return result
+
     def fill(self, buffer: memoryview, keys: Sequence[str]) -> None:
         """Read tensors of one size one after the other, with one call for each run that is adjacent in the file."""
         size, offsets, first = self.infos[keys[0]].nbytes, [self.offsets[key] for key in keys], 0
@@ -102,11 +113,13 @@ class SafetensorsFile:
             return self.stack([key])[0]
         dtype, shape = self.infos[key]
         result = empty((len(rows), *shape[1:]), dtype)
-        with self.file.open() as descriptor:
-            self.file.read_into(
-                descriptor, bytes_of(result), self.offsets[key] + rows.start * Info(dtype, shape[1:]).nbytes
-            )
+        self._fill_rows(bytes_of(result), key, rows)
         return result
+
+    def _fill_rows(self, buffer: memoryview, key: str, rows: range) -> None:
+        dtype, shape = self.infos[key]
+        with self.file.open() as descriptor:
+            self.file.read_into(descriptor, buffer, self.offsets[key] + rows.start * Info(dtype, shape[1:]).nbytes)
 
     def _damaged(self, why: str) -> LoraBridgeError:
         return LoraBridgeError(f"{self.path} is not a whole safetensors file: {why}", "Copy or save it again.")

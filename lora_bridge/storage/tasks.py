@@ -1,13 +1,14 @@
-"""Work on two threads that stops within one step. A thread pool would refuse work once the main thread has ended."""
+"""Work on threads that stops within one step. A thread pool would refuse work once the main thread has ended."""
 
 from __future__ import annotations
 
 import contextvars
+import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
-from typing import Literal
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 
 Progress = Callable[[int, int], None]  # the amount done, and the amount in all
 Task = Iterable[int]  # does a short step of its work for each item, and yields the amount that it did
@@ -41,15 +42,13 @@ def in_background(work: Callable[[], None], stop: threading.Event) -> Iterator[N
         raise failures[0]
 
 
-def run_all(
-    tasks: Iterable[Task], total: int = 0, progress: Progress | None = None, threads: Literal[1, 2] = 2
-) -> None:
-    """Share the tasks with one more thread, so that one computes while the other writes. Each holds one task's data.
+def run_all(tasks: Iterable[Task], total: int = 0, progress: Progress | None = None, threads: int = 2) -> None:
+    """Share the tasks with more threads, so that one computes while another writes. Each holds one task's data.
 
-    A failure, or Ctrl-C, ends both after the step in hand. `progress` is called on the caller's thread only.
+    A failure, or Ctrl-C, ends all after the step in hand. `progress` is called on the caller's thread only.
     """
-    waiting, stop, helping = deque(tasks), threading.Event(), threading.Lock()
-    own, helped = 0, 0
+    waiting, stop = deque(tasks), threading.Event()
+    done, busy = [0] * threads, [threading.Lock() for _ in range(threads)]
 
     def steps() -> Iterator[int]:
         while not stop.is_set():
@@ -62,18 +61,25 @@ def run_all(
                 if stop.is_set():
                     return
 
-    def help_out() -> None:
-        nonlocal helped
-        with helping:
+    def help_out(number: int) -> None:
+        with busy[number]:
             for amount in steps():
-                helped += amount
+                done[number] += amount
 
-    with in_background(help_out, stop) if threads == 2 else nullcontext():
+    with ExitStack() as helpers:
+        for number in range(1, threads):
+            helpers.enter_context(in_background(partial(help_out, number), stop))
         for amount in steps():
-            own += amount
+            done[0] += amount
             if progress:
-                progress(own + helped, total)
-        with helping:  # its last task must end before `stop` is set
-            stop.set()
+                progress(sum(done), total)
+        for lock in busy:  # their last tasks must end before `stop` is set
+            with lock:
+                pass
     if progress:
-        progress(own + helped, total)
+        progress(sum(done), total)
+
+
+def usable_cores() -> int:
+    """Those that this process may run on."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -6,9 +6,10 @@ import math
 import pickle
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, cast
 
 from ..common import dtypes, limits
+from ..common.arrays import Array
 from ..common.lazy import torch
 from ..errors import LoraBridgeError
 
@@ -44,6 +45,20 @@ class Tensors(Protocol):
 
     def read(self, key: str, rows: range | None = None) -> torch.Tensor:
         """One tensor, or a run of its first axis."""
+
+
+class ArrayTensors(Protocol):
+    """Tensors in files, which can be read with no torch."""
+
+    def arrays(self, keys: Sequence[str], rows: range | None = None) -> Array:
+        """Factors of one shape and dtype along a new first axis, in numpy: whole, or a run of the rows of each."""
+
+
+def factors(tensors: Tensors, keys: Sequence[str], rows: range | None = None) -> Array:
+    """As `ArrayTensors.arrays`, in whichever kind of array is cheaper. `rows` goes with one key."""
+    if hasattr(tensors, "arrays"):
+        return cast(ArrayTensors, tensors).arrays(keys, rows)
+    return tensors.stack(keys) if len(keys) > 1 else tensors.read(keys[0], rows)[None]
 
 
 class MemoryTensors:

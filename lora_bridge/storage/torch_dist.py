@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..common import dtypes, limits
+from ..common.arrays import bytes_of
 from ..common.lazy import torch
 from ..errors import LoraBridgeError
 from . import inert_pickle
 from .documents import read_bounded
-from .raw import SourceFile, bytes_of, empty
+from .raw import SourceFile, empty
 from .tensors import Info, checked_sizes
 
 METADATA = ".metadata"

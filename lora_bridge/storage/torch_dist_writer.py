@@ -7,10 +7,10 @@ import pickle
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from ..common.arrays import contiguous
 from ..common.lazy import torch
 from .blocks import Block
 from .documents import to_json
-from .raw import contiguous
 from .staging import Stage
 from .tasks import Progress
 from .torch_dist import METADATA

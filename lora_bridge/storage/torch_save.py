@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..common import dtypes, limits
+from ..common.arrays import bytes_of
 from ..common.lazy import torch
 from ..errors import LoraBridgeError
 from . import inert_pickle
 from .inert_pickle import Record
-from .raw import SourceFile, bytes_of, empty
+from .raw import SourceFile, empty
 from .tensors import Info, checked_sizes
 
 _STORAGE_DTYPES = {

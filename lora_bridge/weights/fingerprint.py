@@ -8,9 +8,9 @@ from pathlib import Path
 
 from ..adapter import Adapter
 from ..adapter.dense import SiteUpdates
+from ..common.arrays import bytes_of
 from ..common.lazy import torch
 from ..storage.documents import read_config, to_json
-from ..storage.raw import bytes_of
 
 FILE = "lora_bridge_merges.json"
 _SITES, _INPUTS = 8, 16

@@ -10,6 +10,7 @@ from ..adapter import Adapter
 from ..common.text import listing
 from ..conversion.side_files import TOKENIZER_CONFIG, laid_over, side_files
 from ..errors import LoraBridgeError
+from ..models.site import Site
 from ..storage.blocks import Block, Stack
 from ..storage.checkpoint import INDEX, Checkpoint
 from ..storage.documents import read_table, to_json
@@ -17,7 +18,7 @@ from ..storage.raw import SourceFile
 from ..storage.safetensors import SafetensorsFile
 from ..storage.safetensors_writer import lay_out
 from ..storage.staging import Stage
-from ..storage.tasks import Progress
+from ..storage.tasks import Progress, usable_cores
 from ..storage.tensors import Info
 from ..storage.writing import copy_of, write_blocks, writing
 from . import fingerprint
@@ -26,6 +27,7 @@ from .plan import WeightPlan
 
 _OTHER_RUNTIMES = (".gguf", ".h5", ".msgpack", ".onnx", ".onnx_data")
 _TORCH_FILES = (".safetensors", ".bin", ".pt", ".pth", ".bin.index.json")  # these may be side files too
+_WORKERS_BYTES = 2**32
 _MODELOPT_CONFIG = "hf_quant_config.json"
 
 
@@ -65,7 +67,7 @@ class MergedFolder:
         for name, data in self._documents.items():
             stage.create(name, data)
 
-    def write(self, folder: Path, writer: int, writers: int, progress: Progress | None) -> None:
+    def write(self, folder: Path, writer: int, writers: int, jobs: int | None, progress: Progress | None) -> None:
         """Fill the share of the files that falls to this one of several writers."""
         if not folder.is_dir():
             raise LoraBridgeError(f"this rank cannot see {folder}", "The ranks must share a file system.")
@@ -77,20 +79,24 @@ class MergedFolder:
                 stream.write(header)
         verbatim = [_whole(name, SourceFile(path)) for name, path in self._copied.items()] if writer == 0 else []
         # One thread takes a whole site, so that its block of the adapter is loaded once.
-        together: dict[object, list[Block]] = {}
+        together, others = dict[Site, list[Block]](), list[Block]()
         for key, outputs in self._plan.outputs.items():
             # A weight and its scales may be in two writers' files. Then both merge it, to the same result.
             if not starts.keys().isdisjoint(outputs):
                 matrix = self._plan.model.changed.get(key)
-                together.setdefault(matrix.site if matrix else key, []).extend(self._plan.blocks(key))
-        tensors = list(map(Block.joined, together.values()))
+                (together.setdefault(matrix.site, []) if matrix else others).extend(self._plan.blocks(key))
+        tensors = [*map(Block.joined, together.values()), *others]  # short copies come last, and even out the threads
         offsets = {block.stacks[0]: 0 for block in verbatim}
         for stack in (stack for block in tensors for stack in block.stacks if stack.names[0] in starts):
             offsets[stack] = starts[stack.names[0]] + (stack.entry.number * stack.nbytes if stack.entry else 0)
-        write_blocks(folder, offsets, verbatim + tensors, progress)
+        write_blocks(folder, offsets, verbatim + tensors, progress, jobs or self._default_jobs())
         for file in files if writer else ():  # the first writer syncs the folder, but may be on another node
             with writing(folder / file.path.name) as descriptor:
                 os.fsync(descriptor)
+
+    def _default_jobs(self) -> int:
+        """One for each core, within a bound on their memory. At least two, so that one can wait for the disk."""
+        return max(min(usable_cores(), _WORKERS_BYTES // self._plan.working_bytes), 2)
 
     def _header(self, file: SafetensorsFile) -> tuple[bytes, Mapping[str, int]]:
         """With each tensor's offset. It is the base's own, unless a tensor has another name, shape or dtype."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -12,8 +13,8 @@ from operator import add
 from ..adapter import Adapter
 from ..adapter.dense import SiteUpdates, row_bands
 from ..adapter.edits import BiasUpdate, Replacement
-from ..algebra.lora import all_finite
 from ..common import dtypes
+from ..common.arrays import all_finite
 from ..common.lazy import torch
 from ..common.spelling import option
 from ..errors import LoraBridgeError
@@ -58,6 +59,14 @@ class WeightPlan:
         """Forget the last one: an adapter in memory may have been trained since."""
         self._loaded = threading.local()
         self.rounding: dict[tuple[str, int], Rounding] = {}
+
+    @property
+    def working_bytes(self) -> int:
+        """About the most that one thread holds: the factors of some sites, one expert's matrix, and a few bands."""
+        pieces = (pair for adapter in self._adapters for pair in adapter.each_piece())
+        factors = max((site.batch * own.rank * (site.inputs + own.layout.rows) for site, own in pieces), default=0)
+        matrix = max((math.prod(own.shape) for own in self.model.changed.values() if own.site.experts), default=0)
+        return 4 * (2 * _SITES_KEPT * len(self._adapters) * factors + 8 * matrix) + 2**26
 
     def is_changed(self, key: str) -> bool:
         """Whether an adapter changes the tensor of this plain key."""

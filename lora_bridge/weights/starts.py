@@ -56,7 +56,7 @@ def _plain(site: Site, piece: Piece, base: BaseWeights, decompose: _Decompositio
         plain = Lora(torch.cat([trained.a - a, a], 1), torch.cat([trained.b, trained.b - b], 2), trained.scale)
         return plain.to(dtypes.to_torch(dtype))
 
-    return replace(piece, rank=2 * piece.rank, dtype=dtype, load=load)
+    return replace(piece, rank=2 * piece.rank, dtype=dtype, read=load)
 
 
 def _svd(weight: torch.Tensor, rank: int, scale: float) -> tuple[torch.Tensor, torch.Tensor]:

@@ -12,8 +12,9 @@ from lora_bridge.algebra.layout import Layout
 from lora_bridge.algebra.lora import Lora, truncate
 from lora_bridge.algebra.product import exact_product, on_grid, tree_sum
 from lora_bridge.algebra.regroup import Update, regroup
+from lora_bridge.common import arrays
+from lora_bridge.common.arrays import contiguous
 from lora_bridge.models.site import Role, Site
-from lora_bridge.storage.raw import contiguous
 
 SIZES, EXPERTS, INPUTS = {"q": 12, "k": 6, "v": 18}, 3, 7
 seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)
@@ -127,3 +128,38 @@ def test_tiled_copies_equal_plain_ones(shape, order):
     for tensor in (view, view[:, : view.shape[1] // 2 + 1], view[:1], view[..., :1]):
         assert contiguous(tensor).is_contiguous()
         assert torch.equal(contiguous(tensor), tensor)
+
+
+DTYPES = st.sampled_from([torch.bfloat16, torch.float16, torch.float32, torch.float64])
+
+
+def in_numpy(tensor):
+    return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
+@seeded
+@given(st.lists(updates(), min_size=1, max_size=3), st.integers(0, 14), DTYPES, st.booleans())
+def test_numpy_and_torch_give_the_same_bits(some, rank, dtype, at_one_scale):
+    layout = Layout.of(3, q=4, k=2, v=6)
+    site = Site(Role.EXPERTS_IN, "experts", INPUTS, layout, {}, experts=EXPERTS)
+
+    def fused_and_compacted(kind):
+        loras = (
+            Lora(kind(u.lora.a.to(dtype)), kind(u.lora.b.to(dtype)), 2 if at_one_scale else u.lora.scale) for u in some
+        )
+        fused = regroup([Update(u.layout, lora) for u, lora in zip(some, loras, strict=True)], layout, rank)
+        pieces = compact_site(site, [Piece("", layout, fused.rank, fused.scale, "", fused.of)])
+        results = [lora.expand(EXPERTS) for lora in (fused, *(piece.read(range(EXPERTS)) for piece in pieces))]
+        assert not at_one_scale or all(arrays.is_numpy(lora.b) == (kind is in_numpy) for lora in results)
+        factors = [factor for lora in results for factor in (lora.a, lora.b, lora.b.swapaxes(0, 1).swapaxes(1, 2))]
+        return [(tuple(own.shape), arrays.dtype_of(own), bytes(arrays.bytes_of(own))) for own in factors]
+
+    assert fused_and_compacted(in_numpy) == fused_and_compacted(torch.clone)
+
+
+@seeded
+@given(st.lists(st.floats() | st.sampled_from([0.0, -0.0, 3e38, -65504.0, 1e-40]), min_size=1, max_size=4), DTYPES)
+def test_numpy_tells_what_is_finite_and_what_is_zero_from_the_bits(values, dtype):
+    tensor = torch.tensor(values, dtype=torch.float64).to(dtype)[None]
+    assert arrays.all_finite(in_numpy(tensor)) == arrays.all_finite(tensor) == bool(tensor.isfinite().all())
+    assert arrays.any_nonzero(in_numpy(tensor), (0,)) == arrays.any_nonzero(tensor, (0,)) == (tensor[0] != 0).tolist()

@@ -13,6 +13,7 @@ from lora_bridge import LoraBridgeError
 from lora_bridge.models import derived
 from lora_bridge.models.derived import spec_of
 from tests.checkpoints import load_checkpoint, published_tensors, save_checkpoint
+from tests.judges import peft_loader
 from tests.judges.tiny_models import CONFIGS
 from tests.support import CONFIG, WEIGHTS, assert_same_update, case, edit_json, read_json, renamed, save_adapter
 from tests.zoo import judging
@@ -133,12 +134,17 @@ def test_convolutions_and_other_embeddings_convert_and_merge(model_type, tmp_pat
     judging.judge_merge(trained, tmp_path)
 
 
-def test_a_tower_that_the_config_does_not_describe_passes_through(tmp_path):
+def test_a_tower_that_the_config_does_not_describe_converts_and_merges(tmp_path):
     found = case("refused/*-vision")
     model = read_json(found.base / "config.json") | {"vision_config": None}
-    done = lora_bridge.convert(found, tmp_path, to="peft", model=model)
-    assert load_file(tmp_path / WEIGHTS).keys() == found.tensors.keys()
+    done = lora_bridge.convert(found, tmp_path / "out", to="peft", model=model)
+    assert load_file(done.path / WEIGHTS).keys() == found.tensors.keys()
     assert any("does not give its shape" in note for note in done.notes)
+    before = published_tensors(found)
+    base = save_checkpoint(tmp_path / "base", before, found.base, vision_config={})
+    after = load_checkpoint(lora_bridge.merge(found, tmp_path / "merged", model=base).path)
+    expected = peft_loader.updates(found.base, found.folder)
+    assert_same_update({name: after[name] - before[name] for name in expected}, expected)
 
 
 def test_the_command_lists_types_by_a_word(cli):

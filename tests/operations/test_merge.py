@@ -1,6 +1,5 @@
 import subprocess
 import sys
-from functools import partial
 
 import pytest
 import torch
@@ -8,7 +7,6 @@ import transformers
 
 import lora_bridge
 from lora_bridge import LoraBridgeError
-from lora_bridge.storage.tasks import run_all
 from tests.checkpoints import load_checkpoint, published_tensors, save_checkpoint
 from tests.judges import peft_loader, ranks, tiny_models
 from tests.support import LATEST, assert_identical, case, cases, files, read_json, without
@@ -79,11 +77,13 @@ def test_the_bytes_depend_on_no_format_topology_thread_count_or_tile_size(tmp_pa
     for threads, (to, options) in enumerate(formats, 1):
         source = lora_bridge.convert(QWEN, tmp_path / to, to=to, model=base, **options).path
         monkeypatch.setattr("lora_bridge.adapter.dense.TILE_ELEMENTS", 50 * threads)
-        monkeypatch.setattr("lora_bridge.storage.writing.run_all", partial(run_all, threads=min(threads, 2)))
         before = torch.get_num_threads()
         torch.set_num_threads(threads)
         try:
-            assert files(lora_bridge.merge(source, tmp_path / f"{to}-merged", model=base).path) == expected
+            assert (
+                files(lora_bridge.merge(source, tmp_path / f"{to}-merged", model=base, jobs=2 * threads - 1).path)
+                == expected
+            )
         finally:
             torch.set_num_threads(before)
 

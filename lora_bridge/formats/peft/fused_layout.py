@@ -8,7 +8,7 @@ from __future__ import annotations
 from einops import rearrange
 
 from ...adapter.adapter import ExpertPacking, Orientation
-from ...common.lazy import torch
+from ...common.arrays import Array
 from ...common.versions import Version
 from ...models.spec import ExpertStorage
 
@@ -18,12 +18,12 @@ CURRENT = ".".join(map(str, CURRENT_VERSION))
 _PACKED_B = {"rank-major": "n (rank expert)", "by-expert": "n (expert rank)"}  # PEFT's own, and Unsloth's
 
 
-def unpack_a(stored: torch.Tensor, rank: int) -> torch.Tensor:
+def unpack_a(stored: Array, rank: int) -> Array:
     """A view with an axis of experts. Unlike in B, the expert is the slower index."""
     return rearrange(stored, "(expert rank) n -> expert rank n", rank=rank)
 
 
-def unpack_b(stored: torch.Tensor, rank: int, packing: ExpertPacking) -> torch.Tensor:
+def unpack_b(stored: Array, rank: int, packing: ExpertPacking) -> Array:
     """A view with an axis of experts. Here are the two columns of each of three experts:
 
     >>> unpack_b(torch.arange(6)[None], 2, "rank-major")[:, 0].tolist()
@@ -32,14 +32,14 @@ def unpack_b(stored: torch.Tensor, rank: int, packing: ExpertPacking) -> torch.T
     return rearrange(stored, f"{_PACKED_B[packing]} -> expert n rank", rank=rank)
 
 
-def pack_b(b: torch.Tensor) -> torch.Tensor:
+def pack_b(b: Array) -> Array:
     """A view whose row-major order is PEFT's. Joining its last two axes would copy it, and slowly."""
     return rearrange(b, "expert n rank -> n rank expert")
 
 
-def orient(a: torch.Tensor, b: torch.Tensor, orientation: Orientation) -> tuple[torch.Tensor, torch.Tensor]:
+def orient(a: Array, b: Array, orientation: Orientation) -> tuple[Array, Array]:
     """Between unpacked stored factors and true ones, in either direction."""
-    return (a, b) if orientation == "standard" else (b.mT, a.mT)
+    return (a, b) if orientation == "standard" else (b.swapaxes(1, 2), a.swapaxes(1, 2))
 
 
 def orientation_of(peft: Version, storage: ExpertStorage, transformers: int = 5) -> Orientation:

@@ -10,13 +10,12 @@ from ...adapter import Piece
 from ...adapter.adapter import Evidence, ExpertPacking, Orientation
 from ...algebra.layout import Layout
 from ...algebra.lora import Lora
-from ...common import dtypes
 from ...common.spelling import option
 from ...common.versions import parse_version
 from ...conversion.reading import Reading, finite
 from ...errors import FindingKind, wrong_model
 from ...models.site import Role, Site
-from ...storage.tensors import Tensors
+from ...storage.tensors import Tensors, factors
 from .fused_evidence import settle_orientation, settle_packing
 from .fused_layout import orient, orientation_of, unpack_a, unpack_b
 from .names import INNER, Pair, in_model
@@ -91,11 +90,12 @@ def _piece(
     per_expert, packing = (1, "rank-major") if pair.three_axes else (rank, packing)
 
     def load(experts: range) -> Lora:
-        a = finite(tensors.read(pair.a, range(experts.start * per_expert, experts.stop * per_expert)), [pair.a])
-        b = tensors.read(pair.b).flatten(1)  # experts are interleaved in it, so none can be read alone
+        a = finite(factors(tensors, [pair.a], range(experts.start * per_expert, experts.stop * per_expert)), [pair.a])
+        b = factors(tensors, [pair.b])[0]  # experts are interleaved in it, so none can be read alone
+        a, b = a.reshape(-1, a.shape[-1]), b.reshape(len(b), -1)
         own = unpack_b(b, rank, packing)[experts.start : experts.stop]
         finite(b if len(experts) > 1 else own, [pair.b])
-        return Lora(*orient(unpack_a(a.flatten(0, -2), rank), own, orientation), pair.scale).to(dtypes.to_torch(dtype))
+        return Lora(*orient(unpack_a(a, rank), own, orientation), pair.scale).cast(dtype)
 
     return Piece(pair.module, rows, rank, pair.scale, dtype, load, "fused", pair.a)
 

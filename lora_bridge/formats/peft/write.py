@@ -57,6 +57,7 @@ def plan(adapter: Adapter, options: WriteOptions) -> Plan:
         copies=copies_of(extra for extra in adapter.extras if isinstance(extra, ExtraTensor)),
         notes=notes + quantisation_notes(adapter),
         marks_config=False,  # its stamp says the same
+        only_moves=True,
     )
 
 

@@ -48,6 +48,7 @@ def plan(adapter: Adapter, options: WriteOptions) -> Plan:
         marker.make("sglang", row_order="megatron" if any(site.alternates for site in spec.sites) else "hf"),
         notes=notes,
         next_step=lambda path: f"{serve} {shlex.quote(_adapter_argument(path))}",
+        only_moves=True,
     )
 
 

@@ -9,7 +9,7 @@ from einops import rearrange
 from ...adapter import Adapter, Piece
 from ...algebra.layout import Layout
 from ...algebra.lora import Lora
-from ...common.lazy import torch
+from ...common.arrays import Array
 from ...models.site import Role, Site
 from ...models.spec import ModelSpec
 from .model_types import vllm_model
@@ -22,7 +22,7 @@ def vllm_reorders(spec: ModelSpec, site: Site, rows: Layout) -> bool:
     return site.role is Role.QKV and not {"q", "k"}.isdisjoint(rows.parts) and vllm_model(spec).reorders_rotary_rows
 
 
-def to_vllm_order(spec: ModelSpec, site: Site, lora: Lora) -> torch.Tensor:
+def to_vllm_order(spec: ModelSpec, site: Site, lora: Lora) -> Array:
     """B, with the first row of each pair in the first half of its head."""
     return rearrange(lora.b, f"{_IN_TRANSFORMERS} -> {_IN_VLLM}", pair=_pairs_in_a_head(spec, site), two=2)
 
@@ -42,7 +42,7 @@ def _restored(spec: ModelSpec, site: Site, piece: Piece) -> Piece:
         b = rearrange(lora.b, f"{_IN_VLLM} -> {_IN_TRANSFORMERS}", pair=_pairs_in_a_head(spec, site), two=2)
         return replace(lora, b=b)
 
-    return replace(piece, load=load, rotary_reordered=True)
+    return replace(piece, read=load, rotary_reordered=True)
 
 
 def _pairs_in_a_head(spec: ModelSpec, site: Site) -> int:

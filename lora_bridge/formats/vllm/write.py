@@ -52,6 +52,7 @@ def plan(adapter: Adapter, options: WriteOptions) -> Plan:
         marker.make("vllm", orientation="standard", packing="rank-major", row_order="hf"),
         notes=list(caveats(adapter)),
         next_step=lambda path: f"{serve} {shlex.quote(_lora_module(path))}",
+        only_moves=True,
     )
 
 

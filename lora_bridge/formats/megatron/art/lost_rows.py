@@ -44,4 +44,4 @@ def _guarded(handler: Handler, site: Site, piece: Piece) -> Piece:
             )
         return lora
 
-    return replace(piece, load=load) if zeros else piece
+    return replace(piece, read=load) if zeros else piece

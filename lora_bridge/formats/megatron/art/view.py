@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from ....common.arrays import bytes_of
 from ....common.lazy import torch
 from ....errors import LoraBridgeError
 from ....models.site import Role
 from ....models.spec import ModelSpec
-from ....storage.raw import bytes_of
 from ....storage.tensors import Info, Tensors
 from ...peft.names import factor_keys
 from .handlers import Handler, keys_are_values

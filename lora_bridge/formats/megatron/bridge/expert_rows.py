@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from ....adapter import Adapter, Piece
 from ....algebra.lora import Lora
+from ....common.arrays import Array
 from ....common.lazy import torch
 from ....models.site import Role, Site
 
@@ -30,7 +31,7 @@ def as_loaded(b: torch.Tensor) -> torch.Tensor:
     return b[:, _loading_order(b)]
 
 
-def to_store(lora: Lora) -> torch.Tensor:
+def to_store(lora: Lora) -> Array:
     """The B that it loads as this one's."""
     return lora.b[:, _loading_order(lora.b).argsort()]
 
@@ -48,7 +49,7 @@ def _restored(piece: Piece) -> Piece:
         lora = piece.load(experts)
         return replace(lora, b=as_loaded(lora.b))
 
-    return replace(piece, load=load)
+    return replace(piece, read=load)
 
 
 def _loading_order(b: torch.Tensor) -> torch.Tensor:

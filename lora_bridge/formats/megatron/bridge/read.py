@@ -203,7 +203,7 @@ class _CheckpointReader:
             rank=rank * ranks if faulty and site.experts else rank,
             scale=scale * ranks if faulty else scale,
             dtype=dtype,
-            load=load,
+            read=load,
             form="stacked" if site.experts else "plain",
             key=pair.a,
         )

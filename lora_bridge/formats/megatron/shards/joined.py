@@ -7,11 +7,12 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import NamedTuple
 
+from ....common import dtypes
+from ....common.arrays import Array, as_torch, bytes_of, concatenated, new
 from ....common.lazy import torch
 from ....common.text import listing
 from ....conversion.reading import Reading
 from ....errors import FindingKind, LoraBridgeError
-from ....storage.raw import bytes_of, empty
 from ....storage.safetensors import SafetensorsFile
 from ....storage.tensors import Info
 from ...peft.names import parse_keys
@@ -60,18 +61,25 @@ class JoinedShards:
         return self._slices[key][0].slicing
 
     def stack(self, keys: Sequence[str]) -> torch.Tensor:
-        """Whole tensors of one shape, along a new first axis. Replicas must agree."""
+        """Whole tensors of one shape, along a new first axis."""
+        if self.infos[keys[0]].dtype in dtypes.EPSILON:
+            return as_torch(self.arrays(keys))
+        raise LoraBridgeError(f"{keys[0]} has dtype {self.infos[keys[0]].dtype}, and shards hold only floats")
+
+    def arrays(self, keys: Sequence[str], rows: range | None = None) -> Array:
+        """The same in numpy, or a run of the first axis of each. Replicas must agree."""
         slicing = self.slicing_of(keys[0])
         if any(self.slicing_of(key) != slicing for key in keys):
             raise LoraBridgeError(f"{keys[0]} is not cut as the same factor of the other experts is", _MISMATCH)
         by_rank = [self._stack_of_rank(keys, rank) for rank in range(slicing.ranks)]
         for index, key in enumerate(keys):
             for replica in self._replicas.get(key, ()):
-                if bytes_of(replica.file.read(replica.alias or key)) != bytes_of(by_rank[replica.rank][index]):
+                if bytes_of(replica.file.arrays([replica.alias or key])) != bytes_of(by_rank[replica.rank][index]):
                     names = f"{self._slices[key][replica.rank].file.path.name} and {replica.file.path.name}"
                     advice = "One is stale, or the ranks drifted apart in training. Save them again."
                     raise LoraBridgeError(f"the replicas of {key} in {names} disagree", advice)
-        return by_rank[0] if slicing.ranks == 1 else torch.cat(by_rank, 1 + slicing.axis)
+        whole = concatenated(by_rank, 1 + slicing.axis)
+        return whole if rows is None else whole[:, rows.start : rows.stop]
 
     def read(self, key: str, rows: range | None = None) -> torch.Tensor:
         """One whole tensor, or a run of its first axis."""
@@ -151,10 +159,10 @@ class JoinedShards:
         self.infos[key] = Info(info.dtype, tuple(shape))
         self._slices[key] = tuple(by_rank[rank] for rank in range(slicing.ranks))
 
-    def _stack_of_rank(self, keys: Sequence[str], rank: int) -> torch.Tensor:
+    def _stack_of_rank(self, keys: Sequence[str], rank: int) -> Array:
         first = self._slices[keys[0]][rank]
         info = first.file.infos[first.alias or keys[0]]
-        result = empty((len(keys), *info.shape), info.dtype)
+        result = new((len(keys), *info.shape), info.dtype)
         buffer = bytes_of(result)
         for own, run in groupby(keys, lambda key: self._slices[key][rank]):
             names = [own.alias or key for key in run]

@@ -10,7 +10,7 @@ from ....adapter import Adapter
 from ....adapter.extras import refuse_extras
 from ....algebra.layout import Layout
 from ....algebra.lora import Lora
-from ....common.lazy import torch
+from ....common.arrays import Array
 from ....common.text import listing
 from ....conversion import marker
 from ....conversion.options import WriteOptions
@@ -42,10 +42,14 @@ class _RankFactor:
     slicing: Slicing | None
     slice_number: int
 
-    def take(self, lora: Lora) -> torch.Tensor:
+    def take(self, lora: Lora) -> Array:
         """Its values, from the slot's."""
         factor = (lora.a if self.is_a else lora.b)[self.experts.start : self.experts.stop]
-        return factor.chunk(self.slicing.ranks, 1 + self.slicing.axis)[self.slice_number] if self.slicing else factor
+        if not self.slicing or self.slicing.ranks == 1:
+            return factor
+        size = self.info.shape[self.slicing.axis]
+        own = slice(self.slice_number * size, (self.slice_number + 1) * size)
+        return factor[:, :, own] if self.slicing.axis else factor[:, own]
 
 
 def megatron_modules(site: Site) -> Mapping[str, Layout]:
@@ -99,6 +103,7 @@ def plan_shards(
         plain_config(adapter, rank, alpha, [slot.leaf for slot in slots]),
         marker.make(format, row_order="megatron", **tag),
         SafetensorsFolder([own.weights for own in files], manifests),
+        only_moves=True,
         notes=[f"how Megatron holds {listing(unknown)} is not known, so they are whole and as in transformers"]
         if unknown
         else [],

@@ -1,0 +1,163 @@
+"""Moving values, in numpy or in torch alike. Files are read into numpy, so that a plain conversion needs no torch.
+
+numpy has no bfloat16, and holds one as its bits in a uint16. So arithmetic always goes through `as_torch`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from . import dtypes
+from .lazy import numpy, torch
+
+Array: TypeAlias = Any  # a numpy array or a torch tensor
+
+_TILE_ELEMENTS = 2**17  # a tile stays in the L2 cache
+_PADDING = 32
+_INFINITY = {"bfloat16": 0x7F80, "float16": 0x7C00, "float32": 0x7F80 << 16, "float64": 0x7FF0 << 48}
+
+
+def is_numpy(values: Array) -> bool:
+    """Whether it is no torch tensor."""
+    return not hasattr(values, "is_cuda")
+
+
+def dtype_of(values: Array) -> str:
+    """By torch's name."""
+    return dtypes.name_of(values.dtype) if not is_numpy(values) or values.dtype != "uint16" else "bfloat16"
+
+
+def new(shape: Sequence[int], dtype: str, zeroed: bool = False) -> Array:
+    """A numpy array for a dtype that factors may have."""
+    return (numpy.zeros if zeroed else numpy.empty)(shape, "uint16" if dtype == "bfloat16" else dtype)
+
+
+def new_like(values: Array, shape: Sequence[int], zeroed: bool = False) -> Array:
+    """Of the same kind, dtype and device."""
+    if is_numpy(values):
+        return new(shape, dtype_of(values), zeroed)
+    return (values.new_zeros if zeroed else values.new_empty)(tuple(shape))
+
+
+def as_torch(values: Array) -> torch.Tensor:
+    """The same memory."""
+    if not is_numpy(values):
+        tensor: torch.Tensor = values
+        return tensor
+    is_bits = values.dtype == "uint16"
+    return torch.from_numpy(values.view("int16")).view(torch.bfloat16) if is_bits else torch.from_numpy(values)
+
+
+def cast(values: Array, dtype: str) -> Array:
+    """The values themselves, if they have that dtype."""
+    return values if dtype_of(values) == dtype else as_torch(values).to(dtypes.to_torch(dtype))
+
+
+def alike(arrays: Sequence[Array]) -> list[Array]:
+    """The same values in one kind of array, and in a dtype that holds them all."""
+    dtype = dtypes.widest(map(dtype_of, arrays))
+    widened = [cast(values, dtype) for values in arrays]
+    return widened if all(map(is_numpy, widened)) else list(map(as_torch, widened))
+
+
+def repeated(values: Array, count: int) -> Array:
+    """A view with this many entries on the first axis, which has as many or one."""
+    if len(values) == count:
+        return values
+    if is_numpy(values):  # broadcast_to would make it read-only, which torch does not take
+        return numpy.lib.stride_tricks.as_strided(values, (count, *values.shape[1:]), (0, *values.strides[1:]))
+    return values.expand(count, *values.shape[1:])
+
+
+def concatenated(arrays: Sequence[Array], axis: int) -> Array:
+    """Of one kind and dtype."""
+    return arrays[0] if len(arrays) == 1 else (numpy if is_numpy(arrays[0]) else torch).concatenate(list(arrays), axis)
+
+
+def any_nonzero(values: Array, axes: tuple[int, ...]) -> list[bool]:
+    """Along the one axis that is left. A negative zero is zero."""
+    if is_numpy(values):
+        return [bool(bits) for bits in numpy.bitwise_or.reduce(_bits(values, "uint"), axes) << 1]
+    return [bool(high or low) for high, low in zip(values.amax(axes).tolist(), values.amin(axes).tolist(), strict=True)]
+
+
+def same_bits(one: Array, other: Array) -> bool:
+    """Whether their shapes, dtypes and bits are equal."""
+    if one.shape != other.shape or dtype_of(one) != dtype_of(other):
+        return False
+    one, other = (_bits(values, "int") for values in alike([one, other]))
+    if (
+        _is_contiguous(one)
+        and _is_contiguous(other)
+        and not (one.nbytes % 8 or _address(one) % 8 or _address(other) % 8)
+    ):
+        one, other = (_viewed(values.reshape(-1), "int64") for values in (one, other))  # several times faster
+    return bool(numpy.array_equal(one, other) if is_numpy(one) else torch.equal(one, other))
+
+
+def all_finite(values: Array) -> bool:
+    """Whether it has neither NaN nor infinity."""
+    if not is_numpy(values):
+        # A sum is one fast pass, and is finite unless an element isn't or it overflows.
+        return math.isfinite(values.sum()) or bool(values.isfinite().all())
+    # As signed numbers the positive values are the largest, and as unsigned ones the negative.
+    infinity, sign = _INFINITY[dtype_of(values)], 1 << (8 * values.itemsize - 1)
+    return (
+        int(_bits(values, "int").max(initial=0)) < infinity
+        and int(_bits(values, "uint").max(initial=0)) < sign + infinity
+    )
+
+
+def bytes_of(values: Array) -> memoryview:
+    """Its bytes in row-major order: its own memory, if it is contiguous and on the CPU."""
+    if not math.prod(values.shape):
+        return memoryview(bytearray())
+    flat = _viewed(contiguous(values).reshape(-1), "uint8")
+    return memoryview(flat if is_numpy(flat) else flat.cpu().numpy())
+
+
+def contiguous(values: Array) -> Array:
+    """In row-major order. That is several times as fast as usual where the expert axis moves between first and last."""
+    if _is_contiguous(values):
+        return values
+    if values.ndim == 3 and (is_numpy(values) or values.device.type == "cpu"):
+        experts_first, experts_last = values.swapaxes(0, 1).swapaxes(1, 2), values.swapaxes(1, 2).swapaxes(0, 1)
+        for stored, rows in ((experts_first, math.prod(values.shape[1:])), (experts_last, values.shape[2])):
+            if _is_contiguous(stored[0]) and _is_contiguous(stored[:2]):
+                return _transposed(stored.reshape(rows, -1)).reshape(values.shape)
+    result = new_like(values, values.shape)
+    result[...] = values
+    return result
+
+
+def _transposed(matrix: Array) -> Array:
+    """Each tile goes through a buffer with padded rows: at a power-of-two stride, rows evict each other from cache."""
+    rows, columns = matrix.shape
+    height, width = (rows, _TILE_ELEMENTS // rows) if columns > rows else (_TILE_ELEMENTS // columns, columns)
+    height, width = min(max(height, 1), rows), min(max(width, 1), columns)
+    result, buffer = new_like(matrix, (columns, rows)), new_like(matrix, (height, width + _PADDING))
+    for top in range(0, rows, height):
+        for left in range(0, columns, width):
+            tile = matrix[top : top + height, left : left + width]
+            padded = buffer[: tile.shape[0], : tile.shape[1]]
+            padded[...] = tile
+            result[left : left + width, top : top + height] = padded.T
+    return result
+
+
+def _is_contiguous(values: Array) -> bool:
+    return bool(values.flags.c_contiguous if is_numpy(values) else values.is_contiguous())
+
+
+def _address(values: Array) -> int:
+    return int(values.ctypes.data if is_numpy(values) else values.storage_offset() * values.element_size())
+
+
+def _viewed(values: Array, dtype: str) -> Array:
+    return values.view(dtype if is_numpy(values) else dtypes.to_torch(dtype))
+
+
+def _bits(values: Array, kind: str) -> Array:
+    return _viewed(values, f"{kind}{8 * values.itemsize}")
