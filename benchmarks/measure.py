@@ -13,10 +13,6 @@ from typing import NamedTuple
 class Cost(NamedTuple):
     seconds: float
     megabytes: float  # peak resident memory
-    working: float  # seconds after the imports, where the command says
-
-    def __str__(self):
-        return f"{self.seconds:.1f} s, {self.megabytes:,.0f} MB"
 
 
 def python(*words):
@@ -30,36 +26,28 @@ def warm(folder):
                 pass
 
 
-def run(command, output, scratch):
+def run(command, output):
     """`output` is removed, inputs are read into the page cache, and earlier writes are flushed: all start alike."""
     shutil.rmtree(output, ignore_errors=True)
     os.sync()
     for folder in (word for word in command if isinstance(word, Path)):
         warm(folder)
-    note = scratch / "seconds"
-    note.write_text("nan")
     started = time.perf_counter()
-    process = subprocess.Popen(
-        list(map(str, command)), stdout=subprocess.DEVNULL, env=os.environ | {"SECONDS_FILE": str(note)}
-    )
+    process = subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     seconds, process.returncode = time.perf_counter() - started, status
     if status:
         raise RuntimeError(f"{command} failed")
-    return Cost(seconds, usage.ru_maxrss * 1024 / 1e6, float(note.read_text()))
+    return Cost(seconds, usage.ru_maxrss * 1024 / 1e6)
 
 
-def compare(commands, repeats, scratch):
+def compare(commands, repeats):
     """Each command's median time and highest peak. They take turns, so that a slow minute costs them all alike."""
     costs = {name: [] for name in commands}
     for _ in range(repeats):
         for name, (command, output) in commands.items():
-            costs[name].append(run(command, output, scratch))
+            costs[name].append(run(command, output))
     return {
-        name: Cost(
-            statistics.median(c.seconds for c in own),
-            max(c.megabytes for c in own),
-            statistics.median(c.working for c in own),
-        )
+        name: Cost(statistics.median(c.seconds for c in own), max(c.megabytes for c in own))
         for name, own in costs.items()
     }

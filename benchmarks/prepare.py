@@ -5,6 +5,8 @@ from pathlib import Path
 
 import lora_bridge
 from benchmarks import synthetic
+from lora_bridge.models.site import Role
+from tests.support import case
 
 which, folder = sys.argv[1], Path(sys.argv[2])
 base = folder / "base"
@@ -16,10 +18,15 @@ if which == "yardstick":
     lora_bridge.convert(folder / "fused", folder / "art", to="art")
     lora_bridge.convert(folder / "with attention", folder / "shards", to="art", tp=2, ep=8)
     lora_bridge.convert(folder / "fused", folder / "bridge", to="megatron-bridge")
-elif which == "large":  # Qwen3.5-397B-A17B
-    spec = synthetic.model(base, num_hidden_layers=60, hidden_size=4096, num_experts=512, moe_intermediate_size=1024)
-    synthetic.fused_adapter(folder / "fused", spec, base)
-else:
+elif which == "small":
+    case("qwen3_moe-all").copy(folder / "fused")
+elif which == "merge":
     spec = synthetic.model(base, num_hidden_layers=5)
     synthetic.base_weights(base, spec)
     synthetic.fused_adapter(folder / "fused", spec, base)
+    synthetic.fused_adapter(folder / "attention", spec, base, synthetic.ATTENTION)
+else:
+    spec = synthetic.model(base, num_hidden_layers=4, hidden_size=4096, vocab_size=250_000, num_experts=8)
+    synthetic.base_weights(base, spec)
+    synthetic.fused_adapter(folder / "dora", spec, base, (*synthetic.ATTENTION, Role.HEAD), use_dora=True)
+    synthetic.fused_adapter(folder / "embedding", spec, base, synthetic.ATTENTION, modules_to_save=["embed_tokens"])

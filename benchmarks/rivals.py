@@ -1,6 +1,6 @@
 """What people do without lora_bridge: load everything, loop, and `save_file`; or call ART's own functions.
 
-python -m benchmarks.rivals NAME SOURCE DESTINATION [BASE]
+python -m benchmarks.rivals NAME SOURCE DESTINATION
 """
 
 import json
@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-RANK, ALPHA, EXPERTS, WEIGHTS = 16, 32, 256, "adapter_model.safetensors"
+RANK, EXPERTS, WEIGHTS = 16, 256, "adapter_model.safetensors"
 
 
 def plain_split(source):
@@ -70,20 +70,6 @@ def plain_bridge(source):
     }
 
 
-def plain_merge(source, destination, base):
-    adapter = load_file(source / WEIGHTS)
-    for path in base.glob("*.safetensors"):
-        weights = load_file(path)
-        for key in (key for key in weights if ".experts." in key):
-            module = "base_model.model." + key.replace(".gate_up_proj", ".base_layer").removesuffix(".down_proj")
-            a, b, merged = adapter[f"{module}.lora_A.weight"], adapter[f"{module}.lora_B.weight"], weights[key].clone()
-            for expert in range(EXPERTS):
-                delta = b[:, expert::EXPERTS].float() @ a[expert * RANK : (expert + 1) * RANK].float()
-                merged[expert] = merged[expert].float() + ALPHA / RANK * delta
-            weights[key] = merged
-        save_file(weights, destination / path.name)
-
-
 def _art(name):
     from tests.judges.art_modules import art
 
@@ -106,9 +92,6 @@ def art_fuse(source):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    rival, (source, destination, *base) = globals()[sys.argv[1]], map(Path, sys.argv[2:])
+    rival, (source, destination) = globals()[sys.argv[1]], map(Path, sys.argv[2:])
     destination.mkdir()
-    if base:
-        rival(source, destination, *base)
-    else:
-        save_file(rival(source), destination / WEIGHTS)
+    save_file(rival(source), destination / WEIGHTS)

@@ -5,6 +5,7 @@ import json
 import torch
 
 from lora_bridge.models.derived import spec_of
+from lora_bridge.models.parameters import weight_shape
 from lora_bridge.models.site import Role
 from lora_bridge.storage.blocks import Block, Stack
 from lora_bridge.storage.safetensors_writer import write_safetensors
@@ -38,29 +39,30 @@ def _write(folder, files):
     write_safetensors(Stage(folder), {file: {"format": "pt"} for file in files}, blocks, None)
 
 
-def fused_adapter(folder, spec, base, roles=EXPERTS):
-    shapes = {}
+def fused_adapter(folder, spec, base, roles=EXPERTS, **settings):
+    embedding = spec.embedding
+    saved = f"base_model.model.{spec.names.name(embedding, embedding.leaf)}.weight"
+    shapes = {saved: (embedding.inputs, embedding.outputs.rows)} if "modules_to_save" in settings else {}
     for site in (site for site in spec.sites if site.role in roles):
         for leaf, layout in site.modules.items():
             module = spec.names.name(site, leaf).replace(".gate_up_proj", ".base_layer").replace("s.down_proj", "s")
             shapes[f"base_model.model.{module}.lora_A.weight"] = (site.batch * RANK, site.inputs)
             shapes[f"base_model.model.{module}.lora_B.weight"] = (layout.rows, site.batch * RANK)
+            if "use_dora" in settings:
+                shapes[f"base_model.model.{module}.lora_magnitude_vector"] = (layout.rows,)
     folder.mkdir()
     _write(folder, {"adapter_model.safetensors": shapes})
     config = {"r": RANK, "lora_alpha": ALPHA, "peft_version": "0.22.0", "base_model_name_or_path": str(base)}
-    (folder / "adapter_config.json").write_text(json.dumps(config))
+    (folder / "adapter_config.json").write_text(json.dumps(config | settings))
 
 
 def base_weights(folder, spec):
     """A file for each layer, and one for the embedding and the head."""
     files = {}
-    for site in spec.sites:
+    for site in (site for site in spec.sites if not site.tower):
         for leaf, layout in site.modules.items():
-            shape = (site.inputs, layout.rows) if site.transposed and not site.experts else (layout.rows, site.inputs)
             name = spec.names.name(site, leaf) + ("" if site.experts else ".weight")
-            files.setdefault(f"model-{site.layer}.safetensors", {})[name] = (
-                (site.experts, *shape) if site.experts else shape
-            )
+            files.setdefault(f"model-{site.layer}.safetensors", {})[name] = weight_shape(site, layout.rows)
     _write(folder, files)
     index = {"weight_map": {name: file for file, shapes in files.items() for name in shapes}}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))

@@ -6,6 +6,7 @@ from .errors import Finding, LoraBridgeError
 from .live.gather import from_megatron
 from .live.load import Loading, load_into_megatron
 from .operations.check import Report, check
+from .operations.combine import combine
 from .operations.convert import Conversion, convert
 from .operations.diff import Difference, ModuleDifference, diff
 from .operations.merge import Merge, merge
@@ -30,6 +31,7 @@ __all__ = [
     "Verification",
     "__version__",
     "check",
+    "combine",
     "convert",
     "diff",
     "from_megatron",

@@ -75,6 +75,7 @@ class Origin:
         weights: The one file in it that was read, unless it is shards or a checkpoint.
         model_folder: The folder of its base's config.
         device: That of its tensors, if they are in memory.
+        other_folders: Those of the other adapters, if it is a sum.
     """
 
     given: Path | None = None
@@ -82,6 +83,7 @@ class Origin:
     weights: Path | None = None
     model_folder: Path | None = None
     device: torch.device | None = None
+    other_folders: Sequence[Path] = ()
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -17,6 +17,7 @@ Form = Literal["plain", "fused", "per-expert", "stacked"]
 # What can be done to values, besides moving them.
 Change = Literal[
     "cast",
+    "combined",
     "filled with zeros",
     "fused",
     "merged in part",

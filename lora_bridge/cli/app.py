@@ -70,6 +70,7 @@ def build_app() -> typer.Typer:
     app.command("convert", cls=_Command)(
         with_flags(commands.convert_command, to, *READING, *WRITING, MERGE_REST, *RELEASES)
     )
+    app.command("combine", cls=_Command)(with_flags(commands.combine_command, to, *READING, *WRITING, *RELEASES))
     app.command("diff", cls=_Command)(with_flags(commands.diff_command, *READING))
     app.command("merge", cls=_Command)(with_flags(commands.merge_command, MERGED_DTYPE, JOBS, *READING))
     lowering = [flag for flag in WRITING if flag.keyword in ("rank", "lossy")]

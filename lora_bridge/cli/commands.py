@@ -12,10 +12,11 @@ from typing import Annotated, Any
 
 import typer
 
-from .. import check, convert, diff, merge, open_adapter
+from .. import check, combine, convert, diff, merge, open_adapter
 from ..common.lazy import torch
 from ..errors import LoraBridgeError
 from ..operations.sizes import update_sizes
+from ..operations.spectrum import spectra
 from . import summaries
 from .heatmap import print_heatmap, save_heatmap, zero_report
 from .terminal import json_errors, progress_bar, say, show_findings, show_json
@@ -30,6 +31,7 @@ def inspect_command(
     adapter: Source,
     plot: Annotated[bool, typer.Option("--plot", help="Draw the update's size by layer and expert.")] = False,
     image: Annotated[Path | None, typer.Option(help="Draw it into this PNG file.", show_default=False)] = None,
+    spectrum: Annotated[bool, typer.Option("--spectrum", help="Show how much each rank would keep.")] = False,
     as_json: AsJson = False,
     **options: Any,
 ) -> None:
@@ -41,11 +43,16 @@ def inspect_command(
                 sizes = update_sizes(opened, progress)
         if sizes and image:
             save_heatmap(sizes, image)
-    facts = opened.describe()
+        facts = opened.describe()
+        if spectrum:
+            with progress_bar("measuring", "sites") as progress:
+                facts["spectrum"] = list(map(asdict, spectra(opened, progress)))
     if as_json:
         show_json(facts | {"sizes": asdict(sizes)} if sizes else facts)
         return
     say(*summaries.of_adapter(facts))
+    if spectrum:
+        say(*summaries.of_spectra(facts["spectrum"]))
     if sizes:
         if not image:
             print_heatmap(sizes)
@@ -76,6 +83,24 @@ def convert_command(
     started = time.monotonic()
     with json_errors(as_json), progress_bar("converting") as progress:
         done = convert(source, destination, force=force, progress=progress, **options)
+    if as_json:
+        show_json(done)
+    else:
+        say(*summaries.of_conversion(done, time.monotonic() - started))
+
+
+def combine_command(
+    adapters: Annotated[list[str], typer.Argument(help="Folders, runs or hub ids.", show_default=False)],
+    into: Annotated[Path, typer.Option(help="The folder to write.", show_default=False)],
+    weight: Annotated[list[float] | None, typer.Option(help="One for each adapter. By default, the mean.")] = None,
+    force: Force = False,
+    as_json: AsJson = False,
+    **options: Any,
+) -> None:
+    """Write the weighted sum of adapters' updates as one adapter."""
+    started = time.monotonic()
+    with json_errors(as_json), progress_bar("combining") as progress:
+        done = combine(adapters, into, weights=weight or None, force=force, progress=progress, **options)
     if as_json:
         show_json(done)
     else:

@@ -11,7 +11,7 @@ import typer
 from ..common.spelling import flag
 from ..conversion.options import CHOICES
 
-_METAVARS = {"model": "MODEL", "exclude": "PATTERN", "dtype": "DTYPE"}
+_METAVARS = {"model": "MODEL", "exclude": "PATTERN", "include": "PATTERN", "dtype": "DTYPE"}
 _METAVARS |= dict.fromkeys(("peft_version", "bridge_version", "art_version"), "RELEASE")
 
 
@@ -54,7 +54,8 @@ def _panel(title: str, **flags: tuple[Any, str]) -> list[Flag]:
 READING = _panel(
     "Reading",
     model=(str, "The base model: a folder, a config.json or a hub id. By default, the one that the adapter names."),
-    exclude=(list[str], "Leave out what has these dotted segments in its name. Repeatable; * is a wildcard."),
+    exclude=(list[str], "Leave out what has these dotted segments in its name. Repeatable; * and 0-11 work."),
+    include=(list[str], "Leave out all that no such pattern names. Repeatable."),
     orientation=(str, "How the factors of fused experts are oriented, if their shapes do not prove it."),
     packing=(str, "How the B of fused experts is packed: PEFT's is rank-major, and Unsloth's was by-expert."),
     row_order=(str, "The row order of gated queries and gpt-oss's experts, in a file that PEFT did not write."),
@@ -74,6 +75,7 @@ WRITING = _panel(
     alpha=(float, "Write this alpha, and fold the change of scale into B."),
     dtype=(str, "Cast to float64, float32, bfloat16 or float16."),
     lossy=(bool, "Allow a --rank that is too low to be exact, and report the error."),
+    max_error=(float, "With --lossy: take the least rank at which no module's relative error is larger."),
     peft_version=(str, "Write the orientation that this PEFT release reads, such as 0.18.1."),
     transformers_version=(int, "4 writes a module per expert, for models that had them."),
     layer_keys=(str, "Whether a Bridge checkpoint has one key for all layers. By default, if they are alike."),

@@ -1,6 +1,6 @@
 """Each result as lines of text."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from .. import Conversion, Difference, Merge, Report, Verification
@@ -31,6 +31,16 @@ def of_adapter(facts: Mapping[str, Any]) -> Iterator[str]:
     one_of_each_kind = {other["kind"]: other["name"] for other in facts["other"]}
     for kind, name in one_of_each_kind.items():
         yield f"also {kind}: {name}"
+
+
+def of_spectra(spectra: Sequence[Mapping[str, Any]]) -> Iterator[str]:
+    """A row for each kind of module, and a column for each power of two and for the highest rank."""
+    highest, width = max(len(own["kept"]) for own in spectra), max(len(own["name"]) for own in spectra)
+    ranks = sorted({highest, *(2**power for power in range(highest.bit_length()))})
+    yield "share of the update's norm that each rank keeps:"
+    yield f"  {'':{width}}" + "".join(f"{rank:8}" for rank in ranks)
+    for own in spectra:
+        yield f"  {own['name']:{width}}" + "".join(f"{own['kept'][:rank][-1]:8.1%}" for rank in ranks)
 
 
 def of_report(report: Report, consumer: str | None) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Patterns that leave parts of an adapter out."""
+"""Patterns that name parts of an adapter."""
 
 from __future__ import annotations
 
@@ -6,15 +6,20 @@ import re
 from collections.abc import Sequence
 from fnmatch import translate
 
+from ..common import limits
 from ..common.spelling import option
+
+_RANGE = re.compile(r"(?<![^.])(\d{1,9})-(\d{1,9})(?![^.])")
 
 
 class Exclusions:
-    """Tells which names the user has left out. A pattern is whole dotted segments, with `*` as a wildcard.
+    """Tells which names the user has left out, or kept. A pattern is whole dotted segments, with wildcards and ranges.
 
     >>> excluded = Exclusions(["a.b", "c*"])
     >>> excluded("x.a.b.y"), excluded("x.a.bb"), excluded("x.cc")
     (True, False, True)
+    >>> [Exclusions(["n.2-10"])(f"x.n.{number}.y") for number in (1, 2, 10, 100)]
+    [False, True, True, False]
 
     Attributes:
         patterns: As they were given.
@@ -24,13 +29,13 @@ class Exclusions:
     def __init__(self, patterns: Sequence[str] | None) -> None:
         self.patterns = list(patterns or [])
         self.matched: dict[str, str] = {}
-        self._compiled = {pattern: re.compile(translate(f"*.{pattern}.*")) for pattern in self.patterns}
+        self._compiled = {pattern: _compiled(pattern) for pattern in self.patterns}
 
     def __bool__(self) -> bool:
         return bool(self.patterns)
 
     def __call__(self, name: str) -> bool:
-        """Whether the name is left out."""
+        """Whether a pattern names this."""
         hits = [pattern for pattern, compiled in self._compiled.items() if compiled.match(f".{name}.")]
         for pattern in hits:
             self.matched.setdefault(pattern, name)
@@ -44,3 +49,11 @@ class Exclusions:
             else f"{option('exclude', pattern)} matches nothing"
             for pattern in self._compiled
         ]
+
+
+def _compiled(pattern: str) -> re.Pattern[str]:
+    expression = translate(f"*.{_RANGE.sub(chr(0), pattern)}.*")
+    for match in _RANGE.finditer(pattern):
+        numbers = range(int(match[1]), min(int(match[2]), limits.EXPERTS) + 1)
+        expression = expression.replace(chr(0), f"(?:{'|'.join([match[0], *map(str, numbers)])})", 1)
+    return re.compile(expression)

@@ -15,7 +15,7 @@ from .source import Source
 from .unsupported import Unsupported
 from .verdict import Outcome, Verdict
 
-COMMON_WRITE_OPTIONS = ("rank", "alpha", "dtype", "lossy")
+COMMON_WRITE_OPTIONS = ("rank", "alpha", "dtype", "lossy", "max_error")
 
 # How far a format goes on one model type. docs/models.md explains each.
 Support = Literal["proved", "in part", "unproved", "refused"]

@@ -43,6 +43,7 @@ CHOICES: Mapping[str, tuple[object, ...]] = {
 }
 LAYOUT_OPTIONS = ("orientation", "packing", "row_order")  # for one file of whole tensors
 CHECKPOINT_OPTIONS = ("source_tp", "source_etp", "expert_fc2", "layer_numbering")  # for a distributed checkpoint
+_PATTERNS = ("exclude", "include")
 _PARALLEL_SIZES = ("tp", "ep", "pp", "etp", "source_tp", "source_etp")
 _RELEASES = {"bridge_version": "0.8.0", "art_version": "0.5.23"}
 
@@ -72,6 +73,7 @@ class ReadOptions(_Options):
 
     model: ModelLike | None = None
     exclude: Sequence[str] | None = None
+    include: Sequence[str] | None = None
     orientation: Orientation | None = None
     packing: ExpertPacking | None = None
     row_order: RowOrder | None = None
@@ -82,8 +84,9 @@ class ReadOptions(_Options):
     layer_numbering: LayerNumbering | None = None
 
     def __post_init__(self) -> None:
-        if isinstance(self.exclude, Iterable):  # a generator would be empty for the second adapter
-            object.__setattr__(self, "exclude", (self.exclude,) if isinstance(self.exclude, str) else (*self.exclude,))
+        for keyword in _PATTERNS:
+            if isinstance(given := getattr(self, keyword), Iterable):  # a generator would be empty for a second adapter
+                object.__setattr__(self, keyword, (given,) if isinstance(given, str) else (*given,))
         super().__post_init__()
 
 
@@ -103,6 +106,7 @@ class WriteOptions(_Options):
     alpha: float | None = None
     dtype: DtypeName | torch.dtype | None = None
     lossy: bool | None = None
+    max_error: float | None = None
     peft_version: str | None = None
     transformers_version: TransformersVersion | None = None
     layer_keys: LayerKeys | None = None
@@ -126,9 +130,11 @@ def _expectation(keyword: str, value: Any) -> str | None:
         return "a number other than 0"
     if keyword in _RELEASES and not parse_version(value):
         return f"a release such as {_RELEASES[keyword]}"
+    if keyword == "max_error" and not (type(value) in (int, float) and 0 < value < 1):
+        return "above 0 and below 1"
     if keyword == "lossy" and value not in (True, False):
         return "True or False"
-    if keyword == "exclude" and not (isinstance(value, tuple) and all(isinstance(pattern, str) for pattern in value)):
+    if keyword in _PATTERNS and not (isinstance(value, tuple) and all(isinstance(pattern, str) for pattern in value)):
         return "a list of patterns"
     if keyword == "dtype" and not dtypes.parse(value):
         return "float64, float32, bfloat16 or float16"

@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
-from ..adapter import Adapter, Change, Extra, LeftOut, Origin, Piece, StoredLayout
+from ..adapter import Adapter, Change, Extra, ExtraTensor, LeftOut, Origin, Piece, StoredLayout
 from ..adapter.adapter import Evidence
 from ..adapter.piece import in_model_order
 from ..common import dtypes
@@ -51,6 +51,7 @@ class Reading:
         options: What the user has stated.
         by_trainer: By an option's keyword: a value that a trainer keeps outside the adapter's files, and where.
         excluded: Tells whether the user has left a name out.
+        included: Tells whether a name is among the only ones that the user wants.
         findings: What is wrong so far.
         pieces: What is right so far.
         extras: What is no LoRA pair.
@@ -71,6 +72,7 @@ class Reading:
         self.spec, self.options = base.spec, options
         self.by_trainer: dict[str, tuple[Any, str]] = {}
         self.excluded = Exclusions(options.exclude)
+        self.included = Exclusions(options.include)
         self.findings = Findings()
         self.pieces: dict[Site, list[Piece]] = defaultdict(list)
         self.extras: list[Extra] = []
@@ -121,13 +123,20 @@ class Reading:
         self.evidence["alpha"] = Evidence(f"{stated.value:g}", stated.evidence)
         return stated.value
 
-    def read_keys(self, keys: Collection[str], read: Callable[[Reading, Collection[str]], None]) -> None:
-        """Read the keys that no exclusion matches. The others are read aside, only to learn what they would add."""
-        excluded = dict.fromkeys(filter(self.excluded, keys)) if self.excluded else {}
+    def read_keys(
+        self,
+        keys: Collection[str],
+        read: Callable[[Reading, Collection[str]], None],
+        spelled: Callable[[str], str] = str,
+    ) -> None:
+        """Read the keys that no exclusion matches as they are `spelled`. The others are read aside, to be measured."""
+        excluded = dict.fromkeys(key for key in keys if self.excluded(spelled(key))) if self.excluded else {}
         read(self, [key for key in keys if key not in excluded] if excluded else keys)
         if not excluded:
             return
-        aside = Reading(self._base, replace(self.options, exclude=None), one_of_several=self._one_of_several)
+        aside = Reading(
+            self._base, replace(self.options, exclude=None, include=None), one_of_several=self._one_of_several
+        )
         aside.is_aside, aside.by_trainer = True, self.by_trainer
         read(aside, excluded)
         for site, pieces in aside.pieces.items():
@@ -153,6 +162,12 @@ class Reading:
         for leaf, rows in {**site.modules, **site.separate}.items() if self.excluded else ():
             if rows.overlaps(piece.layout) and self.excluded(self.spec.names.name(site, leaf)):
                 parts.update(rows.parts)
+        if self.included:  # by transformers' names, which are the same in every format
+            modules = {**site.modules, **site.separate}.items()
+            kept = {
+                part for leaf, rows in modules if self.included(self.spec.names.name(site, leaf)) for part in rows.parts
+            }
+            parts |= set(piece.layout.parts) - kept
         return parts
 
     def dtype_of(self, found: Mapping[str, str]) -> str | None:
@@ -189,6 +204,9 @@ class Reading:
     def finish(self, format: str, config: Mapping[str, Any]) -> Adapter:
         """The adapter, or an error with every finding."""
         self.findings.raise_any()
+        if self.included:
+            kept = [extra for extra in self.extras if not isinstance(extra, ExtraTensor) or self.included(extra.name)]
+            self.extras, self.left_out.unmeasured = kept, self.left_out.unmeasured or len(kept) < len(self.extras)
         if self.unlisted_sites:
             self.spec = replace(self.spec, sites=(*self.spec.sites, *sorted(self.unlisted_sites, key=_name_of)))
         pieces = in_model_order(self.spec, self.pieces)
@@ -196,7 +214,7 @@ class Reading:
             raise LoraBridgeError(
                 "the adapter has no LoRA pair",
                 *(f"It has {extra.name}, which is {extra.kind.value}." for extra in self.extras[:1]),
-                *self.excluded.notes(),
+                *self._pattern_notes(),
                 "Was it saved before its weights were gathered from the ranks, as under DeepSpeed ZeRO-3?",
             )
         notes = self._spell_notes()
@@ -218,8 +236,12 @@ class Reading:
             origin=self._origin,
         )
 
+    def _pattern_notes(self) -> list[str]:
+        unmatched = (pattern for pattern in self.included.patterns if pattern not in self.included.matched)
+        return [*self.excluded.notes(), *(f"{option('include', pattern)} matches nothing" for pattern in unmatched)]
+
     def _spell_notes(self) -> list[str]:
-        notes = [*dict.fromkeys(note() for note in self._notes), *self.excluded.notes()]
+        notes = [*dict.fromkeys(note() for note in self._notes), *self._pattern_notes()]
         if self.unchecked:
             notes.append(
                 f"{listing(self.unchecked, 1)}: the model's config does not give its shape, so that is not checked"

@@ -69,7 +69,7 @@ def open_several(sources: Sequence[AdapterLike], options: ReadOptions) -> list[A
     """Open each adapter. If there are several, the options fill in only what one does not state itself."""
     # What an open adapter cannot honour is passed to it, and so refused. The others may be meant for its neighbours.
     all_open = all(isinstance(source, Adapter) for source in sources)
-    unmet = replace(options, model=None) if all_open else ReadOptions(exclude=options.exclude)
+    unmet = replace(options, model=None) if all_open else ReadOptions(exclude=options.exclude, include=options.include)
     return [
         open_one(source, unmet if isinstance(source, Adapter) else options, one_of_several=len(sources) > 1)
         for source in sources

@@ -58,6 +58,7 @@ def check(
     art_version: str | None = None,
     model: ModelLike | None = None,
     exclude: Sequence[str] | None = None,
+    include: Sequence[str] | None = None,
     orientation: Orientation | None = None,
     packing: ExpertPacking | None = None,
     row_order: RowOrder | None = None,
@@ -75,7 +76,7 @@ def check(
         shapes_only: Read headers, and no values.
         progress: Called with the sites done and the sites in all.
         bridge_version, art_version: The consumer's release, as for `convert`.
-        model, exclude, orientation, packing, row_order, source_alpha, source_tp, source_etp, expert_fc2,
+        model, exclude, include, orientation, packing, row_order, source_alpha, source_tp, source_etp, expert_fc2,
         layer_numbering:
             As for `open_adapter`.
 
@@ -95,7 +96,8 @@ def check(
         options = ReadOptions.pick(keywords)
         opened = open_one(adapter, options)
         if predict:
-            whole = open_one(adapter, replace(options, exclude=None)) if options.exclude else opened
+            is_part = options.exclude or options.include
+            whole = open_one(adapter, replace(options, exclude=None, include=None)) if is_part else opened
             verdict = predict(whole, release)
     except LoraBridgeError as error:
         return Report(False, error.findings, verdict=_verdict_on_invalid(consumer, error) if consumer else None)
@@ -145,4 +147,4 @@ def _mending_command(
             words += [flag(keyword), str(value)]
     for pattern in (*Exclusions(options.exclude).patterns, *sorted(verdict.excludes.union(filter(None, in_the_way)))):
         words += [flag("exclude"), pattern]
-    return shell.join(words)
+    return shell.join([*words, *(word for pattern in options.include or () for word in (flag("include"), pattern))])

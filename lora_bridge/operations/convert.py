@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,7 @@ from ..storage.tasks import Progress
 from ..weights.simplifying import simplified
 from .before_training import training_notes
 from .merge import Merge, merge
+from .spectrum import least_rank
 from .split import can_split, split
 
 
@@ -90,6 +92,7 @@ def convert(
     alpha: float | None = None,
     dtype: DtypeName | torch.dtype | None = None,
     lossy: bool | None = None,
+    max_error: float | None = None,
     peft_version: str | None = None,
     transformers_version: TransformersVersion | None = None,
     layer_keys: LayerKeys | None = None,
@@ -98,6 +101,7 @@ def convert(
     merge_rest: str | os.PathLike[str] | None = None,
     model: ModelLike | None = None,
     exclude: Sequence[str] | None = None,
+    include: Sequence[str] | None = None,
     orientation: Orientation | None = None,
     packing: ExpertPacking | None = None,
     row_order: RowOrder | None = None,
@@ -124,6 +128,7 @@ def convert(
         alpha: Write this alpha, and fold the change of scale into B.
         dtype: Cast to this. By default, each module keeps its own.
         lossy: Allow a `rank` that is too low to be exact.
+        max_error: With `lossy`: take the least rank at which no module's relative error is larger than this.
         peft_version: For "peft": write the orientation that this release reads, such as "0.18.1".
         transformers_version: For "peft": 4 writes a module for each expert, on models that had them.
         layer_keys: For "megatron-bridge": whether one key has all layers. By default, if they are all alike.
@@ -131,7 +136,7 @@ def convert(
         art_version: For "art": the release that is to load it, such as "0.5.23". By default, 0.5.18.
         merge_rest: For a server: write a base into this folder, with all that the server cannot apply merged into it.
             The result is then the other modules, as an adapter of that base.
-        model, exclude, orientation, packing, row_order, source_alpha, source_tp, source_etp, expert_fc2,
+        model, exclude, include, orientation, packing, row_order, source_alpha, source_tp, source_etp, expert_fc2,
         layer_numbering:
             As for `open_adapter`.
 
@@ -153,7 +158,8 @@ def convert(
     if destination is None:
         return convert_in_memory(opened, to, writing, views=False)
     path, origin, own_files = Path(os.path.expanduser(destination)), opened.origin, side_files(opened)
-    with staged(path, force, filter(None, [origin.folder, new_base]), filter(None, [origin.model_folder])) as stage:
+    sources = filter(None, [origin.folder, *origin.other_folders, new_base])
+    with staged(path, force, sources, filter(None, [origin.model_folder])) as stage:
         adapter = _simplified_for(opened, to, writing)
         adapter, rest = split(adapter, server, new_base) if server and new_base else (adapter, None)
         try:
@@ -207,6 +213,8 @@ def require_taken(to: str, options: WriteOptions) -> None:
     """Raise unless this is a format, and it has a use for every option that is given."""
     if to not in FORMATS:
         raise LoraBridgeError(f"{to!r} is no format that can be written", f"Choose from {', '.join(FORMATS)}.")
+    if options.max_error and (options.rank or not options.lossy):
+        raise LoraBridgeError(f"{option('max_error')} needs {option('lossy', True)}, and no {option('rank')}")
     for keyword in options.given():
         if keyword not in (*COMMON_WRITE_OPTIONS, *FORMATS[to].write_options):
             takers = " or ".join(name for name, format in FORMATS.items() if keyword in format.write_options)
@@ -216,7 +224,9 @@ def require_taken(to: str, options: WriteOptions) -> None:
 def _simplified_for(adapter: Adapter, to: FormatName, options: WriteOptions) -> Adapter:
     if not FORMATS[to].carries_edits:
         return simplified(adapter)
-    is_rescaled = options.rank or options.alpha  # then the start that PEFT computes would be another
+    is_rescaled = (
+        options.rank or options.alpha or options.max_error
+    )  # then the start that PEFT computes would be another
     return simplified(adapter, [ExtraKind.BASE_COPY, *([ExtraKind.DECOMPOSING_INIT] if is_rescaled else [])], 0)
 
 
@@ -230,7 +240,7 @@ def _save(
 
 def _plan(adapter: Adapter, to: FormatName, options: WriteOptions) -> Plan:
     try:
-        return FORMATS[to].plan(adapter, options)
+        plan = FORMATS[to].plan(adapter, options)
     except LoraBridgeError as error:
         *others, last = error.findings
         server = FORMATS[to].server
@@ -238,6 +248,14 @@ def _plan(adapter: Adapter, to: FormatName, options: WriteOptions) -> Plan:
             raise
         advice = f"To lose nothing, pass {option('merge_rest', 'FOLDER')}: it merges just these into a new base."
         raise LoraBridgeError([*others, replace(last, advice=(*last.advice, advice))]) from None
+    if not options.max_error:
+        return plan
+    for rank in range(least_rank(plan, options.max_error), max(slot.rank for slot in plan.outputs)):
+        with suppress(LoraBridgeError):  # a format may need a multiple of its parallel size
+            lower = FORMATS[to].plan(adapter, replace(options, rank=rank))
+            if least_rank(lower, options.max_error) <= rank:  # it may group the modules in another way
+                return replace(lower, notes=[*lower.notes, f"rank {rank} is the least that meets the bound"])
+    return replace(plan, notes=[*plan.notes, "no lower rank meets the bound"])
 
 
 def _summarise(source: Adapter, plan: Plan, fidelity: Fidelity, to: FormatName) -> Conversion:

@@ -71,6 +71,7 @@ def diff(
     progress: Progress | None = None,
     model: ModelLike | None = None,
     exclude: Sequence[str] | None = None,
+    include: Sequence[str] | None = None,
     orientation: Orientation | None = None,
     packing: ExpertPacking | None = None,
     row_order: RowOrder | None = None,
@@ -87,7 +88,7 @@ def diff(
         second: Another, in any format.
         tolerance: The relative error that still counts as the same. By default, one rounding in the coarser dtype.
         progress: Called with the sites done and the sites in all.
-        model, exclude, orientation, packing, row_order, source_alpha, source_tp, source_etp, expert_fc2,
+        model, exclude, include, orientation, packing, row_order, source_alpha, source_tp, source_etp, expert_fc2,
         layer_numbering:
             As for `open_adapter`, but they only fill in what an adapter does not state.
 

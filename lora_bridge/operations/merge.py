@@ -62,6 +62,7 @@ def merge(
     jobs: int | None = None,
     model: ModelLike | None = None,
     exclude: Sequence[str] | None = None,
+    include: Sequence[str] | None = None,
     orientation: Orientation | None = None,
     packing: ExpertPacking | None = None,
     row_order: RowOrder | None = None,
@@ -82,7 +83,8 @@ def merge(
         dtype: Write a model that is not quantised, in this dtype. By default, each tensor stays as the base has it.
         jobs: How many threads work. By default, one for each core that the process may use, within about 4 GB.
         model: The base model's folder or hub id. By default, the one that the adapter names.
-        exclude, orientation, packing, row_order, source_alpha, source_tp, source_etp, expert_fc2, layer_numbering:
+        exclude, include, orientation, packing, row_order, source_alpha, source_tp, source_etp, expert_fc2,
+        layer_numbering:
             As for `open_adapter`.
 
     >>> done = lora_bridge.merge("adapter", "merged", model="base")

@@ -17,6 +17,7 @@ def open_adapter(
     *,
     model: ModelLike | None = None,
     exclude: Sequence[str] | None = None,
+    include: Sequence[str] | None = None,
     orientation: Orientation | None = None,
     packing: ExpertPacking | None = None,
     row_order: RowOrder | None = None,
@@ -35,7 +36,8 @@ def open_adapter(
         config: The adapter's config, as a LoraConfig or a dict. A state dict needs it.
         model: The base model: a folder, a config.json, a hub id, or its config as an object or a dict. By default,
             the one that the adapter names, or a PeftModel's own.
-        exclude: What to leave out, as whole dotted segments of a name. `*` is a wildcard.
+        exclude: What to leave out, as whole dotted segments of a name. `*` is a wildcard, and `layers.0-11` a range.
+        include: Leave out all that none of these patterns names.
         orientation: Of fused experts, where their shapes are square and so do not prove it.
         packing: Of the B of fused experts. PEFT's is "rank-major", and Unsloth's was "by-expert".
         row_order: Of gated queries and of gpt-oss's gate and up, in a file that PEFT did not write.

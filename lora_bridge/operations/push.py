@@ -46,6 +46,7 @@ def push(
     lossy: bool | None = None,
     model: ModelLike | None = None,
     exclude: Sequence[str] | None = None,
+    include: Sequence[str] | None = None,
     orientation: Orientation | None = None,
     packing: ExpertPacking | None = None,
     row_order: RowOrder | None = None,
@@ -68,7 +69,7 @@ def push(
         timeout: The most seconds to wait for any one answer.
         progress: Called with the bytes converted and the bytes in all.
         rank, lossy: As for `convert`.
-        model, exclude, orientation, packing, row_order, source_alpha, source_tp, source_etp, expert_fc2,
+        model, exclude, include, orientation, packing, row_order, source_alpha, source_tp, source_etp, expert_fc2,
         layer_numbering:
             As for `open_adapter`.
 

@@ -43,6 +43,7 @@ def peft_to_megatron(
     layer_keys: LayerKeys | None = None,
     model: ModelLike | None = None,
     exclude: Sequence[str] | None = None,
+    include: Sequence[str] | None = None,
     orientation: Orientation | None = None,
     packing: ExpertPacking | None = None,
     row_order: RowOrder | None = None,
@@ -60,7 +61,7 @@ def peft_to_megatron(
         config: The tensors' LoraConfig, or a dict of its fields.
         tp, ep, pp, etp, rank, alpha, dtype, lossy, peft_version, transformers_version, layer_keys:
             As for `convert`. Only `rank`, `alpha`, `dtype` and `lossy` change whole pairs in memory.
-        model, exclude, orientation, packing, row_order, source_alpha, source_tp, source_etp, expert_fc2:
+        model, exclude, include, orientation, packing, row_order, source_alpha, source_tp, source_etp, expert_fc2:
             As for `open_adapter`.
 
     >>> pairs, config = lora_bridge.peft_to_megatron(peft_model)
@@ -87,6 +88,7 @@ def megatron_to_peft(
     layer_keys: LayerKeys | None = None,
     model: ModelLike | None = None,
     exclude: Sequence[str] | None = None,
+    include: Sequence[str] | None = None,
     orientation: Orientation | None = None,
     packing: ExpertPacking | None = None,
     row_order: RowOrder | None = None,
@@ -104,7 +106,7 @@ def megatron_to_peft(
         config: A dict with their `r` and `lora_alpha`, or a LoraConfig.
         tp, ep, pp, etp, rank, alpha, dtype, lossy, peft_version, transformers_version, layer_keys:
             As for `convert`. PEFT takes no parallel size, and no `layer_keys`.
-        model, exclude, orientation, packing, row_order, source_alpha, source_tp, source_etp, expert_fc2:
+        model, exclude, include, orientation, packing, row_order, source_alpha, source_tp, source_etp, expert_fc2:
             As for `open_adapter`, but `row_order` is "megatron" unless the config is ART's or its marker gives one.
 
     >>> pairs, config = lora_bridge.peft_to_megatron(peft_model)

@@ -163,10 +163,11 @@ def key_paths(value, path=""):
 def json_facts(cli, base, scratch, url):
     missing = scratch / "missing"
     runs = [
-        ("prints", "inspect", ADAPTER, "--plot", "--model", base),
+        ("prints", "inspect", ADAPTER, "--plot", "--spectrum", "--model", base),
         ("prints", "inspect", DORA, "--model", DORA.base),
         ("prints", "check", ADAPTER, "--for", "sglang", "--model", base),
         ("prints", "convert", ADAPTER, scratch / "converted", "--to", "vllm", "--model", base),
+        ("prints", "combine", ADAPTER, "--into", scratch / "combined", "--to", "vllm", "--model", base),
         ("prints", "diff", ADAPTER, OTHER_ADAPTER, "--model", base),
         ("prints", "merge", ADAPTER, scratch / "merged", "--model", base),
         ("prints", "push", ADAPTER, url, "--through", scratch / "shared", "--model", base, "--same-base"),

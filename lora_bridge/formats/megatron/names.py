@@ -87,6 +87,7 @@ _KEY = re.compile(
     r"(?P<module>.+)\.adapter\.(?:adapter_(?P<part>\w+)\.)?(?P<factor>linear_(?:in|out)\.weight)"
 )
 _LIVE = re.compile(r"(?:module\.)*(?:language_model\.)?(?:(?P<layer>decoder\.layers\.\d+)(?:\.|$))?(?P<module>.*)")
+_POSITION = re.compile(r"(?<=decoder\.layers\.)\d{1,9}(?=\.)")
 _LOCAL_EXPERT = re.compile(r"local_experts\.(\d+)\.")
 _LAYER_NUMBER = re.compile(r"(?<=decoder\.layers\.)\d+")
 
@@ -148,6 +149,10 @@ class MegatronNames:
         if site.layer is None or self.numbering == "hf":
             return site.layer
         return 2 * site.layer + (1 if module_name(site).startswith("mlp.") else 0)
+
+    def with_transformers_layer(self, key: str) -> str:
+        """A key with the number that transformers gives its layer, which is the one that users mean."""
+        return _POSITION.sub(lambda found: str(int(found[0]) // 2), key, 1) if self.numbering == "hybrid" else key
 
     def parse(self, position: int | None, module: str) -> Site | None:
         """The site of a module in the layer of this number."""

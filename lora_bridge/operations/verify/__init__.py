@@ -81,6 +81,7 @@ def verify(
     timeout: float = DEFAULT_TIMEOUT,
     model: ModelLike | None = None,
     exclude: Sequence[str] | None = None,
+    include: Sequence[str] | None = None,
     orientation: Orientation | None = None,
     packing: ExpertPacking | None = None,
     row_order: RowOrder | None = None,
@@ -103,7 +104,7 @@ def verify(
         through: A folder that the server can read under the same path. The server then loads, under temporary names,
             a fresh copy of the adapter to compare with, and each kind of module alone.
         same_base, timeout: As for `push`.
-        model, exclude, orientation, packing, row_order, source_alpha, source_tp, source_etp, expert_fc2,
+        model, exclude, include, orientation, packing, row_order, source_alpha, source_tp, source_etp, expert_fc2,
         layer_numbering:
             As for `open_adapter`.
 

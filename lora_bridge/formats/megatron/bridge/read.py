@@ -99,7 +99,9 @@ def read_checkpoint(reading: Reading, saved: Checkpoint, run: Run) -> Adapter:
     modules = [NumberedModule(pair.position, pair.module) for pair in pairs.values() if pair]
     names = settle_numbering(reading, modules, run.layers, marker.NAME if run.marker else run.model_file)
     reading.read_keys(
-        pairs, lambda own, keys: _CheckpointReader(own, checkpoint, run, alpha, names).read({k: pairs[k] for k in keys})
+        pairs,
+        lambda own, keys: _CheckpointReader(own, checkpoint, run, alpha, names).read({k: pairs[k] for k in keys}),
+        spelled=names.with_transformers_layer,
     )
     may_share = reading.spec.experts and run.peft.get("share_expert_adapters") is not False
     exception = "unless the experts share one adapter, " if may_share else ""
