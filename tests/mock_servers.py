@@ -9,6 +9,7 @@ import functools
 import json
 import re
 import threading
+from collections.abc import Iterator
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -163,7 +164,8 @@ class _Handler(BaseHTTPRequestHandler):
             for header in headers:
                 self.send_header(*header)
             self.end_headers()
-            self.wfile.write(answer if isinstance(answer, bytes) else json.dumps(answer).encode())
+            for part in answer if isinstance(answer, Iterator) else [answer]:
+                self.wfile.write(part if isinstance(part, bytes) else json.dumps(part).encode())
 
     do_POST = do_GET
 

@@ -175,11 +175,12 @@ class Delivery:
                 raise LoraBridgeError(error.findings[0].problem, *error.findings[0].advice, _MAY_YET_LOAD) from None
             except LoraBridgeError as error:
                 visit.findings = error.findings
-            visit.folder = server.adapters().get(name)
+            adapters = server.adapters()
+            visit.folder = adapters.get(name)
             if self._has_it(visit):
                 with suppress(OSError):  # the next push tries again
                     # Requests that vLLM accepted before this push still carry the previous path.
-                    visit.claims.keep_only([self.version, version_in(previous or "")])
+                    visit.claims.keep_only({version_in(folder) for folder in (*adapters.values(), previous or "")})
             elif visit.findings:
                 self._untaken[server.url] = visit.claims
             else:

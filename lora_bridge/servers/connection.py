@@ -7,6 +7,7 @@ import json
 import math
 import os
 import re
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from http import HTTPStatus
@@ -95,10 +96,15 @@ class Connection:
         url, headers = self.url + route, {"Content-Type": "application/json"}
         if key := _key(variable):
             headers["Authorization"] = f"Bearer {key}"
+        deadline, received = time.monotonic() + self.timeout, bytearray()
         try:
-            response = httpx.request(
+            with httpx.stream(
                 method, url, content=body, headers=headers, timeout=self.timeout, trust_env=False, verify=_trust()
-            )
+            ) as response:
+                for chunk in response.iter_bytes():  # httpx's own timeout starts anew with each
+                    received += chunk
+                    if time.monotonic() > deadline:
+                        raise httpx.ReadTimeout("")
         except httpx.TimeoutException:
             advice = f"If the server is only busy, pass a larger {option('timeout')}."
             raise NoAnswer(f"{url} did not answer within {self.timeout:g} s", advice) from None
@@ -111,7 +117,7 @@ class Connection:
             raise LoraBridgeError(
                 f"{problem} ({response.status_code})", f"Start the server with {flag}, and set {variable} to that key."
             )
-        return Answer(url, response.status_code, response.content)
+        return Answer(url, response.status_code, bytes(received))
 
 
 def connections_to(url: str | Sequence[str], timeout: float) -> list[Connection]:

@@ -1,7 +1,9 @@
 """`push` against imitations of the servers. The real ones are in tests/formats/vllm and tests/formats/sglang."""
 
+import itertools
 import json
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -73,6 +75,13 @@ def test_a_version_is_cleared_once_no_server_needs_it(vllm, sglang, save, shared
     assert versions(shared) == {"someone else's", other_name, previous, latest, *last_two}
 
 
+def test_a_version_that_the_user_has_loaded_under_another_name_stays(vllm, save, shared):
+    first = lora_bridge.push(save(), vllm.url, through=shared).version
+    vllm.hold("best so far", vllm.folders["adapter"])
+    later = {lora_bridge.push(save(), vllm.url, through=shared).version for _ in range(2)}
+    assert versions(shared) == {first, *later}
+
+
 def test_one_server_that_fails_does_not_stop_the_others(vllm, sglang, save, shared, cli):
     old = lora_bridge.push(save(), sglang.url, through=shared).version
     sglang.max_rank, down = 2, f"http://127.0.0.1:{free_port()}"
@@ -127,6 +136,11 @@ def test_a_slow_server(route, server, save, shared, cli):
     assert done.status == 1 and "within 0.3 s" in done.err and "larger --timeout" in done.err
     # It may still be reading the folder.
     assert ("may yet load" in done.err) == any(shared.glob("*/*/adapter_config.json")) == (route != "/v1/models")
+
+
+def test_an_answer_that_trickles_without_end(vllm, save, shared):
+    vllm.before["/v1/models"] = lambda body: (200, (time.sleep(0.01) or b" " for _ in itertools.count()))
+    assert "within 0.2 s" in refusal(save(), vllm.url, through=shared, timeout=0.2)
 
 
 @pytest.mark.parametrize(

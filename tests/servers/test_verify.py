@@ -8,10 +8,11 @@ import torch
 
 import lora_bridge
 from lora_bridge import LoraBridgeError
+from lora_bridge.operations.verify.probes import Probes
 from lora_bridge.servers.server import Server
 from tests.judges import peft_loader, tiny_models
 from tests.mock_servers import MockVllm
-from tests.support import case, edit_json
+from tests.support import WEIGHTS, case, edit_json
 
 IDS = torch.tensor(tiny_models.TOKENS)
 QKV, OUT, EXPERTS = "self_attn.q_proj + self_attn.k_proj + self_attn.v_proj", "self_attn.o_proj", "mlp.experts"
@@ -61,6 +62,20 @@ def test_a_kind_of_module_that_has_no_effect_is_named(drops, kind, server, save,
     assert (done.status, found["verdict"], found["dropped"]) == (1, "dropped", [kind])
     assert {*found["applied"], kind} == {QKV, OUT, EXPERTS}
     assert list(server.folders) == ["adapter"] and [path.name for path in shared.iterdir()] == [version]
+
+
+@pytest.mark.parametrize("to", ["vllm", "sglang"])
+@pytest.mark.parametrize("family", ["deepseek_v3", "gpt_oss", "qwen3_5_moe_vl"])
+def test_the_kinds_are_the_whole_adapter_and_each_is_one_that_the_server_applies(family, to, tmp_path):
+    found = case(f"{family}-all")
+    unservable = ["kv_b_proj", "in_proj_a", "in_proj_b", "shared_expert_gate"]
+    folder = lora_bridge.convert(found, tmp_path / to, to=to, model=found.base, exclude=unservable).path
+    probes = Probes(lora_bridge.open_adapter(folder, model=found.base), folder / WEIGHTS)
+    assert sorted(key for kind in probes.kinds for key in kind.keys) == sorted(probes.whole.keys)
+    for number, kind in enumerate(probes.kinds):
+        alone = probes.write(kind, tmp_path / str(number)).folder
+        report = lora_bridge.check(alone, consumer=to, model=found.base, shapes_only=True)
+        assert report.verdict == "applied", (kind.name, report.findings)
 
 
 def test_a_file_that_the_server_is_known_to_drop_a_part_of_fails_with_no_reference(tmp_path):

@@ -70,7 +70,8 @@ class Probes:
         stage, config = Stage(folder), _scaled(self._config, kind.gain)
         stacks = [Stack([key], self._tensors.infos[key], WEIGHTS_FILE) for key in kind.keys]
         blocks = [Block.of_tensors([stack], partial(self._read, stack)) for stack in stacks]
-        write_safetensors(stage, {WEIGHTS_FILE: {"format": "pt"}}, blocks, None)
+        metadata = self._tensors.metadata if isinstance(self._tensors, SafetensorsFile) else {}
+        write_safetensors(stage, {WEIGHTS_FILE: metadata}, blocks, None)
         stage.create(CONFIG_FILE, to_json(config))
         return Export(folder, config, self._adapter)
 
