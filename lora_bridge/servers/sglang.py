@@ -83,8 +83,11 @@ class Sglang(Server):
         advice = [f"If it cannot see the folder, {share_a_folder()}."]
         if not (self._flags.max_lora_rank and self._flags.lora_target_modules):
             advice.append(f"This adapter needs a server that was started with at least {_flags_for(export.config)}.")
+        is_back = previous and name in self.adapters()
+        if is_back:
+            advice.append("Requests kept bringing the old adapter back: hold them for a moment, and push again.")
         findings = [self._not_loaded(export, answer, *advice)]
-        if previous and not (restored := self._load(name, previous)).ok and name not in self.adapters():
+        if previous and not is_back and not (restored := self._load(name, previous)).ok and name not in self.adapters():
             findings.append(self._not_restored(previous, restored))
         raise LoraBridgeError(findings)
 

@@ -116,6 +116,14 @@ def test_an_adapter_that_sglang_could_not_load_back_is_not_unloaded_for_a_bad_on
     assert_serves(sglang, shared.with_name("adapter"))
 
 
+def test_requests_that_keep_bringing_sglangs_old_adapter_back(sglang, save, shared):
+    old = lora_bridge.push(save(), sglang.url, through=shared).version
+    folder = sglang.folders["adapter"]
+    sglang.before["/load_lora_adapter"] = lambda body: sglang.folders.update(adapter=folder)
+    text = refusal(save(), sglang.url, through=shared)
+    assert "hold them for a moment" in text and f"still {old}" in text
+
+
 def test_it_says_so_if_the_old_adapter_did_not_come_back(server, save, shared):
     lora_bridge.push(save(), server.url, through=shared)
     server.before[load_route(server)] = lambda body: body and (500, "out of memory")

@@ -9,6 +9,7 @@ import sys
 import pytest
 import torch
 
+import lora_bridge
 from lora_bridge import LoraBridgeError
 from lora_bridge.conversion.options import ReadOptions, WriteOptions
 from lora_bridge.operations import watch
@@ -62,6 +63,17 @@ def test_a_step_whose_files_are_still_changing_is_left_for_later(poll, server, r
         assert (poll(), server.folders) == ("", {})
     assert "is now step-1-" in poll()
     assert_serves(server, run / "checkpoint-1")
+
+
+def test_a_step_counts_once_the_trainers_pointer_names_it(poll, server, run, save, tmp_path):
+    lora_bridge.convert(save(), run, to="megatron-bridge")
+    assert "is now step-" in poll()
+    later = lora_bridge.convert(save(times=2), tmp_path / "later", to="megatron-bridge").path
+    next(later.glob("iter_*")).rename(run / "iter_0000007")
+    assert poll() == ""
+    (run / "latest_checkpointed_iteration.txt").write_text("7")
+    assert "is now step-7-" in poll()
+    assert_serves(server, tmp_path / "adapter")
 
 
 def test_one_folder_that_is_saved_again(poll, server, run, save):
