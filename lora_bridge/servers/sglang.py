@@ -21,7 +21,7 @@ from .background import in_background
 from .connection import Answer
 from .server import Export, Prompts, ServedBase, Server, share_a_folder
 
-_SWAPS = 5
+_SWAPS = 10
 _POLL_SECONDS = 0.002
 
 

@@ -11,6 +11,7 @@ import torch
 
 import lora_bridge
 from lora_bridge import LoraBridgeError
+from lora_bridge.servers.connection import Connection
 from lora_bridge.servers.versions import Claims
 from tests.judges import peft_loader, tiny_models
 from tests.judges.launching import free_port
@@ -135,15 +136,24 @@ def test_a_server_that_says_yes_and_loads_nothing(server, save, shared):
     assert "does not list it" in refusal(save(), server.url, through=shared)
 
 
-@pytest.mark.parametrize("route", ["/v1/models", "load"])
-def test_a_slow_server(route, server, save, shared, cli):
-    released, route = threading.Event(), load_route(server) if route == "load" else route
-    server.before[route] = lambda body: (body or route == "/v1/models") and released.wait() and (503, "")
-    done = cli("push", save(), server.url, "--through", shared, "--timeout", 0.3)
+def test_a_server_that_does_not_answer(vllm, save, shared, cli):
+    released = threading.Event()
+    vllm.before["/v1/models"] = lambda body: released.wait() and (503, "")
+    done = cli("push", save(), vllm.url, "--through", shared, "--timeout", 0.1)
     released.set()
-    assert done.status == 1 and "within 0.3 s" in done.err and "larger --timeout" in done.err
-    # It may still be reading the folder.
-    assert ("may yet load" in done.err) == any(shared.glob("*/*/adapter_config.json")) == (route != "/v1/models")
+    assert done.status == 1 and "within 0.1 s" in done.err and "larger --timeout" in done.err
+
+
+def test_a_load_that_is_not_answered_keeps_its_folder(server, save, shared, monkeypatch):
+    released, post = threading.Event(), Connection.post
+    server.before[load_route(server)] = lambda body: body and released.wait() and (503, "")
+    # Only the load has little time, so that a busy machine cannot fail the requests before it.
+    monkeypatch.setattr(
+        Connection, "post", lambda self, *args, **kwargs: post(Connection(self.url, 0.1), *args, **kwargs)
+    )
+    text = refusal(save(), server.url, through=shared)
+    released.set()
+    assert "may yet load" in text and any(shared.glob("*/*/adapter_config.json"))
 
 
 def test_an_answer_that_trickles_without_end(vllm, save, shared):

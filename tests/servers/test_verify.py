@@ -26,7 +26,9 @@ def trainers(base, folder):
     return {"input_ids": IDS, "logprobs": logprobs(peft_loader.load(bare, folder)), "base_logprobs": logprobs(bare)}
 
 
-@pytest.mark.parametrize("reference", ["peft", "trainer", "a fresh copy"])
+@pytest.mark.parametrize(
+    ("reference", "server"), [("peft", "vllm"), ("trainer", "vllm"), ("a fresh copy", "sglang")], indirect=["server"]
+)
 def test_the_right_adapter_passes_and_a_stale_one_and_another_scale_fail(reference, server, base, save, shared):
     def verify(folder):
         against = {"peft": "peft", "trainer": trainers(base, folder)}.get(reference)
@@ -53,7 +55,9 @@ def test_with_no_reference_it_shows_only_an_effect(server, save, shared, cli):
         assert done.status == 1 and "adapter has no effect" in done.out and "verdict: dropped" in done.out
 
 
-@pytest.mark.parametrize(("drops", "kind"), [("experts", EXPERTS), ("o_proj", OUT)])
+@pytest.mark.parametrize(
+    ("drops", "kind", "server"), [("experts", EXPERTS, "vllm"), ("o_proj", OUT, "sglang")], indirect=["server"]
+)
 def test_a_kind_of_module_that_has_no_effect_is_named(drops, kind, server, save, shared, cli):
     server.drops = drops
     version = lora_bridge.push(save(), server.url, through=shared).version

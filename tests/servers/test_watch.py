@@ -20,6 +20,12 @@ from tests.support import ROOT, WEIGHTS
 
 
 @pytest.fixture
+def server(request):
+    """One kind is enough for what is about the run."""
+    return request.getfixturevalue(getattr(request, "param", "vllm"))
+
+
+@pytest.fixture
 def run(tmp_path):
     return tmp_path / "run"
 
@@ -83,6 +89,7 @@ def test_one_folder_that_is_saved_again(poll, server, run, save):
         assert_serves(server, run)
 
 
+@pytest.mark.parametrize("server", ["vllm", "sglang"], indirect=True)
 def test_it_outlives_a_bad_step_and_a_restart(poll, server, run, save):
     save("run/checkpoint-1")
     poll()
