@@ -13,7 +13,8 @@ from tests.judges import launching, sglang_cpu, sglang_engine  # noqa: F401  the
 # For a tiny model with no tokenizer, on a CPU. None of these is about LoRA.
 _FLAGS = (
     "--device cpu --dtype float32 --attention-backend torch_native --skip-tokenizer-init --skip-server-warmup "
-    "--context-length 32 --max-total-tokens 512 --max-running-requests 4 --mem-fraction-static 0.9 --log-level error"
+    "--context-length 32 --max-total-tokens 512 --max-running-requests 4 --mem-fraction-static 0.9 --log-level error "
+    "--sleep-on-idle"
 )
 
 

@@ -19,7 +19,9 @@ from tests.support import without
 # isort: split
 from sglang.srt.utils import init_custom_process_group
 
-FAMILIES = [name for name, config in tiny_models.CONFIGS.items() if support_of(config["model_type"]) == "proved"]
+PROVED = [name for name, config in tiny_models.CONFIGS.items() if support_of(config["model_type"]) == "proved"]
+# DeltaNet is slow, so Qwen3.5's dense model runs as text only, and its MoE as multimodal.
+FAMILIES = [name for name in PROVED if name not in ("qwen3_5_vl", "qwen3_5_moe")]
 
 
 @pytest.mark.parametrize("family", FAMILIES)
