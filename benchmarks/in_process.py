@@ -35,7 +35,7 @@ class IdleServer(MockVllm):
     """It takes any adapter at once, so that only our side is timed."""
 
     def hold(self, name, folder):
-        self.adapters[name] = folder
+        self.folders[name] = str(folder)
 
 
 def step(folder):

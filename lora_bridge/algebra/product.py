@@ -29,6 +29,8 @@ def on_grid(lora: Lora) -> Lora:
 
 def exact_product(left: torch.Tensor, right: torch.Tensor, scale: float) -> torch.Tensor:
     """`scale · left @ right` in float32, for slices of factors that are `on_grid`."""
+    if len(right) <= _EXACT_TERMS:
+        return (left @ right).float().mul_(scale)
     pairs = zip(left.split(_EXACT_TERMS, -1), right.split(_EXACT_TERMS, -2), strict=True)
     return tree_sum([x @ y for x, y in pairs]).float().mul_(scale)
 

@@ -175,10 +175,15 @@ class WeightPlan:
             exact, update = edited.apply(before, rows, slice(None), squares) if edited else (before, None)
             parts = encoder.encode(exact, parts)
             after = encoder.decode(parts)
-            if not (all_finite(after) and (isinstance(encoder, Plain) or all_finite(exact))):
+            if after is parts[0]:  # it is not narrowed, and so only the sum itself has rounded
+                gap = after if update is None else (after - before).sub_(update)
+            else:
+                gap = after.sub_(exact)
+            rounding = Rounding.of(gap if update is None else update, gap)
+            if not (math.isfinite(rounding.gap) or all_finite(gap)):
                 raise LoraBridgeError(f"{key} is not finite after the merge", "The base has NaN, or the sum overflows.")
             if update is not None:
-                shares.append(Rounding.of(update, (after - before).sub_(update)))
+                shares.append(rounding)
             for stack, values in zip(stacks, parts, strict=True):
                 yield Band(stack, done[stack], values)
                 done[stack] += values.numel()
@@ -191,8 +196,10 @@ class WeightPlan:
         decoder, (had, columns) = weights.codec(start), weights.shape(start)
         height, device = self.model.matrices[key].shape[0] if key in self.model.matrices else had, torch.device("cpu")
         for rows, parts in weights.bands(start, expert):
-            if rows.start < height:
-                yield slice(rows.start, min(rows.stop, height)), decoder.decode(parts)[: height - rows.start], parts
+            if rows.stop <= height:
+                yield slice(rows.start, rows.stop), decoder.decode(parts), parts
+            elif rows.start < height:
+                yield slice(rows.start, height), decoder.decode(parts)[: height - rows.start], parts
             device = parts[0].device
         for rows in row_bands(height - had, columns):
             yield slice(had + rows.start, had + rows.stop), torch.zeros(len(rows), columns, device=device), ()

@@ -54,13 +54,19 @@ def test_a_trl_run_with_its_own_chat_format_merges_into_the_model_that_was_train
     model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
     added = tokenizer.convert_tokens_to_ids(["<tool>", "<done>"])
     chat = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "<tool> x"}]
-    arguments = {"max_steps": 8, "save_steps": 8, "learning_rate": 1e-2, "lr_scheduler_type": "constant"}
+    arguments = {
+        
+        "max_steps": 8,
+        "save_steps": 8,
+        "learning_rate": 1e-2,
+        "lr_scheduler_type": "constant",
+    }
     trainer = trl.SFTTrainer(
         model,
         trl.SFTConfig(tmp_path, report_to="none", use_cpu=True, bf16=False, gradient_checkpointing=False, **arguments),
         train_dataset=datasets.Dataset.from_list([{"messages": chat}]),
         processing_class=tokenizer,
-        peft_config=peft.LoraConfig(r=4, task_type="CAUSAL_LM", trainable_token_indices=added),
+        peft_config=peft.LoraConfig(r=4, task_type="CAUSAL_LM", modules_to_save=["embed_tokens", "lm_head"]),
     )
     trainer.train()
     merged = lora_bridge.merge(tmp_path, tmp_path.with_name("merged"), dtype="float32").path
