@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 
 from tests.support import ROOT, case
+from tests.zoo import judging
+from tests.zoo.shrinking import tiny_config
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
@@ -36,3 +38,6 @@ def test_the_installed_command_converts(source, tmp_path):
         home / "bin" / "python", "-m", "lora_bridge", "diff", found.folder, "out", "--model", found.base
     )
     assert (site / "lora_bridge" / "py.typed").exists()
+    derived = judging.train(tiny_config("granitemoe"), tmp_path).adapter
+    assert "wrote shards" in run(home / "bin" / "lora-bridge", "convert", derived, "shards", "--to", "megatron")
+    assert "applied" in run(home / "bin" / "lora-bridge", "check", derived, "--for", "peft")
