@@ -15,7 +15,7 @@ from ..models.derived import spec_of
 from ..models.spec import ModelSpec
 from ..storage.checkpoint import Checkpoint
 from ..storage.documents import read_config
-from ..storage.hub import HubPath, locate, locate_file, names_subfolder
+from ..storage.hub import HubPath, RecordedName, locate, locate_file, names_subfolder
 
 
 class BaseModel(NamedTuple):
@@ -76,14 +76,15 @@ def recorded_base(config: Mapping[str, Any], beside: Path = Path()) -> str | Non
     for folder in (beside / name, name):
         if os.path.isdir(folder):
             return os.path.abspath(folder)
-    return f"{name}@{revision}" if revision and isinstance(revision, str) and not os.path.isabs(name) else name
+    has_revision = revision and isinstance(revision, str) and not os.path.isabs(name)
+    return RecordedName(f"{name}@{revision}" if has_revision else name)
 
 
 def _naming(name: str | None) -> dict[str, Any]:
     revision = None
     if name and not os.path.isabs(name) and "@" in name:
         name, _, revision = name.partition("@")
-    return {"base_model_name_or_path": name, "revision": revision}
+    return {"base_model_name_or_path": name and str(name), "revision": revision}
 
 
 def as_dict(config: Any) -> dict[str, Any]:

@@ -13,6 +13,11 @@ from typing import NamedTuple
 from ..errors import LoraBridgeError
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)((?:/(?!\.\.?(?:[/@]|$))[^/@]+)*)/?(?:@([\w./-]+))?", re.ASCII)
+_WITHOUT_OWNER = re.compile(r"(\w[\w.-]*)(?:@([\w./-]+))?", re.ASCII)
+
+
+class RecordedName(str):
+    """A name that a trainer loaded a model by. Unlike a typed one, it may be a hub id with no owner, such as "gpt2"."""
 
 
 class Listing(NamedTuple):
@@ -98,6 +103,8 @@ def locate(name: str | os.PathLike[str], what: str) -> Path | HubPath:
     path = Path(os.path.expanduser(name))
     if os.path.exists(path):
         return path
+    if isinstance(name, RecordedName) and (bare := _WITHOUT_OWNER.fullmatch(name)):
+        return HubPath(f"{what} {name}", bare[1], PurePosixPath(), bare[2])
     match = _HUB_ID.fullmatch(name) if isinstance(name, str) else None
     if not match or os.path.isdir(path.parts[0]):  # a mistyped local path is not sent to the Hub
         advice = "Give a folder, a file, or a hub id (owner/name, or owner/name/subfolder)."

@@ -8,6 +8,7 @@ import trl
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import lora_bridge
+from tests.support import CONFIG, edit_json
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = "A bridge carries the road across the river, and the river does not mind."
@@ -38,7 +39,8 @@ def test_a_trained_adapter_converts_and_merges_by_hub_id(hub_id, tmp_path):
     lora_bridge.convert(tmp_path / "adapter", tmp_path / "shards", to="megatron", pp=2)
     back = lora_bridge.convert(tmp_path / "shards", tmp_path / "back", to="peft").path
     assert logits(peft.PeftModel.from_pretrained(load(), back)).equal(expected)
-    merged = lora_bridge.merge(back, tmp_path / "merged", model=hub_id, dtype="float32")
+    edit_json(back / CONFIG, base_model_name_or_path=hub_id.removeprefix("openai-community/"))  # as tutorials have it
+    merged = lora_bridge.merge(back, tmp_path / "merged", dtype="float32")
     assert (logits(load(merged.path)) - expected).abs().max() < 1e-4 * effect
 
 
@@ -55,7 +57,6 @@ def test_a_trl_run_with_its_own_chat_format_merges_into_the_model_that_was_train
     added = tokenizer.convert_tokens_to_ids(["<tool>", "<done>"])
     chat = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "<tool> x"}]
     arguments = {
-        
         "max_steps": 8,
         "save_steps": 8,
         "learning_rate": 1e-2,
