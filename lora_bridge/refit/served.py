@@ -9,7 +9,7 @@ from functools import cached_property
 from ..common.lazy import torch
 from ..common.spelling import option
 from ..errors import LoraBridgeError
-from ..formats.vllm.model_types import vllm_model
+from ..formats.vllm.model_types import reload_of
 from ..formats.vllm.names import expert_weight_name, served_module, served_weight_name
 from ..models.names import start_of_experts, with_expert
 from ..models.spec import ModelSpec
@@ -33,12 +33,13 @@ class ServedWeights:
     def blocks(self) -> list[Block]:
         """First the tensors that are no matrices. Then site by site, so that each block of an adapter loads once."""
         plan, keys = self.plan, self._wanted_keys()
-        self._require_stacked_is_taken()
+        self._require_it_is_taken()
+        stays_stacked = self.keep_stacked or self._alternates or not reload_of(self.spec)
         matrices = plan.model.matrices
         blocks = [self._as_planned(key) for key in plan.outputs if key in keys and key not in matrices]
         order = {site: index for index, site in enumerate(plan.model.spec.sites)}
         for matrix in sorted((m for m in matrices.values() if m.key in keys), key=lambda m: order[m.site]):
-            if matrix.stacked and not (self.keep_stacked or self._alternates):
+            if matrix.stacked and not stays_stacked:
                 blocks += (
                     self._by_projection(matrix, plan.scales(matrix), own) for own in plan.matrix_blocks(matrix.key)
                 )
@@ -57,16 +58,28 @@ class ServedWeights:
         """vLLM's reload zeroes what is left unsent of a module, so each is sent whole or not at all."""
         if not self.only_changed:
             return self.plan.outputs
-        modules = set(map(served_module, filter(self.plan.is_changed, self.plan.outputs)))
-        return {key for key in self.plan.outputs if served_module(key) in modules}
+        modules = {served_module(self.spec, key) for key in self.plan.outputs if self.plan.is_changed(key)}
+        return {key for key in self.plan.outputs if served_module(self.spec, key) in modules}
 
-    def _require_stacked_is_taken(self) -> None:
-        if not (self.keep_stacked and any(matrix.stacked for matrix in self.plan.model.matrices.values())):
-            return
-        model = vllm_model(self.spec)
-        if not model.stacked_weights or (self.lora_enabled and model.wraps_weights):
+    def _require_it_is_taken(self) -> None:
+        reload = reload_of(self.spec)
+        sends_stacked = self.keep_stacked and any(matrix.stacked for matrix in self.plan.model.matrices.values())
+        if reload is None:
+            self._require_a_plain_checkpoint()
+        elif sends_stacked and (not reload.stacked_weights or (self.lora_enabled and reload.wraps_weights)):
             problem = f"vLLM does not take stacked experts for {self.spec.family} here"
             raise LoraBridgeError(problem, f"Drop {option('keep_stacked')}.")
+
+    def _require_a_plain_checkpoint(self) -> None:
+        """A class that no reload has been run on is sent only what it starts from: a checkpoint's own tensors."""
+        family = self.spec.family
+        if self.lora_enabled:
+            problem = f"the names under which vLLM reloads a {family} model with LoRA enabled are not known"
+            raise LoraBridgeError(problem, f"Run the server without LoRA, and drop {option('lora_enabled')}.")
+        for key, matrix in self.plan.model.matrices.items():
+            if matrix.site.stored and not self.spec.names.parse_stored(key.removesuffix(".weight")):
+                problem = f"a {family} checkpoint has no {key}, and whether a server takes that name is not known"
+                raise LoraBridgeError(problem, f"Pass the checkpoint's folder as {option('base')}.")
 
     def _served(self, key: str, info: Info) -> Stack:
         """A tensor of the base, under the server's name."""

@@ -75,7 +75,7 @@ def test_nothing_is_called_applied_on_such_a_model(consumer, novel, tmp_path):
 @pytest.mark.parametrize(
     ("to", "message"),
     [
-        ("vllm", "what vLLM does with a novel model is not known"),
+        ("vllm", r"cannot apply layers\.0\.self_attn\.q_proj: it has not been given an adapter on that module"),
         ("art", "no handler for novel"),
         ("megatron-bridge", "modules hold novel is not established"),
         ("megatron", r"how Megatron holds layers\.0\.self_attn\.q_proj is not known"),

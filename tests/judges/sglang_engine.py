@@ -65,14 +65,14 @@ def _in_a_child(function, *arguments):
 
 
 def _serve(line, adapted):
-    with _server(line) as server:
+    with launched(line) as server:
         (lora_id,) = server.torch_runner.lora_manager.loras if adapted else [None]
         return _forward(server, lora_id)
 
 
 def _serve_each(line, folders):
     found = []
-    with _server(line) as server:
+    with launched(line) as server:
         for number, folder in enumerate(folders):
             adapter = LoRARef(lora_name=f"adapter {number}", lora_path=str(folder), pinned=False)
             answer = server.torch_runner.load_lora_adapter(adapter)
@@ -82,7 +82,7 @@ def _serve_each(line, folders):
 
 
 def _serve_updated(line, buckets):
-    with _server(line) as server:
+    with launched(line) as server:
         updater = server.torch_runner.weight_updater
         updater.begin_weight_update()
         for bucket in buckets:
@@ -95,7 +95,8 @@ def _serve_updated(line, buckets):
 
 
 @contextlib.contextmanager
-def _server(line):
+def launched(line):
+    """The model runner of a launch line, in this process, which can then launch no other."""
     words = shlex.split(line)
     assert words[: len(COMMAND)] == COMMAND
     with tempfile.TemporaryDirectory() as scratch, sglang_cpu.Unpinned():

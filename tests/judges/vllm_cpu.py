@@ -43,6 +43,7 @@ from vllm.distributed.weight_transfer import nccl_common
 from vllm.lora.ops.triton_ops import lora_expand_op, lora_shrink_op
 from vllm.model_executor.custom_op import CustomOp
 from vllm.model_executor.layers.attention.mla_attention import MLACommonBackend
+from vllm.model_executor.layers.fused_moe import config as moe_config
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn
 from vllm.model_executor.layers.mamba.ops import gather_initial_states, scatter_states
@@ -60,6 +61,11 @@ class _PassesForGpu(CpuPlatform):
         return False
 
 
+class _TakesExpertsWithNoGate(CpuPlatform):
+    def is_cuda_alike(self):
+        return True
+
+
 def _choose_the_gpu_kernels():
     def attention_backend(cls, selected, attn_selector_config, **_):
         mla = attn_selector_config.use_mla
@@ -69,6 +75,7 @@ def _choose_the_gpu_kernels():
     CpuPlatform.get_punica_wrapper = classmethod(lambda cls: "vllm.lora.punica_wrapper.punica_gpu.PunicaWrapperGPU")
     TritonExperts._supports_current_device = staticmethod(lambda: True)
     qwen_gdn_linear_attn.current_platform = _PassesForGpu()
+    moe_config.current_platform = _TakesExpertsWithNoGate()
     force_first_config.install()  # autotuning times kernels on a GPU
     torch.cuda.get_device_capability = lambda device=None: (8, 0)  # it only picks tile sizes
 
@@ -82,8 +89,10 @@ def _replace_compiled_ops():
     _custom_ops.topk_sigmoid = vllm_ops.top_k_by(torch.sigmoid)
     _custom_ops.topk_softmax = vllm_ops.top_k_by(lambda logits: logits.softmax(-1))
     torch.ops._C.gelu_tanh_and_mul = vllm_ops.gelu_tanh_and_mul
+    torch.ops._C.mamba_chunk_scan_fwd_cpu = vllm_ops.mamba_scan
     torch.ops._C.silu_and_mul = vllm_ops.silu_and_mul
     torch.ops._C.swigluoai_and_mul = vllm_ops.swigluoai_and_mul
+    torch.ops._C.gelu_quick = None  # a tower looks it up, and no tower is run
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
 
 
@@ -171,6 +180,13 @@ def _do_without_torchvision():
         sys.modules[f"torchvision{suffix}"] = MagicMock(__spec__=MagicMock())
 
 
+def _do_without_processors():
+    """transformers' classes in vLLM ask one what the model takes besides text. A tiny model has none."""
+    multimodal = importlib.import_module("vllm.model_executor.models.transformers.multimodal")
+    multimodal.MultiModalProcessingInfo._get_supported_modalities = lambda self: ["image"]
+    importlib.import_module("vllm.config.model").processor_has_attr = lambda *arguments, **keywords: False
+
+
 _choose_the_gpu_kernels()
 _replace_compiled_ops()
 _lift_limits_that_the_interpreter_lacks()
@@ -179,5 +195,6 @@ _hurry_the_interpreter()
 _transfer_weights_without_nccl()
 if not importlib.util.find_spec("torchvision"):
     _do_without_torchvision()
+_do_without_processors()
 # vLLM inspects a model class in a new process, which is slow and would lack all of the above.
 registry._run_in_subprocess = lambda inspect_class: inspect_class()

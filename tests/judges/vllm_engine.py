@@ -1,5 +1,6 @@
 """vLLM's whole engine, in this process, as the judge of adapters and of weight updates."""
 
+import copy
 import functools
 import gc
 import itertools
@@ -22,6 +23,22 @@ from vllm.utils.argparse_utils import FlexibleArgumentParser
 
 # To free a GPU's memory, vLLM collects garbage again and again, which is most of a tiny engine's start and end.
 _without_collecting = patch("gc.collect", lambda *generation: 0)
+
+# For a tiny model with no tokenizer. None of these is about LoRA.
+ON_A_CPU = {
+    "dtype": "float32",
+    "enforce_eager": True,
+    "skip_tokenizer_init": True,
+    "language_model_only": True,
+    "enable_prefix_caching": False,
+    "kernel_config": {"enable_jit_warmup": False, "moe_backend": "triton"},  # as a GPU has with LoRA
+    "kv_cache_memory_bytes": 2**22,
+    "max_logprobs": -1,
+    "max_model_len": 32,
+    "max_num_batched_tokens": 32,
+    "max_num_seqs": 1,
+    "use_tqdm_on_load": False,
+}
 
 
 class Refused(Exception):
@@ -52,21 +69,7 @@ class Engine:
     def __init__(self, checkpoint, **flags):
         destroy_model_parallel()  # the groups are global, and an engine that failed leaves its own behind
         self._ids = itertools.count(1)
-        self._llm = LLM(
-            str(checkpoint),
-            dtype="float32",
-            enforce_eager=True,
-            skip_tokenizer_init=True,
-            language_model_only=True,
-            enable_prefix_caching=False,
-            kernel_config={"enable_jit_warmup": False, "moe_backend": "triton"},  # as a GPU has with LoRA
-            kv_cache_memory_bytes=2**22,
-            max_logprobs=-1,
-            max_model_len=32,
-            max_num_batched_tokens=32,
-            max_num_seqs=1,
-            **flags,
-        )
+        self._llm = LLM(str(checkpoint), **copy.deepcopy(ON_A_CPU) | flags)
 
     def load(self, folder):
         """Load an adapter as a server's route does, so that a refusal leaves the engine running."""

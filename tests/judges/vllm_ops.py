@@ -1,4 +1,4 @@
-"""Plain torch for the few ops that vLLM has only in C++. They route, sum and activate: none sees a LoRA weight.
+"""Plain torch for the few ops that vLLM has only in C++. They route, sum, scan and activate: none sees a LoRA weight.
 
 Each takes the arguments of the op that it stands for, and like it writes into the tensors that it is given.
 """
@@ -91,3 +91,14 @@ def concat_and_cache_mla(latent, rotary, cache, slots, *unused, **unused_by_name
     for token, slot in enumerate(slots.tolist()):
         if slot >= 0:
             cache[divmod(slot, cache.shape[1])] = torch.cat([latent[token], rotary[token]])
+
+
+def mamba_scan(out, states, x, step, decay, b, c, skip, gate, starts):
+    """Mamba 2's recurrence, a token at a time. `states` is `[sequence, head, channel, state]`."""
+    assert gate is None
+    b, c = (own.repeat_interleave(x.shape[1] // own.shape[1], 1)[:, :, None] for own in (b, c))
+    for state, start, end in zip(states, starts, starts[1:], strict=False):
+        for token in range(start, end):
+            state *= (step[token] * decay).exp()[:, None, None]
+            state += (step[token, :, None] * x[token])[..., None] * b[token]
+            out[token] = (state * c[token]).sum(-1) + skip[:, None] * x[token]

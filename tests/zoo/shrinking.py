@@ -49,7 +49,7 @@ def tiny_config(model_type):
     """The fields of config.json. It raises if transformers cannot build the model small."""
     kind, given = transformers.CONFIG_MAPPING[model_type], OVERRIDES.get(model_type, {})
     with warnings.catch_warnings(action="ignore"):
-        fields = _merged(_shrunk(kind(**copy.deepcopy(given.get("defaults", {}))).to_dict()), given.get("tiny", {}))
+        fields = merged(_shrunk(kind(**copy.deepcopy(given.get("defaults", {}))).to_dict()), given.get("tiny", {}))
         fields |= {"model_type": model_type, "architectures": [CLASSES[model_type]]}
         with torch.device("meta"):
             size = sum(parameter.numel() for parameter in instantiate(fields).parameters())
@@ -64,9 +64,9 @@ def instantiate(fields):
     )
 
 
-def _merged(fields, others):
+def merged(fields, others):
     nested = {name for name, value in others.items() if isinstance(value, dict) and isinstance(fields.get(name), dict)}
-    return fields | others | {name: _merged(fields[name], others[name]) for name in nested}
+    return fields | others | {name: merged(fields[name], others[name]) for name in nested}
 
 
 def _shrunk(fields):

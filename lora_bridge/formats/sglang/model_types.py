@@ -1,13 +1,23 @@
-"""What SGLang 1.0.1's class for each model type does with LoRA."""
+"""What SGLang 1.0.1's class for each model type does with LoRA.
+
+`./dev servers` writes model_types.json from what SGLang's loader does. What its engine has shown is written here.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from functools import cache
+from pathlib import Path
+
+import msgspec
 
 from ...conversion.format import Support
+from ...conversion.survey import Survey, row_of
 from ...models.site import DELTA_NET, Role
 from ...models.spec import ModelSpec
+
+RECORD = Path(__file__).with_suffix(".json")
 
 
 @dataclass(frozen=True)
@@ -50,6 +60,17 @@ MODELS = {
 _MULTIMODAL_MODELS = dict.fromkeys(_QWEN3_5, SglangModel(sizes_own_buffers=True))
 
 
+@cache
+def table() -> dict[str, Survey]:
+    """By model type, for those that `MODELS` lacks."""
+    return msgspec.json.decode(RECORD.read_bytes(), type=dict[str, Survey])
+
+
+def sglang_class(spec: ModelSpec) -> Survey:
+    """The class that SGLang serves this model with. Its row is empty if none is on record."""
+    return row_of(table(), spec) or Survey()
+
+
 def sglang_model(spec: ModelSpec) -> SglangModel:
     """The row for this model. One that has none is written as a plain class would take it, and is unproved."""
     if spec.multimodal and spec.family in _MULTIMODAL_MODELS:
@@ -59,4 +80,6 @@ def sglang_model(spec: ModelSpec) -> SglangModel:
 
 def support_of(model_type: str) -> Support:
     """How far SGLang's LoRA goes on this type."""
-    return "unproved" if model_type not in MODELS else "proved" if MODELS[model_type].takes_lora else "refused"
+    if model_type in MODELS:
+        return "proved" if MODELS[model_type].takes_lora else "refused"
+    return "unproved" if table().get(model_type, Survey()).takes_lora else "refused"

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 
 from ...algebra.layout import Layout
 from ...models.site import Role, Site
+from ...models.spec import ModelSpec
 
 _TARGETS = {
     Role.EMBEDDING: "embed_tokens",
@@ -20,6 +21,8 @@ _TARGETS = {
     Role.MLP_OUT: "down_proj",
     Role.HEAD: "lm_head",
 }
+# Under one parent module, it takes these sites only together.
+_COMPANIONS = {Role.EXPERTS_IN, Role.EXPERTS_OUT, Role.LATENT_Q_DOWN, Role.LATENT_KV_DOWN}
 QUERIES, VALUES = "q_proj", "v_proj"
 LATENT_PAIR = ("q_a_proj", "kv_a_proj_with_mqa")
 DELTA_NET_PARTS = {f"in_proj_{part}": part for part in "qkvz"}
@@ -68,6 +71,11 @@ def target_of(leaf: str) -> str:
 def entry_for(leaf: str) -> str:
     """What `target_modules` must list for a tensor of this name."""
     return target_of(leaf) if leaf in DELTA_NET_PARTS else leaf
+
+
+def companions(spec: ModelSpec, site: Site) -> list[Site]:
+    """The sites that it takes only together with this one, which is among them."""
+    return [other for other in spec.siblings(site) if other.role in _COMPANIONS] if site.role in _COMPANIONS else [site]
 
 
 def modules_of(site: Site) -> Mapping[str, Layout]:

@@ -8,10 +8,10 @@ from ...common.spelling import operation
 from ...conversion.verdict import Problem
 from ...errors import FindingKind, LoraBridgeError
 from ...models.quantisation import quantisation_method
-from ...models.site import DELTA_NET, EMBEDDINGS, SHARED_EXPERT, UNCOMMON, Role, Site
+from ...models.site import DELTA_NET, EMBEDDINGS, SHARED_EXPERT, Role, Site
 from ...models.spec import ModelSpec
-from .model_types import sglang_model
-from .names import ATTENTION_GATE, DELTA_NET_GATES, LATENT_PAIR, QUERIES, VALUES, target_of, targets_for
+from .model_types import sglang_class, sglang_model
+from .names import ATTENTION_GATE, DELTA_NET_GATES, LATENT_PAIR, QUERIES, VALUES, target_of, targets_for, targets_named
 
 MLP_TARGETS = targets_for(Role.MLP_IN, Role.MLP_OUT)
 NO_FUSION_FLAG = "--disable-shared-experts-fusion"
@@ -20,6 +20,7 @@ NO_FUSION_FLAG = "--disable-shared-experts-fusion"
 def sized_targets(spec: ModelSpec) -> set[str]:
     """The targets for which SGLang can make LoRA buffers on this model."""
     targets = {*targets_for(Role.QKV, Role.ATTENTION_OUT, *EMBEDDINGS), *MLP_TARGETS}
+    targets |= targets_named(sglang_class(spec).takes)
     if spec.has([Role.LATENT_KV_UP]):
         targets |= targets_for(Role.LATENT_Q_DOWN, Role.LATENT_Q_UP, Role.LATENT_KV_UP)
     return targets | (targets_for(*DELTA_NET) if sglang_model(spec).sizes_own_buffers else {ATTENTION_GATE})
@@ -60,6 +61,7 @@ def require_servable(spec: ModelSpec) -> None:
     if not model.takes_lora:
         advice = f"Serve merged weights ({operation('merge')})."
         raise LoraBridgeError(f"SGLang 1.0's LoRA does not fit {spec.family}", advice, kind=FindingKind.REFUSED)
+    sglang_class(spec).require_lora("SGLang", spec)
     if model.always_sparse and spec.has([Role.MLP_IN]):
         raise LoraBridgeError(
             f"SGLang 1.0 builds experts in every layer of {spec.family}, but this model has dense layers",
@@ -72,8 +74,6 @@ def unsupported(spec: ModelSpec, site: Site, leaf: str) -> Problem | None:
     """What SGLang does with a module that it cannot adapt in any layout."""
     if site.tower:
         return "dropped", "it adapts the language model alone"
-    if site.role in UNCOMMON:
-        return "unproved", "it has not been run with an adapter on that module"
     if site.role in sglang_model(spec).missized:
         return "refused", "it sizes that module wrongly for this model class"
     if site.role in (Role.ROUTER, Role.SHARED_EXPERT_GATE) or leaf in DELTA_NET_GATES:
@@ -82,7 +82,7 @@ def unsupported(spec: ModelSpec, site: Site, leaf: str) -> Problem | None:
         return "refused", f"it wants a {VALUES} beside every {QUERIES}, and latent attention has none"
     if site.role is Role.LATENT_KV_DOWN and not spec.has([Role.LATENT_Q_DOWN]):
         return "dropped", f"it adapts that module only together with {LATENT_PAIR[0]}, which this model lacks"
-    return None
+    return sglang_class(spec).problem(spec, site, site.name_in_layer(site.leaf))  # it takes a site whole
 
 
 def caveats(spec: ModelSpec, targets: Collection[str]) -> list[str]:

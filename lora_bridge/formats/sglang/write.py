@@ -11,15 +11,13 @@ from ...conversion.base_model import base_argument
 from ...conversion.options import WriteOptions
 from ...conversion.plan import Plan
 from ...conversion.slots import at_one_rank, slots_of
+from ...conversion.survey import unproved_note
 from ...conversion.unsupported import refuse_unsupported
-from ...models.site import Role, Site
+from ...models.site import Site
 from ..peft.outputs import as_pairs, plain_config
-from .model_types import MODELS
-from .names import entry_for, modules_of, targets_named
+from .model_types import MODELS, sglang_class
+from .names import companions, entry_for, modules_of, targets_named
 from .support import NO_FUSION_FLAG, caveats, needs_unfused_shared_expert, require_servable, unsupported
-
-# Under one parent module, it takes these sites only together.
-_COMPANIONS = {Role.EXPERTS_IN, Role.EXPERTS_OUT, Role.LATENT_Q_DOWN, Role.LATENT_KV_DOWN}
 
 
 def plan(adapter: Adapter, options: WriteOptions) -> Plan:
@@ -29,9 +27,7 @@ def plan(adapter: Adapter, options: WriteOptions) -> Plan:
     refuse_unsupported(adapter, "SGLang", unsupported)
 
     def required(site: Site) -> bool:
-        if site.role not in _COMPANIONS:
-            return site in adapter.pieces
-        return any(other.role in _COMPANIONS and other in adapter.pieces for other in spec.siblings(site))
+        return any(other in adapter.pieces for other in companions(spec, site))
 
     slots, rank, alpha = at_one_rank(slots_of(adapter, modules_of, options, required), options)
     entries = [entry_for(slot.leaf) for slot in slots]
@@ -40,7 +36,7 @@ def plan(adapter: Adapter, options: WriteOptions) -> Plan:
     serve = f"python -m sglang.launch_server --model-path {base_argument(adapter.config)} {flags} --lora-paths"
     notes = caveats(spec, targets)
     if spec.family not in MODELS:
-        notes.append(f"no forward pass has proved SGLang's LoRA on {spec.family}: compare its output with PEFT's")
+        notes.append(unproved_note("SGLang", spec, sglang_class(spec)))
     return Plan(
         adapter,
         {slot: as_pairs(slot, spec.names.name(slot.site, slot.leaf)) for slot in slots},

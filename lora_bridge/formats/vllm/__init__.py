@@ -1,7 +1,7 @@
 """What vLLM 0.35 loads with default flags. Its files are read as PEFT's."""
 
 from ...conversion.format import Format, Server
-from .model_types import MODELS
+from .model_types import PROVED, support_of
 from .predict import ON_INVALID, predict
 from .rotary import restore
 from .support import unsupported
@@ -12,6 +12,6 @@ FORMAT = Format(
     restore=restore,
     predict=predict,
     on_invalid=ON_INVALID,
-    server=Server("vLLM", MODELS, unsupported, "--tokenizer"),
-    support=lambda model_type: "proved" if model_type in MODELS else "refused",
+    server=Server("vLLM", PROVED, unsupported, "--tokenizer"),
+    support=support_of,
 )

@@ -2,68 +2,93 @@
 
 from __future__ import annotations
 
+import re
+from collections.abc import Mapping
+
 from ...adapter import Piece
+from ...algebra.layout import Layout
 from ...models.names import EXPERTS, start_of_experts, with_expert
-from ...models.site import EMBEDDINGS, Role, Site
+from ...models.site import EMBEDDINGS, Site
 from ...models.spec import ModelSpec
 from ..peft.names import INNER, PREFIX
-from .model_types import vllm_model
+from .model_types import reload_of, vllm_class
 
 FUSED_EXPERTS_TARGET = EXPERTS
 CLASSIFIER_HEADS = ("classifier", "score")
 DELTA_NET_PAIR = ("in_proj_qkv", "in_proj_z")
 
-_MULTIMODAL_PREFIXES = ("model.", "language_model.model.")
-# The first of transformers' modules that it holds as one with this.
-_FUSED_WITH = {
-    "k_proj": "q_proj",
-    "v_proj": "q_proj",
-    "up_proj": "gate_proj",
-    "in_proj_z": "in_proj_qkv",
-    "in_proj_a": "in_proj_b",
-    "kv_a_proj_with_mqa": "q_a_proj",
-}
+_TEXT_PREFIX = "model."
+_UP_TO_A_LAYER = re.compile(r".*?(?<![^.])\d+\.")
 
 
-def parent_of(piece: Piece) -> str:
-    """The parent module that vLLM takes the piece's keys to name."""
-    name = piece.name.removeprefix(PREFIX).replace(".attn.", ".self_attn.").removesuffix(INNER)
-    return name if piece.form == "fused" else name.rpartition(".")[0]
+def modules_of(spec: ModelSpec, site: Site) -> Mapping[str, Layout]:
+    """The modules that vLLM wants a site's tensors for."""
+    return site.modules if vllm_class(spec).fused_experts else site.separate
 
 
-def known_parents(spec: ModelSpec, site: Site) -> list[str]:
-    """The names under which it finds the site's parent module. The first is transformers' own."""
-    own = spec.names.name(site, site.leaf, legacy=True).rpartition(".")[0]
-    if site.role is Role.HEAD:
-        return [own]
-    prefixes = (*vllm_model(spec).other_prefixes, *(_MULTIMODAL_PREFIXES if spec.multimodal else ()))
-    path = f"{own}.".removeprefix(spec.prefixes.body)
-    return [own, *((prefix + path).rstrip(".") for prefix in prefixes)]
+def usual_name(spec: ModelSpec, site: Site, leaf: str) -> str:
+    """The checkpoint's name for a module, unless that has no place for an expert's number."""
+    name = spec.names.name(site, leaf, legacy=True)
+    return spec.names.name(site, leaf) if site.experts and not start_of_experts(name) else name
 
 
-def has_text_prefix(site: Site, parent: str) -> bool:
-    """Whether a layer's module is named as in a text-only model."""
-    return site.layer is not None and parent == _MULTIMODAL_PREFIXES[0] + site.path
+def served_name(spec: ModelSpec, site: Site, leaf: str) -> str:
+    """The full name under which vLLM finds one of `modules_of`."""
+    served = vllm_class(spec)
+    stack, module = split_at_layer(site, usual_name(spec, site, leaf))
+    module = served.renames.get(site.name_in_layer(leaf), module)
+    if not stack:
+        return module
+    is_known = stack in served.stacks or not served.stacks
+    return f"{stack if is_known else served.stacks[0]}.{site.layer}.{module}"
 
 
-def served_module(key: str) -> str:
-    """A name that all the base weights, biases and scales of one of vLLM's modules share."""
+def surveyed_name(spec: ModelSpec, site: Site, leaf: str) -> str:
+    """The name that a module has in vLLM's table. Experts were surveyed together, so any of theirs will do."""
+    leaf = next(iter(modules_of(spec, site))) if site.experts else leaf
+    return split_at_layer(site, served_name(spec, site, leaf))[1]
+
+
+def split_at_layer(site: Site, name: str) -> tuple[str, str]:
+    """What comes before the layer's number in a name of this site, and what after. Outside layers, all is after."""
+    stack, found, rest = name.partition(f".{site.layer}.")
+    return (stack, rest) if found else ("", name)
+
+
+def name_of(site: Site, piece: Piece) -> str:
+    """The module that the piece's keys name, or its parameter of fused experts."""
+    name = piece.name.removeprefix(PREFIX).removesuffix(INNER)
+    return f"{name}.{site.leaf}" if piece.form == "fused" else name
+
+
+def has_text_prefix(spec: ModelSpec, site: Site, piece: Piece) -> bool:
+    """Whether a layer's module is named as in a text-only model, though the checkpoint has it under a longer name."""
+    given, usual = (name.rpartition(".")[0] for name in (name_of(site, piece), usual_name(spec, site, site.leaf)))
+    return site.layer is not None and given == _TEXT_PREFIX + site.path != usual
+
+
+def served_module(spec: ModelSpec, key: str) -> str:
+    """A name that all the base weights, biases and scales of one of vLLM's modules share.
+
+    Where no reload has shown how it packs them, that is their whole layer.
+    """
+    if not reload_of(spec):
+        return match[0] if (match := _UP_TO_A_LAYER.match(key)) else key.rpartition(".")[0]
     if start := start_of_experts(key):
         return f"{key[:start]}.{EXPERTS}"
     parent, _, leaf = key.rpartition(".")[0].rpartition(".")
-    return f"{parent}.{_FUSED_WITH.get(leaf, leaf)}"
+    packs = ([module.rpartition(".")[2] for module in pack] for pack in vllm_class(spec).packs)
+    return f"{parent}.{next((leaves[0] for leaves in packs if leaf in leaves), leaf)}"
 
 
 def served_weight_name(spec: ModelSpec, key: str, lora_enabled: bool) -> str:
     """What `load_weights` calls a base tensor: the checkpoint's spelling, within LoRA's wrapper where it needs that."""
     name, _, parameter = key.rpartition(".")
-    if not (module := spec.names.parse(name)) or module.site.tower:
+    if not (reload := reload_of(spec)) or not (module := spec.names.parse(name)) or module.site.tower:
         return key
     if stored := next((own for own, rows in module.site.older_names.items() if rows == module.rows), None):
         name = with_expert(stored, module.expert)
-    if lora_enabled and (
-        module.site.experts or (vllm_model(spec).wraps_weights and module.site.role not in EMBEDDINGS)
-    ):
+    if lora_enabled and (module.site.experts or (reload.wraps_weights and module.site.role not in EMBEDDINGS)):
         name += INNER
     return f"{name}.{parameter}"
 

@@ -17,11 +17,11 @@ from ...models.site import Site
 from ...models.spec import ModelSpec
 from ..peft.names import INNER, PREFIX, has_adapter_name
 from ..peft.read import WEIGHTS_FILES
-from .model_types import MODELS, vllm_model
-from .names import has_text_prefix, known_parents, parent_of
+from .model_types import vllm_class
+from .names import has_text_prefix, modules_of, name_of, served_name, split_at_layer
 from .rotary import vllm_reorders
 from .settings import KNOWN_VARIANTS, VllmSettings
-from .support import MAX_LORA_RANKS, caveats, serve_flags, unsupported
+from .support import MAX_LORA_RANKS, caveats, is_proved, serve_flags, unsupported
 
 ON_INVALID: Mapping[FindingKind, Outcome] = {
     FindingKind.RANK: "misread",
@@ -37,10 +37,8 @@ ON_INVALID: Mapping[FindingKind, Outcome] = {
 def predict(adapter: Adapter, options: WriteOptions) -> Verdict:
     """What vLLM does with the adapter, given the flags in the verdict's notes."""
     verdict, settings = Verdict("vLLM"), VllmSettings(adapter.config)
+    vllm_class(adapter.spec).require_lora("vLLM", adapter.spec)
     if add_if_not_whole(verdict, adapter):
-        return verdict
-    if adapter.spec.family not in MODELS:
-        verdict.add_unproved(adapter.spec.family)
         return verdict
     add_if_not_utf8(verdict, adapter)
     add_if_another_file(verdict, adapter, [*WEIGHTS_FILES, "adapter_model.pt"])
@@ -52,6 +50,8 @@ def predict(adapter: Adapter, options: WriteOptions) -> Verdict:
         _add_extra(verdict, extra)
     for site, piece in adapter.each_piece():
         _add_piece(verdict, adapter, site, piece, settings)
+    if not is_proved(adapter):
+        verdict.add_unproved(adapter.spec.family)
     rank = max(settings.highest_rank, *(piece.rank for _, piece in adapter.each_piece()))
     if rank > MAX_LORA_RANKS[-1]:
         verdict.add("refused", f"rank {rank}", f"it stops at {MAX_LORA_RANKS[-1]}")
@@ -82,29 +82,41 @@ def _add_piece(verdict: Verdict, adapter: Adapter, site: Site, piece: Piece, set
     if misnamed or site.tower:
         return
     verdict.add_problem(piece.key, _layout_problem(adapter, site, piece) or _scale_problem(site, piece, settings))
-    if adapter.spec.multimodal and has_text_prefix(site, parent_of(piece)):
+    if adapter.spec.multimodal and has_text_prefix(adapter.spec, site, piece):
         verdict.notes.append("vLLM 0.19 and 0.20 silently drop keys without language_model on this model class")
 
 
 def _key_problem(spec: ModelSpec, site: Site, piece: Piece) -> Problem | None:
-    """It refuses a leaf that it does not know, and skips a known one whose path leads nowhere."""
     if has_adapter_name(piece.key):
         return "refused", "its keys hold the adapter's name"
-    if site.experts and piece.form != "fused":
-        if piece.form == "stacked" or vllm_model(spec).fused_experts:
-            return "refused", _wanted_experts(spec)
-        if piece.leaf not in (*site.separate, *(name.rpartition(".")[2] for name in site.stored)):
-            return "refused", "it wants a module each for an expert's gate, up and down"
-    elif not site.experts and piece.leaf not in site.modules:
-        return "refused", "it wants transformers' own modules"
-    if parent_of(piece) not in known_parents(spec, site):
+    if site.experts and piece.form != "fused" and (piece.form == "stacked" or vllm_class(spec).fused_experts):
+        return "refused", _wanted_experts(spec)
+    return _name_problem(spec, site, piece)
+
+
+def _name_problem(spec: ModelSpec, site: Site, piece: Piece) -> Problem | None:
+    """It refuses a leaf that it does not know, and skips a known one whose path leads nowhere."""
+    ours = [split_at_layer(site, served_name(spec, site, leaf)) for leaf in modules_of(spec, site)]
+    stack, module = split_at_layer(site, name_of(site, piece))
+    if (stack, module) in ours:
+        return None
+    served = vllm_class(spec)
+    if not served.takes:
+        return "unproved", "the names under which this model class finds its modules are not on record"
+    leaves = {name.rpartition(".")[2] for name in (*site.separate, *site.stored, *(own for _, own in ours))}
+    if piece.form != "fused" and (piece.leaf not in leaves or served.outcome(module) == "refused"):
+        wanted = "a module each for an expert's gate, up and down" if site.experts else "other modules than this"
+        return "refused", f"it wants {wanted}"
+    known = [own for own in (*served.takes, *(own for _, own in ours)) if own.rpartition(".")[2] in leaves]
+    has_parent = module.rpartition(".")[0] in (own.rpartition(".")[0] for own in known)
+    if stack not in (ours[0][0], *served.stacks) or not has_parent or served.outcome(module) == "dropped":
         return "dropped", "this model class has no module at that path"
     return None
 
 
 def _layout_problem(adapter: Adapter, site: Site, piece: Piece) -> Problem | None:
     spec, stored = adapter.spec, adapter.stored
-    takes_fused = vllm_model(spec).fused_experts and stored.orientation == "standard" and not stored.nesting_reversed
+    takes_fused = vllm_class(spec).fused_experts and stored.orientation == "standard" and not stored.nesting_reversed
     if piece.form == "fused" and not takes_fused:
         return "refused", _wanted_experts(spec)
     if site.experts and (piece.absent_experts or not adapter.has_all_parts_beside(site)):
@@ -139,5 +151,5 @@ def _scale_problem(site: Site, piece: Piece, settings: VllmSettings) -> Problem 
 
 
 def _wanted_experts(spec: ModelSpec) -> str:
-    form = "fused, in the standard orientation" if vllm_model(spec).fused_experts else "as a pair for each expert"
+    form = "fused, in the standard orientation" if vllm_class(spec).fused_experts else "as a pair for each expert"
     return f"this model class wants experts {form}"

@@ -12,14 +12,16 @@ from ...algebra.lora import Lora
 from ...common.arrays import Array
 from ...models.site import Role, Site
 from ...models.spec import ModelSpec
-from .model_types import vllm_model
+from .model_types import forward_pass
 
 _IN_TRANSFORMERS, _IN_VLLM = "expert (head pair two) rank", "expert (head two pair) rank"
 
 
 def vllm_reorders(spec: ModelSpec, site: Site, rows: Layout) -> bool:
     """Whether vLLM holds these rows in another order than transformers does."""
-    return site.role is Role.QKV and not {"q", "k"}.isdisjoint(rows.parts) and vllm_model(spec).reorders_rotary_rows
+    if site.role is not Role.QKV or {"q", "k"}.isdisjoint(rows.parts):
+        return False
+    return (shown := forward_pass(spec)) is not None and shown.reorders_rotary_rows
 
 
 def to_vllm_order(spec: ModelSpec, site: Site, lora: Lora) -> Array:

@@ -7,30 +7,51 @@ from collections.abc import Iterator
 from ...adapter import Adapter
 from ...conversion.verdict import Problem
 from ...models.quantisation import quantisation_method
-from ...models.site import EMBEDDINGS, UNCOMMON, Role, Site
+from ...models.site import EMBEDDINGS, Role, Site
 from ...models.spec import ModelSpec
-from .model_types import vllm_model
-from .names import DELTA_NET_PAIR
+from .model_types import ForwardPass, forward_pass, vllm_class
+from .names import DELTA_NET_PAIR, surveyed_name
+from .rotary import vllm_reorders
 
 MAX_LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 
 
 def unsupported(spec: ModelSpec, site: Site, leaf: str) -> Problem | None:
     """What vLLM does with a module that it cannot adapt in any layout."""
-    model = vllm_model(spec)
     if site.tower:
         return "dropped", "it adapts the language model alone"
-    if site.role in UNCOMMON:
-        return "unproved", "it has not been run with an adapter on that module"
-    if site.role in model.refuses:
-        return "refused", "this model class has no LoRA for that module"
-    if site.role in model.ignores:
+    problem = vllm_class(spec).problem(spec, site, surveyed_name(spec, site, leaf))
+    if problem and not (problem[0] == "misread" and vllm_reorders(spec, site, site.outputs)):  # we reorder those
+        return problem
+    shown = forward_pass(spec)
+    if shown is None and site.role is Role.ROUTER:
+        return "unproved", "many model classes load a router's tensors and never use them, and this one was not run"
+    return _forward_problem(shown or ForwardPass(), site)
+
+
+def _forward_problem(shown: ForwardPass, site: Site) -> Problem | None:
+    if site.role in shown.ignores:
         return "dropped", "it loads the tensors, but this model class calls the module without them"
-    if site.experts and model.weights_expert_inputs:
+    if site.experts and shown.weights_expert_inputs:
         return "misread", "this model weights an expert's input by the router's score, and vLLM's LoRA its output"
     if site.role is Role.LATENT_KV_UP:
         return "dropped", "it applies them when decoding, but not to the prompt"
     return None
+
+
+def is_proved(adapter: Adapter) -> bool:
+    """Whether the engine has been run on this model type, with an adapter on each of these modules.
+
+    A derived type was run at one config, which may lack modules that another has.
+    """
+    spec, served = adapter.spec, vllm_class(adapter.spec)
+    if forward_pass(spec) is None:
+        return False
+    return spec.source == "family" or all(
+        site.tower or served.outcome(surveyed_name(spec, site, leaf)) != "unproved"
+        for site, piece in adapter.each_piece()
+        for leaf in site.leaves(piece.layout)
+    )
 
 
 def serve_flags(adapter: Adapter, rank: int) -> str:

@@ -13,22 +13,24 @@ from ...conversion.base_model import base_argument
 from ...conversion.options import WriteOptions
 from ...conversion.plan import Plan
 from ...conversion.slots import at_one_rank, slots_of
+from ...conversion.survey import unproved_note
 from ...conversion.unsupported import refuse_unsupported
 from ...errors import LoraBridgeError
 from ..peft.outputs import as_fused, as_pairs, nested_slots, plain_config
-from .model_types import vllm_model
-from .names import FUSED_EXPERTS_TARGET
+from .model_types import vllm_class
+from .names import FUSED_EXPERTS_TARGET, modules_of, served_name
 from .rotary import to_vllm_order, vllm_reorders
-from .support import MAX_LORA_RANKS, caveats, serve_flags, unsupported
+from .support import MAX_LORA_RANKS, caveats, is_proved, serve_flags, unsupported
 
 
 def plan(adapter: Adapter, options: WriteOptions) -> Plan:
     """One rank, a plain scale, and the experts in the form that the model's class takes."""
-    spec, fused = adapter.spec, vllm_model(adapter.spec).fused_experts
+    spec, served = adapter.spec, vllm_class(adapter.spec)
+    served.require_lora("vLLM", spec)
     refuse_unsupported(adapter, "vLLM", unsupported)
     slots = slots_of(
         adapter,
-        lambda site: site.modules if fused else site.separate,
+        partial(modules_of, spec),
         options,
         required=lambda site: bool(site.experts and adapter.pieces_beside(site)),  # gate, up and down, or none
     )
@@ -38,19 +40,20 @@ def plan(adapter: Adapter, options: WriteOptions) -> Plan:
         raise LoraBridgeError(f"this needs rank {rank}, and vLLM stops at {most}", advice)
     nested, outputs, targets = nested_slots(slots), {}, []
     for slot in slots:
-        name, is_fused = spec.names.name(slot.site, slot.leaf, legacy=True), fused and slot.site.experts
+        name, is_fused = served_name(spec, slot.site, slot.leaf), served.fused_experts and slot.site.experts
         a, b = as_fused(slot, name, "standard", slot in nested) if is_fused else as_pairs(slot, name)
         if vllm_reorders(spec, slot.site, slot.layout):
             b = b._replace(take=partial(to_vllm_order, spec, slot.site))
         outputs[slot] = [a, b]
         targets.append(FUSED_EXPERTS_TARGET if is_fused else slot.leaf)
     serve = f"vllm serve {base_argument(adapter.config)} {serve_flags(adapter, rank)} --lora-modules"
+    notes = [] if is_proved(adapter) else [unproved_note("vLLM", spec, served)]
     return Plan(
         adapter,
         outputs,
         plain_config(adapter, rank, alpha, targets),
         marker.make("vllm", orientation="standard", packing="rank-major", row_order="hf"),
-        notes=list(caveats(adapter)),
+        notes=[*notes, *caveats(adapter)],
         next_step=lambda path: f"{serve} {shlex.quote(_lora_module(path))}",
         only_moves=True,
     )

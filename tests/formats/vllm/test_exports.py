@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import lora_bridge
-from lora_bridge.formats.vllm.model_types import MODELS
+from lora_bridge.formats.vllm.model_types import PROVED, RELOADED
+from lora_bridge.models import families
 from tests.formats.bent import export
 from tests.judges import tiny_models, vllm_server
 from tests.judges.vllm_bases import PROMPT, base_of
@@ -39,7 +40,7 @@ def test_the_export_of_a_fixture_gives_what_pefts_merge_gives(found, tmp_path):
 
 def test_every_family_has_a_fixture_and_so_is_run():
     run = {lora_bridge.open_adapter(found, **found.hints).describe()["family"] for found in cases(f"*-all-{LATEST}")}
-    assert run == MODELS.keys()
+    assert run == RELOADED.keys() == PROVED.keys() & families.FAMILIES.keys()
 
 
 @pytest.mark.parametrize("family", [family for family in WITH_EXPERTS if family not in LLAMA4])

@@ -1,0 +1,39 @@
+"""A server holds one model for the life of a process, and may crash on it. So each gets a forked child."""
+
+import multiprocessing
+import os
+import signal
+import sys
+import traceback
+
+_SECONDS = 300
+
+
+class Failed(Exception):
+    """The child raised an error, died or hung."""
+
+
+def in_a_child(function, *arguments):
+    receiver, sender = multiprocessing.Pipe(duplex=False)
+    sys.stdout.flush()
+    if not (child := os.fork()):
+        try:
+            sender.send((function(*arguments), None))
+        except BaseException as error:
+            place = traceback.extract_tb(error.__traceback__)[-1]
+            where = f"{os.path.basename(place.filename)}:{place.lineno}"
+            sender.send((None, " ".join(f"{where}: {error!r}".split())[:400]))
+        finally:
+            sys.stdout.flush()
+            os._exit(0)
+    sender.close()
+    try:
+        result, error = receiver.recv() if receiver.poll(_SECONDS) else (None, "it hangs")
+    except EOFError:
+        result, error = None, "it died"
+    finally:
+        os.kill(child, signal.SIGKILL)
+        os.waitpid(child, 0)
+    if error:
+        raise Failed(error)
+    return result
