@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Literal
 
 from ..conversion.format import Format, Reader
-from . import peft, sglang, vllm
+from . import gguf, mlx, peft, sglang, vllm
 from .megatron import art, bridge, shards
 from .trainers import fsdp, megatron
 
@@ -16,13 +16,15 @@ FORMATS: dict[str, Format] = {
     "megatron-bridge": bridge.FORMAT,
     "vllm": vllm.FORMAT,
     "sglang": sglang.FORMAT,
+    "gguf": gguf.FORMAT,
+    "mlx": mlx.FORMAT,
 }
 
 # A trainer's reader finds the adapter in a step's folder, and the settings that the trainer keeps elsewhere.
 TRAINERS: tuple[Reader, ...] = (*fsdp.TRAINERS, *megatron.TRAINERS, art.TRAINER)
 
 # For type checkers, which cannot read the table. A test holds these against it.
-FormatName = Literal["peft", "megatron", "art", "megatron-bridge", "vllm", "sglang"]
+FormatName = Literal["peft", "megatron", "art", "megatron-bridge", "vllm", "sglang", "gguf", "mlx"]
 ConsumerName = Literal["peft", "art", "megatron-bridge", "vllm", "sglang"]
 
 

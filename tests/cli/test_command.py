@@ -46,7 +46,7 @@ def test_each_command_prints_one_json_object(source, tmp_path, cli):
     assert "does not exist" in result("inspect", tmp_path / "absent", status=1)["findings"][0]["problem"]
 
 
-@pytest.mark.parametrize("words", ["frobnicate", "convert a b", "convert a b --to gguf", "check a --source-tp x"])
+@pytest.mark.parametrize("words", ["frobnicate", "convert a b", "convert a b --to onnx", "check a --source-tp x"])
 def test_usage_errors_exit_with_2(words, cli):
     done = cli(*words.split())
     assert (done.status, done.out) == (2, "")

@@ -18,6 +18,8 @@ TEMPLATES_FOLDER = "additional_chat_templates"  # part of a tokenizer
 # A folder may be replaced if it matches every pattern of one row.
 _REPLACEABLE = (
     ("adapter_config.json", "adapter_model*"),
+    ("adapter_config.json", "adapters.safetensors"),
+    ("adapter_model.gguf",),
     ("config.json", "model*.safetensors"),
     ("latest_checkpointed_iteration.txt", "iter_*/run_config.yaml"),
 )

@@ -1,0 +1,57 @@
+"""Writing the folder that mlx-lm loads, and the line that runs it."""
+
+from __future__ import annotations
+
+from ...adapter import Adapter
+from ...common import shell
+from ...common.spelling import operation
+from ...conversion import marker
+from ...conversion.base_model import base_argument
+from ...conversion.options import WriteOptions
+from ...conversion.plan import Output, Plan, SafetensorsFolder
+from ...conversion.side_files import CHAT_TEMPLATE, has_tokenizer, side_files
+from ...conversion.slots import Slot, at_one_rank, slots_of
+from ...conversion.unsupported import refuse_unsupported
+from ...storage.blocks import Stack
+from ...storage.tensors import Info
+from .model_types import caveats, require_known, unsupported
+from .names import WEIGHTS_FILE, A, B, factor_shapes, module_name
+
+
+def plan(adapter: Adapter, options: WriteOptions) -> Plan:
+    """One rank and one scale, with the experts stacked, and their gate and up apart."""
+    spec = adapter.spec
+    require_known(spec, f"If it has one, merge the adapter ({operation('merge')}), and give that to mlx_lm.convert.")
+    refuse_unsupported(adapter, "mlx-lm", unsupported)
+    slots, rank, _ = at_one_rank(slots_of(adapter, lambda site: site.separate, options), options)
+    modules = {slot: module_name(spec, slot.site, slot.leaf) for slot in slots}
+    config = {
+        "model": adapter.config.get("base_model_name_or_path"),
+        "revision": adapter.config.get("revision"),
+        "fine_tune_type": "lora",
+        "num_layers": spec.layers,
+        # With full names as keys, it wraps just these modules, even where layers differ.
+        "lora_parameters": {"rank": rank, "scale": slots[0].scale, "dropout": 0.0, "keys": list(modules.values())},
+    }
+    notes, own_files = caveats(spec), side_files(adapter)
+    if has_tokenizer(own_files) or CHAT_TEMPLATE in own_files:
+        notes.append("mlx-lm takes the base's tokenizer and chat template, and not those saved with this adapter")
+    base = "MODEL" if config["revision"] else base_argument(adapter.config)  # it has no flag for a revision
+    return Plan(
+        adapter,
+        {slot: _outputs(slot, module) for slot, module in modules.items()},
+        config,
+        marker.make("mlx"),
+        SafetensorsFolder([WEIGHTS_FILE]),
+        notes=notes,
+        next_step=lambda path: f"mlx_lm.generate --model {base} --adapter-path {shell.quote(path)}",
+    )
+
+
+def _outputs(slot: Slot, module: str) -> list[Output]:
+    a_shape, b_shape = factor_shapes(slot.site, slot.layout.rows, slot.rank)
+    a = Stack([f"{module}.{A}"], Info(slot.dtype, a_shape), WEIGHTS_FILE)
+    b = Stack([f"{module}.{B}"], Info(slot.dtype, b_shape), WEIGHTS_FILE)
+    if slot.site.experts:
+        return [Output(a, lambda lora: lora.a), Output(b, lambda lora: lora.b)]
+    return [Output(a, lambda lora: lora.a.mT), Output(b, lambda lora: lora.b.mT)]
