@@ -89,7 +89,7 @@ def operations(folder, layers, experts, shards):
 
 
 def growth(folder):
-    sizes = {"layers": 8, "experts": 40, "shards": 4}
+    sizes = {"layers": 4, "experts": 20, "shards": 2}
     usual = operations(folder / "usual", **sizes)
     for axis, size in sizes.items():
         larger = operations(folder / axis, **sizes | {axis: 10 * size})

@@ -80,7 +80,12 @@ def any_nonzero(values: Array, axes: tuple[int, ...]) -> list[bool]:
     """Along the one axis that is left. A negative zero is zero."""
     if is_numpy(values):
         return [bool(bits) for bits in numpy.bitwise_or.reduce(_bits(values, "uint"), axes) << 1]
-    return [bool(high or low) for high, low in zip(values.amax(axes).tolist(), values.amin(axes).tolist(), strict=True)]
+    # The first element of each usually settles it, and reducing along strides is slow.
+    for some in (values[tuple(slice(1 if axis in axes else None) for axis in range(values.ndim))], values):
+        found: list[bool] = ((some.amax(axes) != 0) | (some.amin(axes) != 0)).tolist()
+        if all(found):
+            break
+    return found
 
 
 def same_bits(one: Array, other: Array) -> bool:

@@ -201,8 +201,12 @@ def _tokenizer_flags(server: Server, folder: str, own_files: Collection[str]) ->
 def convert_in_memory(adapter: Adapter, to: FormatName, options: WriteOptions, views: bool) -> Conversion:
     """Convert to a state dict. With `views`, a tensor is a view of the source's wherever it can be."""
     simple = _simplified_for(adapter, to, options)
-    plan, fidelity = _plan(compact(simple), to, options), Fidelity()
-    tensors = plan.state_dict(fidelity, views)
+    try:
+        plan, fidelity = _plan(compact(simple, trust_sample=True), to, options), Fidelity()
+        tensors = plan.state_dict(fidelity, views)
+    except SampleMisled:
+        plan, fidelity = _plan(compact(simple), to, options), Fidelity()
+        tensors = plan.state_dict(fidelity, views)
     done = _summarise(simple, plan, fidelity, to)
     warn(done.notes[len(adapter.notes) :])
     config = plan.config | {marker.KEY: plan.marker} if plan.marks_config else plan.config

@@ -77,7 +77,8 @@ class MemoryTensors:
 
     def stack(self, keys: Sequence[str]) -> torch.Tensor:
         """Tensors of one shape and dtype, along a new first axis."""
-        return self.read(keys[0])[None] if len(keys) == 1 else torch.stack([self.read(key) for key in keys])
+        with torch.no_grad():
+            return self.read(keys[0])[None] if len(keys) == 1 else torch.stack([self._tensors[key] for key in keys])
 
     def read(self, key: str, rows: range | None = None) -> torch.Tensor:
         """One tensor, or a run of its first axis."""
