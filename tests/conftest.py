@@ -29,3 +29,19 @@ def cli(monkeypatch, capsys):
         return SimpleNamespace(status=cli.run(words), **capsys.readouterr()._asdict())
 
     return run
+
+
+def pytest_addoption(parser):
+    parser.addoption("--sample", action="store_true", help="of a test that is marked as a sweep, run every fifth case")
+
+
+def pytest_collection_modifyitems(config, items):
+    def is_run(item):
+        sweep = item.get_closest_marker("sweep")
+        if sweep is None or not config.getoption("sample"):
+            return True
+        number = counts[item.function] = counts.get(item.function, -1) + 1
+        return number % 5 == 0 or any(always in item.name for always in sweep.args)
+
+    counts = {}
+    items[:] = filter(is_run, items)

@@ -37,6 +37,7 @@ REAL = {
 
 
 @pytest.mark.parametrize("name", REAL)
+@pytest.mark.sweep
 def test_real_peft_files(name, tmp_path):
     found = case(name)
     base, folder = base_of(found.about["model"]), found.copy(tmp_path)
@@ -65,6 +66,7 @@ TRAINED = {
 
 
 @pytest.mark.parametrize("name", TRAINED)
+@pytest.mark.sweep
 def test_some_modules_alone(name, tmp_path):
     model, modules, parameters, fate = TRAINED[name]
     base = base_of(model)
@@ -298,6 +300,7 @@ def small_adapter():
 
 
 @pytest.mark.parametrize(("fields", "file"), [pytest.param(*one, id=describe(*one)) for one in variations()])
+@pytest.mark.sweep
 def test_varied_configs_and_side_files(fields, file, small_adapter, tmp_path):
     base = base_of("llama")
     config = {field: value for field, value in (small_adapter.config | fields).items() if value is not ABSENT}

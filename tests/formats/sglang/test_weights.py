@@ -25,6 +25,7 @@ FAMILIES = [name for name in PROVED if name not in ("qwen3_5_vl", "qwen3_5_moe")
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.sweep
 def test_its_updater_takes_the_stream_and_ends_with_pefts_merge(family):
     # With no LoRA the experts run on a plain CPU path, which the judge's GLM would leave unscaled.
     base = base_of(family, routed_scaling_factor=1.0) if family == "glm4_moe" else base_of(family)

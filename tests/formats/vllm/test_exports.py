@@ -30,6 +30,7 @@ def assert_served(base, source, expected):
 
 
 @pytest.mark.parametrize("found", [found for found in cases() if found not in NOTHING_TO_SERVE], ids=str)
+@pytest.mark.sweep(f"-all-{LATEST}")
 def test_the_export_of_a_fixture_gives_what_pefts_merge_gives(found, tmp_path):
     base = base_of(found.about["model"])
     done, update = export(found, "vllm", tmp_path / "out")
@@ -107,6 +108,7 @@ def test_the_shared_experts_gate_alone(family, tmp_path):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.sweep
 def test_the_embedding_and_the_head(family, tmp_path):
     base = base_of(family)
     expected = base.adapt(tmp_path / "source", target_modules=["embed_tokens", "lm_head"])
@@ -177,6 +179,7 @@ def save_per_expert(folder, update, checkpoint, rank=3):
 
 
 @pytest.mark.parametrize("found", [*NOTHING_TO_SERVE, case("llama4-all"), case("llama4_vl-all")], ids=str)
+@pytest.mark.sweep
 def test_llama_4s_experts_are_refused_with_a_way_out(found):
     with pytest.raises(lora_bridge.LoraBridgeError, match=r"(?s)cannot apply \S+experts\.gate_up_proj.*bridge\.merge"):
         lora_bridge.convert(found, to="vllm", **found.hints)

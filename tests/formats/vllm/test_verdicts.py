@@ -37,6 +37,7 @@ def outcome(found, folder, report):
 
 
 @pytest.mark.parametrize("found", cases(), ids=str)
+@pytest.mark.sweep
 def test_real_peft_files(found):
     report = lora_bridge.check(found, consumer="vllm", shapes_only=True, **found.hints)
     assert report.verdict == outcome(found, found.folder, report)
@@ -81,6 +82,7 @@ def test_bent_files(name, tmp_path):
 
 
 @pytest.mark.parametrize("family", tiny_models.CONFIGS)
+@pytest.mark.sweep
 def test_other_prefixes_before_the_layers(family, tmp_path):
     """Each prefix gets a module of its own, so that one forward pass shows which of them vLLM follows."""
     found, base = case(f"{family}-all"), base_of(family)
@@ -250,6 +252,7 @@ def trained(tmp_path_factory):
 
 
 @pytest.mark.parametrize("variation", list(variations()), ids=describe)
+@pytest.mark.sweep
 def test_varied_configs_and_side_files(variation, trained, cli, tmp_path):
     (changes, files), (base, tensors, config, models) = variation, trained
     config = {field: value for field, value in (config | changes).items() if value is not ABSENT}

@@ -16,6 +16,7 @@ TOWERS = "visual|vision|multi_modal"  # the engine holds the language model alon
 
 @pytest.mark.parametrize("lora", [False, True], ids=["plain", "LoRA enabled"])
 @pytest.mark.parametrize("found", cases(f"*-all-{LATEST}"), ids=str)
+@pytest.mark.sweep
 def test_load_weights_takes_the_stream_and_ends_with_pefts_merge(found, lora, monkeypatch, tmp_path):
     monkeypatch.setenv("VLLM_RELOAD_MODE", "layerwise" if lora else "direct")  # as its weight transfer chooses
     base = base_of(found.about["model"])
@@ -53,6 +54,7 @@ def test_load_weights_takes_the_stream_and_ends_with_pefts_merge(found, lora, mo
         ("deepseek_v3", "kv_b_proj"),
     ],
 )
+@pytest.mark.sweep
 def test_only_changed_leaves_the_rest_of_a_fused_layer_as_it_was(family, target, tmp_path):
     base = base_of(family)
     kind = "target_parameters" if target.startswith("experts.") else "target_modules"

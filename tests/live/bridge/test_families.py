@@ -91,6 +91,7 @@ def test_every_family_that_megatron_has_is_run():
 
 
 @pytest.mark.parametrize("name", [name for name in MODELS if RELEASE.startswith("0.8") or name not in ONLY_ON_0_8])
+@pytest.mark.sweep("qwen3_5_moe")
 def test_in_and_out(name, tmp_path):
     start = adapted(name, tmp_path)
     done = lora_bridge.convert(
