@@ -36,7 +36,7 @@ _AS_PUBLISHED = {
     "gpt_oss": {"rope_parameters": {"rope_type": "default", "rope_theta": 10000.0}},  # their YaRN rounds differently
     "llama4": {"num_hidden_layers": 4},
     "mixtral": {"hidden_size": 32},
-    "olmo3": {"num_hidden_layers": 4},
+    "olmo3": {"num_hidden_layers": 4, "rope_theta": 500000.0},
     "olmoe": {"num_key_value_heads": 4},
     # Heads of one size. With three value heads to each of two key heads, a wrong order shows.
     "qwen3_5": {"linear_value_head_dim": 8, "linear_num_value_heads": 6},
