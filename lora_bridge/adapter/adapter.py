@@ -33,6 +33,7 @@ class StoredLayout:
         expert_rows_swapped: The experts' gate and up rows are in the order that Megatron-Bridge 0.5 needs.
         nesting_reversed: The wrapper of the experts' first projection holds that of their second, unlike PEFT's.
         expert_keys: Its experts are fused under PEFT's keys but left with three axes, or under a trainer's own keys.
+        like_peft: Its keys and its config are of PEFT's kind, if it is whole.
     """
 
     kind: Literal["whole", "shards", "checkpoint"] = "whole"
@@ -43,6 +44,7 @@ class StoredLayout:
     expert_rows_swapped: bool = False
     nesting_reversed: bool = False
     expert_keys: Literal["fused in 3-D", "native"] | None = None
+    like_peft: bool = True
 
 
 class Evidence(NamedTuple):

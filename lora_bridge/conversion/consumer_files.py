@@ -13,10 +13,11 @@ from .verdict import Verdict
 
 
 def add_if_not_whole(verdict: Verdict, adapter: Adapter) -> bool:
-    """Add that the consumer refuses shards or a checkpoint, and return whether the adapter is such."""
-    if adapter.stored.kind != "whole":
+    """Add that the consumer refuses all but one file of PEFT's kind, and return whether the adapter is another."""
+    is_another = adapter.stored.kind != "whole" or not adapter.stored.like_peft
+    if is_another:
         verdict.add("refused", "this folder", "it reads one adapter_model file")
-    return adapter.stored.kind != "whole"
+    return is_another
 
 
 def add_if_not_utf8(verdict: Verdict, adapter: Adapter) -> None:

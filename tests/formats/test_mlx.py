@@ -1,5 +1,7 @@
 """What real mlx-lm saved, and bad input. The tests in `mlx_lm/` have mlx-lm itself judge our exports."""
 
+import shlex
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -44,6 +46,14 @@ def test_a_file_of_that_name_with_pefts_config_is_pefts(tmp_path):
     folder = case("llama-all").copy(tmp_path)
     file = (folder / "adapter_model.safetensors").rename(folder / WEIGHTS)
     assert lora_bridge.open_adapter(file).format == "peft"
+
+
+@pytest.mark.parametrize("consumer", ["peft", "vllm", "sglang"])
+def test_other_tools_are_said_to_refuse_it_until_it_is_converted(consumer, saved, cli):
+    report = lora_bridge.check(saved, consumer=consumer, exclude=["gate"])
+    assert report.verdict == "refused"
+    assert cli(*shlex.split(report.command)[1:]).status == 0
+    assert lora_bridge.check(f"{saved}-{consumer}", consumer=consumer).verdict == "applied"
 
 
 def test_a_missing_scale_can_be_given(saved):

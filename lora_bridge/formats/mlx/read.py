@@ -49,6 +49,7 @@ def read(source: Source) -> Adapter:
     marker.read(file.metadata, source.found)  # it refuses a later version of ours
     require_known(reading.spec, f"Check {option('model')}. mlx_lm.fuse merges the adapter into its base.")
     settings = read_settings(reading, config)
+    reading.stored.like_peft = False
     reading.note_unused(_NO_EFFECT, "mlx-lm's files")
     for note in caveats(reading.spec):
         reading.note(note)
