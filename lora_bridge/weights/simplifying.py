@@ -16,7 +16,7 @@ from ..algebra.regroup import Update, regroup
 from ..common.lazy import torch
 from ..common.text import listing
 from ..conversion.base_model import has_weights, recorded_base
-from ..errors import LoraBridgeError
+from ..errors import LoraBridgeError, warn
 from ..models.site import EMBEDDINGS, Site
 from ..storage.checkpoint import open_checkpoint
 from .base import BaseWeights
@@ -35,7 +35,11 @@ def simplified(adapter: Adapter, kinds: Collection[ExtraKind] = ALL_KINDS, most_
     """Without what changes nothing. PiSSA becomes a plain LoRA, and so do a few changed rows. Other `kinds` stay."""
     adapter = _without_untrained_towers(adapter)
     needs_base = any(extra.kind in kinds for extra in adapter.extras)
-    base = base_at_hand(adapter, may_fetch=set(kinds) != {ExtraKind.BASE_COPY}) if needs_base else None
+    try:
+        base = _base_at_hand(adapter, may_fetch=set(kinds) != {ExtraKind.BASE_COPY}) if needs_base else None
+    except LoraBridgeError as error:  # the target may hold the adapter as it is
+        warn([f"the base's weights are not used: {error.findings[0].problem}"])
+        return adapter
     if base is None:
         return adapter
     if ExtraKind.DECOMPOSING_INIT in kinds and (plain := without_start(adapter, base)) is not adapter:
@@ -43,7 +47,7 @@ def simplified(adapter: Adapter, kinds: Collection[ExtraKind] = ALL_KINDS, most_
     return without_edits(adapter, base, kinds, most_rows)
 
 
-def base_at_hand(adapter: Adapter, may_fetch: bool) -> BaseWeights | None:
+def _base_at_hand(adapter: Adapter, may_fetch: bool) -> BaseWeights | None:
     """The base's weights, if they are in a folder or on the Hub. From there, only the files that are needed come."""
     name = recorded_base(adapter.config)
     is_local = name is not None and os.path.isdir(name)
@@ -58,13 +62,7 @@ def base_at_hand(adapter: Adapter, may_fetch: bool) -> BaseWeights | None:
     def is_needed(key: str) -> bool:
         return is_decomposed or not needed.isdisjoint(key.split("."))
 
-    try:
-        checkpoint = open_checkpoint(name, None if is_local else is_needed)
-    except LoraBridgeError:
-        if is_local:
-            raise
-        return None
-    return BaseWeights(checkpoint, adapter.spec.as_published)
+    return BaseWeights(open_checkpoint(name, None if is_local else is_needed), adapter.spec.as_published)
 
 
 def without_edits(adapter: Adapter, base: BaseWeights, kinds: Collection[ExtraKind], most_rows: int) -> Adapter:

@@ -51,12 +51,13 @@ def without_seconds(output):
     return re.sub(r"[\d.]+ s$", "", output, flags=re.MULTILINE)
 
 
-def test_the_quickstart_prints_what_it_shows(tmp_path, monkeypatch, capsys, cli):
+@pytest.mark.parametrize("page", [ROOT / "README.md", QUICKSTART], ids=lambda page: page.name)
+def test_the_tour_prints_what_it_shows(page, tmp_path, monkeypatch, capsys, cli):
     monkeypatch.chdir(tmp_path)
     (script,) = blocks(QUICKSTART, "python")
     exec(script, {})
     capsys.readouterr()  # transformers' progress bars
-    _, *steps = re.split(r"^\$ ", "".join(blocks(QUICKSTART, "console")), flags=re.MULTILINE)
+    _, *steps = re.split(r"^\$ ", "".join(blocks(page, "console")), flags=re.MULTILINE)
     assert steps
     for step in steps:
         line, _, shown = step.partition("\n")

@@ -1,11 +1,15 @@
 """Adapters that are really trained, on real models that are fetched from the Hub by name."""
 
+import os
+import subprocess
+import sys
+
 import datasets
 import peft
 import pytest
 import torch
 import trl
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, WhisperForConditionalGeneration
 
 import lora_bridge
 from tests.support import CONFIG, edit_json
@@ -79,3 +83,19 @@ def test_a_trl_run_with_its_own_chat_format_merges_into_the_model_that_was_train
     expected = answer(trainer.model, tokenizer)
     assert expected[-3:] == [added[0], *tokenizer.encode(" x"), added[1]]  # it has learnt both, and stops by itself
     assert answer(AutoModelForCausalLM.from_pretrained(merged), AutoTokenizer.from_pretrained(merged)) == expected
+
+
+def test_whisper_runs_with_the_config_that_we_write_and_its_download_draws_no_bar_in_a_pipe(tmp_path):
+    def load():
+        return WhisperForConditionalGeneration.from_pretrained("openai/whisper-tiny", dtype=torch.float32)
+
+    torch.manual_seed(0)
+    sound = {"input_features": torch.randn(1, 80, 3000), "decoder_input_ids": torch.tensor([[5, 17, 42]])}
+    lora = peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    trained = peft.get_peft_model(load(), lora).eval()
+    trained.save_pretrained(tmp_path / "adapter")
+    command = [sys.executable, "-m", "lora_bridge", "convert", "adapter", "out", "--to", "peft"]
+    empty_cache = {"HF_HUB_CACHE": str(tmp_path / "cache")}
+    done = subprocess.run(command, cwd=tmp_path, env=os.environ | empty_cache, capture_output=True)
+    assert (done.returncode, done.stderr) == (0, b"")
+    assert peft.PeftModel.from_pretrained(load(), tmp_path / "out")(**sound).logits.equal(trained(**sound).logits)

@@ -148,6 +148,12 @@ def test_with_the_base_at_hand_it_becomes_a_plain_lora(kind, rank, note, model, 
         lora_bridge.convert(run.adapter, tmp_path / "refused", to="megatron")
 
 
+def test_a_base_that_cannot_be_decoded_does_not_stop_a_conversion_that_can_do_without(tmp_path):
+    run = train(MODELS["qwen2"], tmp_path, **KINDS["LoRA on the head"])
+    edit_json(run.base / "config.json", quantization_config={"quant_method": "awq"})
+    assert lora_bridge.convert(run.adapter, to="peft").tensors.keys() == load_file(run.adapter / WEIGHTS).keys()
+
+
 @pytest.mark.parametrize("to", ["peft", "megatron", "vllm"])
 def test_a_tower_that_was_never_trained_is_dropped(to, tmp_path):
     run = train(CONFIGS["qwen3_5_vl"], tmp_path, target_modules=["q_proj", "qkv"], frozen=["visual"])

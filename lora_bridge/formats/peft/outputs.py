@@ -19,7 +19,7 @@ from .fused_layout import orient, pack_b
 from .names import INNER, factor_keys
 from .read_extras import peft_key
 
-_OTHER_TASKS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS", "FEATURE_EXTRACTION")
+_OTHER_TASKS = ("SEQ_CLS", "SEQ_2_SEQ_LM", "TOKEN_CLS", "QUESTION_ANS", "FEATURE_EXTRACTION")
 
 
 def as_pairs(slot: Slot, module: str) -> list[Output]:
@@ -79,10 +79,11 @@ def plain_config(adapter: Adapter, rank: int, alpha: float, target_modules: Sequ
 
 
 def _task_of(spec: ModelSpec) -> str | None:
-    """PEFT's class for a task calls methods that only a model for that task has."""
-    if not spec.generates:
-        return None
-    return "SEQ_2_SEQ_LM" if spec.is_encoder_decoder else "CAUSAL_LM"
+    """PEFT's class for a task calls methods that only a model for that task has.
+
+    Its class for encoders with decoders passes `input_ids`, which Whisper does not take. With no task, any model runs.
+    """
+    return "CAUSAL_LM" if spec.generates and not spec.is_encoder_decoder else None
 
 
 def _stack(slot: Slot, keys: Sequence[str], *shape: int) -> Stack:
