@@ -18,7 +18,7 @@ from .verdict import Outcome, Problem
 _REASONS: Mapping[Outcome, str] = {
     "refused": "this model class has no LoRA for that module",
     "dropped": "it loads the tensors, but this model class has no place for them",
-    "misread": "this model class holds that module's rows otherwise than transformers does",
+    "misread": "this model class puts the tensors beside other base rows than they are for",
 }
 
 
