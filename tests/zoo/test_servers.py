@@ -53,6 +53,12 @@ def test_with_no_row_only_plain_modules_are_exported_and_none_is_applied(server,
     assert verdict(done.path, server) == "unproved"
 
 
+def test_an_up_projection_with_no_gate_is_not_exported_to_sglang_unseen(tmp_path):
+    trained = trained_on("nemotron", tmp_path, "up_proj")
+    with pytest.raises(LoraBridgeError, match=r"cannot apply \S+up_proj.*no gate"):
+        lora_bridge.convert(trained.adapter, to="sglang")
+
+
 def test_remote_code_is_found_by_its_architecture(tmp_path):
     trained = trained_on("phi3", tmp_path, "down_proj")
     edit_json(trained.base / "config.json", model_type="remote", architectures=["OrionForCausalLM"])

@@ -11,7 +11,6 @@ from ...adapter import Adapter
 from ...common import limits
 from ...conversion.verdict import Problem, Verdict
 from ...errors import LoraBridgeError
-from ...models.config import Config
 from ...models.names import layer_of
 from ...models.site import EMBEDDINGS
 from ...storage.documents import read_bounded, read_table
@@ -28,7 +27,8 @@ _TRAINER_STATE = ("training_args.bin", "optimizer.bin", "optimizer.pt", "schedul
 
 def add_folder(verdict: Verdict, adapter: Adapter, folder: Path, targets: Collection[str]) -> None:
     """Add what follows from the files beside the adapter's own, and from how its own are cut."""
-    if _adds_tokens(folder / _ADDED_TOKENS, vocabulary=Config(adapter.spec.config).integer("vocab_size")):
+    embedding = adapter.spec.embedding
+    if embedding and _adds_tokens(folder / _ADDED_TOKENS, vocabulary=embedding.inputs):
         verdict.add("refused", _ADDED_TOKENS, "that file must be a table of tokens that the base has")
     own = _own_files(adapter, folder)
     try:

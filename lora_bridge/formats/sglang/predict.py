@@ -144,7 +144,7 @@ def _skipping_problem(adapter: Adapter, site: Site, piece: Piece, targets: set[s
         return "dropped", f"{QUERIES} and {VALUES} must come together"
     if leaf in LATENT_PAIR and not leaves >= set(LATENT_PAIR):
         return "refused" if leaf == LATENT_PAIR[0] else "dropped", f"{' and '.join(LATENT_PAIR)} must come together"
-    if piece.layout.parts == ("up",) and "gate" not in adapter.parts_beside(site):
+    if piece.layout.parts == ("up",) != site.outputs.parts and "gate" not in adapter.parts_beside(site):
         return "dropped", "it takes an up projection only with its gate"
     return None
 

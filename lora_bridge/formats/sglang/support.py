@@ -82,7 +82,10 @@ def unsupported(spec: ModelSpec, site: Site, leaf: str) -> Problem | None:
         return "refused", f"it wants a {VALUES} beside every {QUERIES}, and latent attention has none"
     if site.role is Role.LATENT_KV_DOWN and not spec.has([Role.LATENT_Q_DOWN]):
         return "dropped", f"it adapts that module only together with {LATENT_PAIR[0]}, which this model lacks"
-    return sglang_class(spec).problem(spec, site, site.name_in_layer(site.leaf))  # it takes a site whole
+    served, module = sglang_class(spec), site.name_in_layer(site.leaf)  # it takes a site whole
+    if site.outputs.parts == ("up",) and served.outcome(module) == "unproved":
+        return "unproved", "its classes mostly drop an up projection that has no gate"
+    return served.problem(spec, site, module)
 
 
 def caveats(spec: ModelSpec, targets: Collection[str]) -> list[str]:
