@@ -40,6 +40,8 @@ def find_adapter(given: Path) -> Found:
     for folder in _outwards(path):
         require_finished(folder, is_marked=os.path.isfile(f"{folder}{UNFINISHED}"))
     found = _within(path) or _around(path)
+    if found is None and (path.suffix == ".gguf" or any(path.glob("*.gguf"))):
+        raise LoraBridgeError(f"{path}: GGUF is written, but not read", "Give the adapter that it was made from.")
     if found is None and not path.is_dir() and (default := FORMATS[_DEFAULT].reader):
         return Found(default, path)
     if found is None:

@@ -77,3 +77,10 @@ def test_the_package_is_imported_only_to_write():
     subprocess.run(
         [sys.executable, "-c", "import sys, lora_bridge.cli.app; assert 'gguf' not in sys.modules"], check=True
     )
+
+
+def test_reading_one_is_refused_as_such(tmp_path):
+    convert("qwen3_moe-rslora", tmp_path)
+    for path in (tmp_path, tmp_path / "adapter_model.gguf"):
+        with pytest.raises(LoraBridgeError, match="GGUF is written, but not read"):
+            lora_bridge.open_adapter(path)
