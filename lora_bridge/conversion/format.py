@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from ..adapter import Adapter
+from ..adapter import Adapter, Extra
 from ..errors import FindingKind
 from .options import WriteOptions
 from .plan import Plan
@@ -47,12 +47,19 @@ class Server:
         families: The model types that it has been run on.
         unsupported: The modules that it cannot adapt.
         tokenizer_flag: What names a tokenizer's folder on its command line.
+        holds: Those of an adapter's extras that it takes beside the pairs.
     """
 
     name: str
     families: Collection[str]
     unsupported: Unsupported
     tokenizer_flag: str
+    holds: Callable[[Adapter], Sequence[Extra]] = lambda _: ()
+
+    def unheld(self, adapter: Adapter) -> list[Extra]:
+        """The extras that it has no place for."""
+        held = self.holds(adapter)
+        return [extra for extra in adapter.extras if extra not in held]
 
 
 @dataclass(frozen=True, kw_only=True)

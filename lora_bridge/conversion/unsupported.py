@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
-from ..adapter import Adapter, Piece
+from ..adapter import Adapter, Extra, Piece
 from ..adapter.extras import report_extras
 from ..common.spelling import operation, option
 from ..errors import FindingKind, Findings
@@ -16,10 +16,10 @@ from .verdict import Problem, Verdict
 Unsupported = Callable[[ModelSpec, Site, str], Problem | None]
 
 
-def refuse_unsupported(adapter: Adapter, consumer: str, unsupported: Unsupported) -> None:
-    """Before writing for a consumer: everything in the adapter must be something that it will apply."""
+def refuse_unsupported(adapter: Adapter, consumer: str, unsupported: Unsupported, held: Sequence[Extra] = ()) -> None:
+    """Before writing for a consumer: everything in the adapter must be something that it will apply, or is `held`."""
     findings = Findings()
-    report_extras(adapter.extras, consumer, findings)
+    report_extras((extra for extra in adapter.extras if extra not in held), consumer, findings)
     for site, piece in adapter.each_piece():
         for leaf, (_, reason) in _problems(adapter, site, piece, unsupported):
             pattern = site.pattern(leaf)

@@ -137,7 +137,9 @@ def _mending_command(
     adapter: Adapter, consumer: str, options: ReadOptions, release: WriteOptions, verdict: Verdict
 ) -> str | None:
     given = adapter.origin.given
-    in_the_way = [] if FORMATS[consumer].carries_edits else [extra.exclude for extra in adapter.extras]
+    server = FORMATS[consumer].server
+    unheld = server.unheld(adapter) if server else adapter.extras
+    in_the_way = [] if FORMATS[consumer].carries_edits else [extra.exclude for extra in unheld]
     if verdict.outcome == "applied" or not verdict.mendable or None in in_the_way or not given:
         return None
     destination = f"{os.path.abspath(given if given.is_dir() else given.parent)}-{consumer}"

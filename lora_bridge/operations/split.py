@@ -26,11 +26,13 @@ def split(adapter: Adapter, server: Server, base: Path) -> tuple[Adapter, Adapte
         raise LoraBridgeError(
             f"{server.name} can apply no part of this adapter", f"Merge it all ({operation('merge')})."
         )
-    if not (rest or adapter.extras):
+    if not (rest or server.unheld(adapter)):
         return adapter, None
     config = {**adapter.config, "base_model_name_or_path": os.path.abspath(base), "revision": None}
+    # A classifier's head goes to both sides: it replaces, and so does not count twice, and it makes the base's class.
+    spec = replace(adapter.spec, resized_from=None)
     return (
-        replace(adapter, spec=replace(adapter.spec, resized_from=None), pieces=served, extras=(), config=config),
+        replace(adapter, spec=spec, pieces=served, extras=server.holds(adapter), config=config),
         replace(adapter, pieces=rest, notes=(), left_out=LeftOut()),
     )
 

@@ -17,7 +17,8 @@ from ..common.lazy import torch
 from ..common.text import listing
 from ..conversion.base_model import has_weights, recorded_base
 from ..errors import LoraBridgeError, warn
-from ..models.site import EMBEDDINGS, Site
+from ..models.names import is_task_head
+from ..models.site import EMBEDDINGS, Role, Site
 from ..storage.checkpoint import open_checkpoint
 from .base import BaseWeights
 from .edited import EditedMatrix
@@ -95,7 +96,7 @@ def without_edits(adapter: Adapter, base: BaseWeights, kinds: Collection[ExtraKi
         else:
             kept.append(extra)
     for site, updates in done.items():
-        if updates:
+        if updates and not (site.role is Role.HEAD and _has_task_head(adapter)):  # that model has no head for tokens
             pieces[site] = [_joined(site, pieces.get(site, ()), updates)]
     adapter = replace(adapter, pieces=in_model_order(adapter.spec, pieces), extras=kept)
     if unchanged:
@@ -104,6 +105,10 @@ def without_edits(adapter: Adapter, base: BaseWeights, kinds: Collection[ExtraKi
         adapter = _noted(adapter, f"{listing(lowered, 2)}: so few rows differ from the base's that they became a pair")
         adapter = replace(adapter, changes=adapter.changes | {"rows made low-rank"})
     return adapter
+
+
+def _has_task_head(adapter: Adapter) -> bool:
+    return any(is_task_head(adapter.spec.names.canonical(edit.tensor)) for edit in edits_of(adapter))
 
 
 def _noted(adapter: Adapter, note: str) -> Adapter:

@@ -13,7 +13,7 @@ import torch
 from tests.judges import vllm_cpu  # noqa: F401
 
 # isort: split
-from vllm import LLM, SamplingParams
+from vllm import LLM, PoolingParams, SamplingParams
 from vllm.config import set_current_vllm_config
 from vllm.distributed import destroy_model_parallel
 from vllm.entrypoints.common.cli_args import make_arg_parser
@@ -102,6 +102,13 @@ class Engine:
         logprobs = torch.tensor([[table[token].logprob for token in sorted(table)] for table in tables])
         return Scores([*prompt, *completion.token_ids[:decode]], logprobs)
 
+    def classify(self, prompt, adapter, activation=False):
+        """A classifier's logits for the prompt, or what vLLM's `activation` makes of them."""
+        pooling = PoolingParams(use_activation=activation)
+        request = {"prompt_token_ids": prompt}
+        (answer,) = self._llm.classify(request, pooling_params=pooling, lora_request=adapter, use_tqdm=False)
+        return torch.tensor(answer.outputs.probs)
+
     def reload(self, buckets):
         """Update the base in place, as vLLM's weight transfer does: a call of `load_weights` for each bucket."""
 
@@ -132,6 +139,13 @@ def _serve_parser():
 def parse(line):
     """A `vllm serve` line, or some of its flags, as a shell and then vLLM's own parser read it."""
     return _serve_parser().parse_args(shlex.split(line.removeprefix("vllm serve")))
+
+
+def classifier_flags(line):
+    """What such a line says about LoRA and about classes, as keywords for an `Engine`."""
+    parsed = vars(parse(line))
+    own = {flag: parsed[flag] for flag in ("runner", "convert", "max_lora_cls_labels")}
+    return lora_flags(line) | own
 
 
 def lora_flags(line):

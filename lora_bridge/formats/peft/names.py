@@ -14,6 +14,7 @@ from ...models.spec import ModelSpec
 
 PREFIX = "base_model.model."
 INNER = ".base_layer"  # ends the name of what one of PEFT's wrappers holds
+CLASSIFIER_HEADS = ("classifier", "score")  # PEFT trains these for a classifier, whatever modules_to_save lists
 FUSED_GATE_AND_UP = "gate_up_proj"
 
 _FACTOR = re.compile(r"(embedding_)?([AB])(?:\.(?!weight$|bias$)([^.]+))?(?(1)(?:\.weight)?|\.weight)")

@@ -19,7 +19,7 @@ from ...models.parameters import Shape, matrix_named, shape_of
 from ...models.site import EMBEDDINGS
 from ...models.spec import ModelSpec
 from ...storage.tensors import Tensors
-from .names import INNER, PREFIX, in_model
+from .names import CLASSIFIER_HEADS, INNER, PREFIX, in_model
 from .settings import Settings
 
 # A raw state dict has the adapter's name in each of these.
@@ -119,6 +119,9 @@ def _edit(
     if (saved or "modules_to_save" in segments) and "original_module" not in segments:
         pattern = saved[0] if saved else "modules_to_save"
         return Replacement(kind=ExtraKind.SAVED_MODULE, exclude=pattern, settings={"modules_to_save": saved}, **common)
+    head, is_classifier = name.partition(".")[0], settings.fields.get("task_type") in ("SEQ_CLS", "TOKEN_CLS")
+    if is_classifier and head in CLASSIFIER_HEADS and "original_module" not in segments:
+        return Replacement(kind=ExtraKind.SAVED_MODULE, exclude=head, **common)
     if "bias" in segments[-1] and settings.fields.get("bias", "none") != "none" and "original_module" not in segments:
         fields = {"bias": settings.fields["bias"]}
         return Replacement(kind=ExtraKind.TRAINED_BIAS, exclude=segments[-1], settings=fields, **common)

@@ -1,6 +1,7 @@
 """What vLLM 0.35 loads with default flags. Its files are read as PEFT's."""
 
 from ...conversion.format import Format, Server
+from .classifier import held
 from .model_types import PROVED, support_of
 from .predict import ON_INVALID, predict
 from .rotary import restore
@@ -12,6 +13,6 @@ FORMAT = Format(
     restore=restore,
     predict=predict,
     on_invalid=ON_INVALID,
-    server=Server("vLLM", PROVED, unsupported, "--tokenizer"),
+    server=Server("vLLM", PROVED, unsupported, "--tokenizer", held),
     support=support_of,
 )

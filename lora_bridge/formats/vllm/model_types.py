@@ -92,6 +92,23 @@ PROVED: Mapping[str, ForwardPass] = {
     **dict.fromkeys(("llama4", "llama4_text"), ForwardPass(weights_expert_inputs=True, reorders_rotary_rows=True)),
 }
 
+# Those on which its pooling runner has given PEFT's class scores, with the adapter's own head.
+CLASSIFIED = frozenset(
+    [
+        "deepseek_v3",
+        "gpt_oss",
+        "llama",
+        "mistral",
+        "mixtral",
+        "qwen2",
+        "qwen2_moe",
+        "qwen3",
+        "qwen3_5",
+        "qwen3_moe",
+        "qwen3_next",
+    ]
+)
+
 # The model types whose weights the engine has reloaded from a stream of ours.
 RELOADED: Mapping[str, Reload] = {
     **dict.fromkeys(("gemma4", "gemma4_text", "glm4_moe", "llama", "mistral", "olmoe", "qwen2", "qwen2_moe"), Reload()),

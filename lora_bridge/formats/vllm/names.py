@@ -14,7 +14,8 @@ from ..peft.names import INNER, PREFIX
 from .model_types import reload_of, vllm_class
 
 FUSED_EXPERTS_TARGET = EXPERTS
-CLASSIFIER_HEADS = ("classifier", "score")
+ADDED_HEAD = "score"  # what it gives a base that has no head for classes
+CLASSIFIER_HEADS = ("classifier", ADDED_HEAD)
 DELTA_NET_PAIR = ("in_proj_qkv", "in_proj_z")
 
 _TEXT_PREFIX = "model."

@@ -17,11 +17,12 @@ from ...models.site import Site
 from ...models.spec import ModelSpec
 from ..peft.names import INNER, PREFIX, has_adapter_name
 from ..peft.read import WEIGHTS_FILES
+from .classifier import head_name, held
 from .model_types import vllm_class
 from .names import has_text_prefix, modules_of, name_of, served_name, split_at_layer
 from .rotary import vllm_reorders
 from .settings import KNOWN_VARIANTS, VllmSettings
-from .support import MAX_LORA_RANKS, caveats, is_proved, serve_flags, unsupported
+from .support import MAX_LORA_RANKS, caveats, is_proved, serve_flags, unproved_parts, unsupported
 
 ON_INVALID: Mapping[FindingKind, Outcome] = {
     FindingKind.RANK: "misread",
@@ -46,12 +47,19 @@ def predict(adapter: Adapter, options: WriteOptions) -> Verdict:
         verdict.add("refused", "this folder", f"it needs {CONFIG_FILE}")
     for reason in settings.refusals():
         verdict.add("refused", "the config", reason)
+    head = held(adapter)
     for extra in adapter.extras:
-        _add_extra(verdict, extra)
+        if extra not in head:
+            _add_extra(verdict, extra)
+        elif extra.name.split(".")[-2] != head_name(adapter.spec):
+            verdict.add("refused", extra.name, "it wants a classifier's head under the key that PEFT saves")
     for site, piece in adapter.each_piece():
         _add_piece(verdict, adapter, site, piece, settings)
     if not is_proved(adapter):
         verdict.add_unproved(adapter.spec.family)
+    for part in unproved_parts(adapter):
+        verdict.add("unproved", part, f"it has not been run with one on a {adapter.spec.family} model")
+        verdict.mendable = False
     rank = max(settings.highest_rank, *(piece.rank for _, piece in adapter.each_piece()))
     if rank > MAX_LORA_RANKS[-1]:
         verdict.add("refused", f"rank {rank}", f"it stops at {MAX_LORA_RANKS[-1]}")

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ...adapter import Adapter
+from ...conversion.survey import unproved_note
 from ...conversion.verdict import Problem
 from ...models.quantisation import quantisation_method
 from ...models.site import EMBEDDINGS, Role, Site
 from ...models.spec import ModelSpec
-from .model_types import ForwardPass, forward_pass, vllm_class
+from .classifier import head_flags, head_notes, held
+from .model_types import CLASSIFIED, ForwardPass, forward_pass, vllm_class
 from .names import DELTA_NET_PAIR, surveyed_name
 from .rotary import vllm_reorders
 
@@ -54,15 +56,32 @@ def is_proved(adapter: Adapter) -> bool:
     )
 
 
+def unproved_parts(adapter: Adapter) -> Iterator[str]:
+    """What the adapter has besides pairs on the language model, that the engine has not been run with on its type."""
+    if held(adapter) and adapter.spec.family not in CLASSIFIED:
+        yield "a classifier's head"
+
+
+def unproved_notes(adapter: Adapter) -> Iterator[str]:
+    """For an export."""
+    spec = adapter.spec
+    if not is_proved(adapter):
+        yield unproved_note("vLLM", spec, vllm_class(spec))
+    for part in unproved_parts(adapter):
+        yield f"no forward pass has proved vLLM with {part} on {spec.family}: compare its output with PEFT's"
+
+
 def serve_flags(adapter: Adapter, rank: int) -> str:
     """Those that the adapter needs at this rank."""
-    flags = f"--enable-lora --max-lora-rank {min(allowed for allowed in MAX_LORA_RANKS if allowed >= rank)}"
-    has_embeddings = any(site.role in EMBEDDINGS for site in adapter.pieces)
-    return f"{flags} --enable-lora-embedding-modules" if has_embeddings else flags
+    flags = [f"--enable-lora --max-lora-rank {min(allowed for allowed in MAX_LORA_RANKS if allowed >= rank)}"]
+    if any(site.role in EMBEDDINGS for site in adapter.pieces):
+        flags.append("--enable-lora-embedding-modules")
+    return " ".join([*flags, *head_flags(adapter)])
 
 
 def caveats(adapter: Adapter) -> Iterator[str]:
     """Where a server may differ from the one that we have run, however the adapter is written."""
+    yield from head_notes(adapter)
     for site, pieces in adapter.pieces.items():
         adapted = {part for piece in pieces for part in piece.layout.parts}
         if site.modules.keys() >= set(DELTA_NET_PAIR) and ("q" in adapted) != ("z" in adapted):

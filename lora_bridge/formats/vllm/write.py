@@ -13,21 +13,21 @@ from ...conversion.base_model import base_argument
 from ...conversion.options import WriteOptions
 from ...conversion.plan import Plan
 from ...conversion.slots import at_one_rank, slots_of
-from ...conversion.survey import unproved_note
 from ...conversion.unsupported import refuse_unsupported
 from ...errors import LoraBridgeError
-from ..peft.outputs import as_fused, as_pairs, nested_slots, plain_config
+from ..peft.outputs import as_fused, as_pairs, copies_of, nested_slots, plain_config
+from .classifier import head_name, head_tensors, held
 from .model_types import vllm_class
 from .names import FUSED_EXPERTS_TARGET, modules_of, served_name
 from .rotary import to_vllm_order, vllm_reorders
-from .support import MAX_LORA_RANKS, caveats, is_proved, serve_flags, unsupported
+from .support import MAX_LORA_RANKS, caveats, serve_flags, unproved_notes, unsupported
 
 
 def plan(adapter: Adapter, options: WriteOptions) -> Plan:
     """One rank, a plain scale, and the experts in the form that the model's class takes."""
     spec, served = adapter.spec, vllm_class(adapter.spec)
     served.require_lora("vLLM", spec)
-    refuse_unsupported(adapter, "vLLM", unsupported)
+    refuse_unsupported(adapter, "vLLM", unsupported, held(adapter))
     slots = slots_of(
         adapter,
         partial(modules_of, spec),
@@ -47,13 +47,14 @@ def plan(adapter: Adapter, options: WriteOptions) -> Plan:
         outputs[slot] = [a, b]
         targets.append(FUSED_EXPERTS_TARGET if is_fused else slot.leaf)
     serve = f"vllm serve {base_argument(adapter.config)} {serve_flags(adapter, rank)} --lora-modules"
-    notes = [] if is_proved(adapter) else [unproved_note("vLLM", spec, served)]
+    head = head_tensors(adapter)
     return Plan(
         adapter,
         outputs,
-        plain_config(adapter, rank, alpha, targets),
+        plain_config(adapter, rank, alpha, targets) | ({"modules_to_save": [head_name(spec)]} if head else {}),
         marker.make("vllm", orientation="standard", packing="rank-major", row_order="hf"),
-        notes=[*notes, *caveats(adapter)],
+        copies=copies_of(head),
+        notes=[*unproved_notes(adapter), *caveats(adapter)],
         next_step=lambda path: f"{serve} {shlex.quote(_lora_module(path))}",
         only_moves=True,
     )
