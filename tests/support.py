@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import signal
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -168,3 +169,8 @@ def deepened(found, folder):
     later = renamed(found.tensors, r"layers\.(\d)", lambda match: f"layers.{int(match[1]) + 2}")
     tensors = found.tensors | {key: value.flip(0) for key, value in later.items()}
     return save_adapter(folder, tensors, found.config, folder / "base")
+
+
+def restore_ctrl_c():
+    """For a child process. Tests that a shell runs in the background would pass on an order to ignore it."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)

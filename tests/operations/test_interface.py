@@ -100,6 +100,7 @@ def test_no_message_of_the_library_spells_one_of_our_flags():
     )
     for path in (ROOT / "lora_bridge").rglob("*.py"):
         text = re.sub(r'(?s)>>> .*?"""', "", path.read_text())
+        text = re.sub(r"(llama-server|mlx_lm.generate)\W+model", "", text)  # their flag, not ours
         if path.parent.name != "cli" and path.name != "spelling.py":
             assert not re.findall(rf"--(?:{flags})(?![\w-])", text), path
 

@@ -16,7 +16,7 @@ from lora_bridge.operations import watch
 from lora_bridge.operations.delivery import Route
 from lora_bridge.operations.push import findings_of, states_of
 from tests.servers.test_push import assert_serves, versions
-from tests.support import ROOT, WEIGHTS
+from tests.support import ROOT, WEIGHTS, restore_ctrl_c
 
 
 @pytest.fixture
@@ -123,7 +123,8 @@ def test_a_step_that_a_server_refused_is_tried_again_later(poll, server, run, sa
 def test_the_command_prints_each_push_as_it_happens_and_ends_on_ctrl_c(vllm, run, save, shared):
     save("run/checkpoint-1")
     command = [sys.executable, "-m", "lora_bridge", "push", run, vllm.url, "--through", shared, "--watch", "--json"]
-    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(command, cwd=ROOT, text=True, preexec_fn=restore_ctrl_c, **pipes) as process:
         try:
             line = json.loads(process.stdout.readline())
         finally:

@@ -17,7 +17,7 @@ from lora_bridge import LoraBridgeError
 from lora_bridge.storage.staging import publishing, syncing
 from tests import faults
 from tests.checkpoints import published_tensors, save_checkpoint
-from tests.support import CONFIG, WEIGHTS, case, files, without
+from tests.support import CONFIG, WEIGHTS, case, files, restore_ctrl_c, without
 
 QWEN = case("qwen3_moe-all")
 
@@ -137,7 +137,6 @@ cli.main()
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_the_command_keeps_a_second_writer_out_and_cleans_up_on_a_signal(number, source, out):
     command = [sys.executable, "-c", STALLED, "convert", source, out, "--to", "vllm"]
-    restore_ctrl_c = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=restore_ctrl_c) as first:
         while not any(out.parent.glob(f"*/{CONFIG}")):
             assert first.poll() is None
