@@ -22,7 +22,7 @@ def refuse_unsupported(adapter: Adapter, consumer: str, unsupported: Unsupported
     report_extras((extra for extra in adapter.extras if extra not in held), consumer, findings)
     for site, piece in adapter.each_piece():
         for leaf, (_, reason) in _problems(adapter, site, piece, unsupported):
-            pattern = site.pattern(leaf)
+            pattern = _pattern(adapter.spec, site, leaf, unsupported)
             findings.add(
                 FindingKind.UNSUPPORTED,
                 f"{consumer} cannot apply {site.name(leaf)}: {reason}",
@@ -37,8 +37,16 @@ def add_unsupported(verdict: Verdict, adapter: Adapter, site: Site, piece: Piece
     problems = list(_problems(adapter, site, piece, unsupported))
     for leaf, problem in problems:
         verdict.add_problem(piece.key, problem)
-        verdict.excludes.add(site.pattern(leaf))
+        verdict.excludes.add(_pattern(adapter.spec, site, leaf, unsupported))
     return bool(problems)
+
+
+def _pattern(spec: ModelSpec, site: Site, leaf: str, unsupported: Unsupported) -> str:
+    """A tower is left out whole only if the consumer takes none of it."""
+    beside = (other for other in spec.sites if other.tower == site.tower)
+    if site.tower and any(not unsupported(spec, other, other.leaf) for other in beside):
+        return site.name_in_layer(leaf)
+    return site.pattern(leaf)
 
 
 def _problems(adapter: Adapter, site: Site, piece: Piece, unsupported: Unsupported) -> Iterator[tuple[str, Problem]]:

@@ -12,7 +12,9 @@ from ..common.spelling import option
 from ..errors import LoraBridgeError
 from ..formats.vllm.settings import VllmSettings
 from ..formats.vllm.support import serve_flags
+from ..formats.vllm.towers import TOWER_FLAG, adapts_a_tower
 from ..models.site import EMBEDDINGS
+from ..weights.simplifying import simplified
 from .connection import Answer
 from .server import Export, Prompts, ServedBase, Server, share_a_folder
 
@@ -43,11 +45,16 @@ class Vllm(Server):
         return ServedBase(self._base.root or self._base.id)
 
     def require_takes(self, adapter: Adapter) -> None:
-        """Raise if it has no route for loading, or would pass over the embedding and the head."""
+        """Raise if it has no route for loading, or could pass over a tower, or the embedding and the head."""
         if self.connection.get(_LOAD).status == HTTPStatus.NOT_FOUND:  # where the route exists, it refuses the method
             raise LoraBridgeError(
                 f"{self} loads no adapter while it runs",
                 "Start it with --enable-lora, and with VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 in its environment.",
+            )
+        if adapts_a_tower(adapter) and adapts_a_tower(simplified(adapter, kinds=())):  # an untrained one is dropped
+            raise LoraBridgeError(
+                f"{self} silently drops the adapter of a tower unless it has {TOWER_FLAG}, and does not tell if it has",
+                f"Convert the adapter and start a server with it, or pass {option('exclude')} for the tower.",
             )
         # With LoRA on the head it scores no prompt, and nothing else shows whether it has that.
         if any(site.role in EMBEDDINGS for site in adapter.pieces) and self._complete([[0, 0]], None).ok:

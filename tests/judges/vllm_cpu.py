@@ -92,7 +92,7 @@ def _replace_compiled_ops():
     torch.ops._C.mamba_chunk_scan_fwd_cpu = vllm_ops.mamba_scan
     torch.ops._C.silu_and_mul = vllm_ops.silu_and_mul
     torch.ops._C.swigluoai_and_mul = vllm_ops.swigluoai_and_mul
-    torch.ops._C.gelu_quick = None  # a tower looks it up, and no tower is run
+    torch.ops._C.gelu_quick = None  # a tower looks it up, and no such tower is run
     torch.ops._C.init_cpu_memory_env = lambda nodes: None
 
 

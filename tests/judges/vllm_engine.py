@@ -102,6 +102,14 @@ class Engine:
         logprobs = torch.tensor([[table[token].logprob for token in sorted(table)] for table in tables])
         return Scores([*prompt, *completion.token_ids[:decode]], logprobs)
 
+    def see(self, prompt, image, adapter):
+        """Scores after a prompt that has a place for the image. Their `tokens` have that place filled."""
+        request = {"prompt_token_ids": prompt, "multi_modal_data": {"image": image}}
+        sampling = SamplingParams(max_tokens=1, detokenize=False, logprobs=-1)
+        (answer,) = self._llm.generate(request, sampling, lora_request=adapter, use_tqdm=False)
+        (table,) = answer.outputs[0].logprobs
+        return Scores(answer.prompt_token_ids, torch.tensor([[table[token].logprob for token in sorted(table)]]))
+
     def classify(self, prompt, adapter, activation=False):
         """A classifier's logits for the prompt, or what vLLM's `activation` makes of them."""
         pooling = PoolingParams(use_activation=activation)

@@ -15,6 +15,7 @@ from lora_bridge.servers.connection import Connection
 from lora_bridge.servers.versions import Claims
 from tests.judges import peft_loader, tiny_models
 from tests.judges.launching import free_port
+from tests.judges.peft_training import train
 from tests.mock_servers import MockSglang, MockVllm
 from tests.support import case
 
@@ -39,6 +40,13 @@ def refusal(*arguments, **keywords):
     with pytest.raises(LoraBridgeError) as raised:
         lora_bridge.push(*arguments, **keywords)
     return str(raised.value)
+
+
+def test_a_trained_tower_is_not_pushed_to_a_vllm_that_may_drop_it(tmp_path, shared):
+    run = train(tiny_models.CONFIGS["qwen3_5_vl"], tmp_path, target_modules=["q_proj", "qkv"])
+    with MockVllm(run.base) as vllm:
+        assert "--enable-tower-connector-lora" in refusal(run.adapter, vllm.url, through=shared)
+        assert "adapter" not in vllm.folders
 
 
 def test_each_server_gets_its_own_format_and_says_its_version(vllm, sglang, save, shared, cli):

@@ -109,6 +109,10 @@ CLASSIFIED = frozenset(
     ]
 )
 
+# Those on which it has scored an image with an adapter on each linear module of the tower, and where it ignored one.
+SEEN_WITH_IMAGES = ("qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe")
+IGNORES_TOWER_QKV = ("qwen3_vl_moe",)
+
 # The model types whose weights the engine has reloaded from a stream of ours.
 RELOADED: Mapping[str, Reload] = {
     **dict.fromkeys(("gemma4", "gemma4_text", "glm4_moe", "llama", "mistral", "olmoe", "qwen2", "qwen2_moe"), Reload()),

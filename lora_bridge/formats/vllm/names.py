@@ -16,6 +16,7 @@ from .model_types import reload_of, vllm_class
 FUSED_EXPERTS_TARGET = EXPERTS
 ADDED_HEAD = "score"  # what it gives a base that has no head for classes
 CLASSIFIER_HEADS = ("classifier", ADDED_HEAD)
+TOWER_QKV = "qkv"
 DELTA_NET_PAIR = ("in_proj_qkv", "in_proj_z")
 
 _TEXT_PREFIX = "model."

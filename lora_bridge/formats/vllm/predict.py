@@ -83,11 +83,13 @@ def _add_extra(verdict: Verdict, extra: Extra) -> None:
 
 
 def _add_piece(verdict: Verdict, adapter: Adapter, site: Site, piece: Piece, settings: VllmSettings) -> None:
-    misnamed = None if site.tower else _key_problem(adapter.spec, site, piece)
+    if site.tower and add_unsupported(verdict, adapter, site, piece, unsupported):
+        return
+    misnamed = _key_problem(adapter.spec, site, piece)
     verdict.add_problem(piece.key, misnamed)
     # Even under a wrong name, since the command that mends the adapter must leave these out.
     add_unsupported(verdict, adapter, site, piece, unsupported)
-    if misnamed or site.tower:
+    if misnamed:
         return
     verdict.add_problem(piece.key, _layout_problem(adapter, site, piece) or _scale_problem(site, piece, settings))
     if adapter.spec.multimodal and has_text_prefix(adapter.spec, site, piece):
@@ -109,7 +111,7 @@ def _name_problem(spec: ModelSpec, site: Site, piece: Piece) -> Problem | None:
     if (stack, module) in ours:
         return None
     served = vllm_class(spec)
-    if not served.takes:
+    if site.tower or not served.takes:
         return "unproved", "the names under which this model class finds its modules are not on record"
     leaves = {name.rpartition(".")[2] for name in (*site.separate, *site.stored, *(own for _, own in ours))}
     if piece.form != "fused" and (piece.leaf not in leaves or served.outcome(module) == "refused"):

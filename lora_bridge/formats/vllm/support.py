@@ -14,6 +14,7 @@ from .classifier import head_flags, head_notes, held
 from .model_types import CLASSIFIED, ForwardPass, forward_pass, vllm_class
 from .names import DELTA_NET_PAIR, surveyed_name
 from .rotary import vllm_reorders
+from .towers import TOWER_FLAG, adapts_a_tower, tower_problem
 
 MAX_LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 
@@ -21,7 +22,7 @@ MAX_LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 def unsupported(spec: ModelSpec, site: Site, leaf: str) -> Problem | None:
     """What vLLM does with a module that it cannot adapt in any layout."""
     if site.tower:
-        return "dropped", "it adapts the language model alone"
+        return tower_problem(spec, site)
     problem = vllm_class(spec).problem(spec, site, surveyed_name(spec, site, leaf))
     if problem and not (problem[0] == "misread" and vllm_reorders(spec, site, site.outputs)):  # we reorder those
         return problem
@@ -76,6 +77,8 @@ def serve_flags(adapter: Adapter, rank: int) -> str:
     flags = [f"--enable-lora --max-lora-rank {min(allowed for allowed in MAX_LORA_RANKS if allowed >= rank)}"]
     if any(site.role in EMBEDDINGS for site in adapter.pieces):
         flags.append("--enable-lora-embedding-modules")
+    if adapts_a_tower(adapter):
+        flags.append(TOWER_FLAG)
     return " ".join([*flags, *head_flags(adapter)])
 
 
