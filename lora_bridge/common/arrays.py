@@ -93,11 +93,7 @@ def same_bits(one: Array, other: Array) -> bool:
     if one.shape != other.shape or dtype_of(one) != dtype_of(other):
         return False
     one, other = (_bits(values, "int") for values in alike([one, other]))
-    if (
-        _is_contiguous(one)
-        and _is_contiguous(other)
-        and not (one.nbytes % 8 or _address(one) % 8 or _address(other) % 8)
-    ):
+    if is_contiguous(one) and is_contiguous(other) and not (one.nbytes % 8 or _address(one) % 8 or _address(other) % 8):
         one, other = (_viewed(values.reshape(-1), "int64") for values in (one, other))  # several times faster
     return bool(numpy.array_equal(one, other) if is_numpy(one) else torch.equal(one, other))
 
@@ -125,12 +121,12 @@ def bytes_of(values: Array) -> memoryview:
 
 def contiguous(values: Array) -> Array:
     """In row-major order. That is several times as fast as usual where the expert axis moves between first and last."""
-    if _is_contiguous(values):
+    if is_contiguous(values):
         return values
     if values.ndim == 3 and (is_numpy(values) or values.device.type == "cpu"):
         experts_first, experts_last = values.swapaxes(0, 1).swapaxes(1, 2), values.swapaxes(1, 2).swapaxes(0, 1)
         for stored, rows in ((experts_first, math.prod(values.shape[1:])), (experts_last, values.shape[2])):
-            if _is_contiguous(stored[0]) and _is_contiguous(stored[:2]):
+            if is_contiguous(stored[0]) and is_contiguous(stored[:2]):
                 return _transposed(stored.reshape(rows, -1)).reshape(values.shape)
     result = new_like(values, values.shape)
     result[...] = values
@@ -152,7 +148,8 @@ def _transposed(matrix: Array) -> Array:
     return result
 
 
-def _is_contiguous(values: Array) -> bool:
+def is_contiguous(values: Array) -> bool:
+    """Whether its memory is in row-major order."""
     return bool(values.flags.c_contiguous if is_numpy(values) else values.is_contiguous())
 
 

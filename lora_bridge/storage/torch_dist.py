@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import io
 import math
 import os
-import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..common import dtypes, limits
-from ..common.arrays import bytes_of
-from ..common.lazy import torch
+from ..common import arrays, dtypes, limits
+from ..common.arrays import Array
 from ..errors import LoraBridgeError
 from . import inert_pickle
 from .documents import read_bounded
 from .raw import SourceFile, empty
 from .tensors import Info, checked_sizes
+from .torch_save import StoredTensor, embedded_contents
 
 METADATA = ".metadata"
 
@@ -126,11 +124,14 @@ class TorchDist:
             raise LoraBridgeError(f"{self.folder} lacks {name}", _RESAVE)
         return self._files.setdefault(name, SourceFile(path))
 
-    def read(self, key: str, leading: Sequence[range] = ()) -> torch.Tensor:
-        """A run of each of the first axes, and all of the others. `grid` must have seen the key."""
+    def read(self, key: str, leading: Sequence[range] = ()) -> Array:
+        """A run of each of the first axes, and all of the others. `grid` must have seen the key.
+
+        It is in numpy if a factor may have its dtype.
+        """
         dtype, shape = self.infos[key]
         wanted = [*leading, *map(range, shape[len(leading) :])]
-        result = empty([len(run) for run in wanted], dtype)
+        result = (arrays.new if dtype in dtypes.EPSILON else empty)([len(run) for run in wanted], dtype)
         for first_axis, chunks in self._chunks[key].items():
             for chunk in chunks if first_axis.start < wanted[0].stop and wanted[0].start < first_axis.stop else ():
                 inside, own = [], []
@@ -144,52 +145,39 @@ class TorchDist:
                     self._fill(result[tuple(inside)], key, chunk, own)
         return result
 
-    def _fill(self, target: torch.Tensor, key: str, chunk: Chunk, own: Sequence[slice]) -> None:
+    def _fill(self, target: Array, key: str, chunk: Chunk, own: Sequence[slice]) -> None:
         """Each chunk is a `torch.save` archive. Like ones begin with the same bytes, so only the first is parsed."""
         info = Info(self.infos[key].dtype, chunk.sizes)
         known = self._preambles.setdefault((chunk.length, info), [])
-        preamble = next((p for p in known if chunk.file.bytes_at(chunk.start, len(p)) == p), None)
-        if preamble is None:
-            target.copy_(self._parse(key, chunk, info, known)[tuple(own)])
-            return
+        start = next((chunk.start + len(p) for p in known if chunk.file.bytes_at(chunk.start, len(p)) == p), None)
+        if start is None:
+            stored = _parse(key, chunk, info)
+            if not stored.is_row_major:
+                arrays.as_torch(target).copy_(stored.read()[tuple(own)])
+                return
+            start = stored.start()
+            if not stored.offset:  # or other values would count as its preamble
+                known.append(bytes(chunk.file.bytes_at(chunk.start, start - chunk.start)))
         # Read only the run of the first axis longer than 1, which is the experts' where there are any.
         axis = next((axis for axis, size in enumerate(chunk.sizes) if size > 1), 0)
         shape = (*chunk.sizes[:axis], own[axis].stop - own[axis].start, *chunk.sizes[axis + 1 :])
-        buffer = target if target.shape == shape and target.is_contiguous() else empty(shape, info.dtype)
+        buffer = target if target.shape == shape and arrays.is_contiguous(target) else arrays.new_like(target, shape)
         skipped = own[axis].start * info.nbytes // chunk.sizes[axis]
         with chunk.file.open() as descriptor:
-            chunk.file.read_into(descriptor, bytes_of(buffer), chunk.start + len(preamble) + skipped)
+            chunk.file.read_into(descriptor, arrays.bytes_of(buffer), start + skipped)
         if buffer is not target:
-            target.copy_(buffer[(*own[:axis], slice(None), *own[axis + 1 :])])
-
-    def _parse(self, key: str, chunk: Chunk, info: Info, known: list[bytes]) -> torch.Tensor:
-        data = chunk.file.bytes_at(chunk.start, chunk.length)
-        stream = io.BytesIO(data)
-        try:
-            members = zipfile.ZipFile(stream).infolist()
-            if any(member.compress_type != zipfile.ZIP_STORED for member in members):
-                raise ValueError("it is compressed")
-            stream.seek(0)
-            tensor = torch.load(stream, map_location="cpu", weights_only=True)
-            if Info(dtypes.name_of(tensor.dtype), tuple(tensor.shape)) != info:
-                raise ValueError(f"it holds {tensor.dtype} {list(tensor.shape)}")
-            (values,) = (member for member in members if "/data/" in member.filename)
-        except Exception as error:  # zipfile and torch raise whatever their parsers stumble into
-            raise LoraBridgeError(f"a chunk of {key} in {chunk.file.path} is damaged: {error}", _RESAVE) from None
-        if tensor.is_contiguous() and values.file_size == info.nbytes:
-            lengths = data[values.header_offset + 26 : values.header_offset + 30]  # of a zip entry's name and padding
-            end = (
-                values.header_offset
-                + 30
-                + int.from_bytes(lengths[:2], "little")
-                + int.from_bytes(lengths[2:], "little")
-            )
-            known.append(bytes(data[:end]))
-        detached: torch.Tensor = tensor.detach()
-        return detached
+            target[...] = buffer[(*own[:axis], slice(None), *own[axis + 1 :])]
 
     def _damaged(self, why: str) -> LoraBridgeError:
         return LoraBridgeError(f"{self.folder / METADATA} cannot be used: {why}", _RESAVE)
+
+
+def _parse(key: str, chunk: Chunk, info: Info) -> StoredTensor:
+    span = range(chunk.start, chunk.start + chunk.length)
+    stored = embedded_contents(chunk.file, span)
+    if not isinstance(stored, StoredTensor) or stored.info != info or stored.start() + info.nbytes > span.stop:
+        raise LoraBridgeError(f"a chunk of {key} in {chunk.file.path} is not the tensor that {METADATA} lists", _RESAVE)
+    return stored
 
 
 def _is_beside(path: Path, metadata: Path) -> bool:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import io
+import math
 import struct
 import zipfile
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 from ..common import dtypes, limits
 from ..common.arrays import bytes_of
@@ -49,23 +51,17 @@ class _Member(NamedTuple):
     header_offset: int
     size: int
 
-    def read_into(self, buffer: memoryview, offset: int = 0) -> None:
-        """Fill the buffer from this offset in the entry on."""
-        header = bytearray(_LOCAL_HEADER.size)
-        with self.file.open() as descriptor:
-            self.file.read_into(descriptor, memoryview(header), self.header_offset)
-            signature, *lengths = _LOCAL_HEADER.unpack(header)
-            start = self.header_offset + len(header) + sum(lengths)
-            if whole := signature == b"PK\x03\x04" and start + self.size <= self.file.size:
-                self.file.read_into(descriptor, buffer, start + offset)
-        if not whole:  # only here is the file known not to have changed
+    def start(self) -> int:
+        """Where its bytes begin in the file."""
+        signature, *lengths = _LOCAL_HEADER.unpack(self.file.bytes_at(self.header_offset, _LOCAL_HEADER.size))
+        start: int = self.header_offset + _LOCAL_HEADER.size + sum(lengths)
+        if signature != b"PK\x03\x04" or start + self.size > self.file.size:
             raise LoraBridgeError(f"{self.file.path} is damaged: an entry is not where its index says", _RESAVE)
+        return start
 
     def read(self) -> bytes:
         """All of it."""
-        data = bytearray(self.size)
-        self.read_into(memoryview(data))
-        return bytes(data)
+        return bytes(self.file.bytes_at(self.start(), self.size))
 
 
 class _Storage(NamedTuple):
@@ -96,6 +92,16 @@ class StoredTensor(NamedTuple):
         steps = zip(self.info.shape, self.strides, strict=True)
         return 1 + sum((size - 1) * stride for size, stride in steps) if all(self.info.shape) else 0
 
+    @property
+    def is_row_major(self) -> bool:
+        """Whether its values follow one another in the file, in order."""
+        shape = self.info.shape
+        return all(size == 1 or self.strides[axis] == math.prod(shape[axis + 1 :]) for axis, size in enumerate(shape))
+
+    def start(self) -> int:
+        """Where its first element lies in the file."""
+        return self.member.start() + self.offset * dtypes.BYTES[self.info.dtype]
+
     def rows(self, rows: range) -> StoredTensor:
         """A run of its first axis."""
         info = Info(self.info.dtype, (len(rows), *self.info.shape[1:]))
@@ -103,8 +109,9 @@ class StoredTensor(NamedTuple):
 
     def read(self) -> torch.Tensor:
         """Its values. Of a storage that it shares with others, only its own span is read."""
-        values = empty([self.span], self.info.dtype)
-        self.member.read_into(bytes_of(values), self.offset * dtypes.BYTES[self.info.dtype])
+        values, file, start = empty([self.span], self.info.dtype), self.member.file, self.start()
+        with file.open() as descriptor:
+            file.read_into(descriptor, bytes_of(values), start)
         return values.as_strided(self.info.shape, self.strides).contiguous()
 
 
@@ -119,36 +126,46 @@ class TorchSaveFile:
     def __init__(self, path: Path, allowed: Collection[str] = ()) -> None:
         """`allowed` has the full names of the classes to accept besides those that any tensor needs."""
         self.path, self.file = path, SourceFile(path)
-        members = self._members()
-        if "data.pkl" not in members or members["data.pkl"].size > limits.DOCUMENT_BYTES:
-            raise self._damaged(f"it has no data.pkl of at most {limits.DOCUMENT_BYTES:,} bytes")
-        if (order := members.get("byteorder")) and (order.size != len(b"little") or order.read() != b"little"):
-            raise self._damaged("it is not little-endian")
-
-        def storage(identifier: tuple[Any, ...]) -> _Storage:
-            _, kind, name, *_ = identifier
-            return _Storage(members[f"data/{name}"], _STORAGE_DTYPES.get(kind.name))
-
-        data = members["data.pkl"].read()
-        self.contents: Any = inert_pickle.load(data, {*_ALLOWED, *allowed}, path, _STAND_INS, storage)
-
-    def _members(self) -> dict[str, _Member]:
-        """By their names within the archive's one folder."""
         with self.file.open() as descriptor, open(descriptor, "rb", closefd=False) as stream:
             if stream.read(8) == b"version ":
-                raise LoraBridgeError(f"{self.path} is a Git LFS pointer, not the weights", "Run git lfs pull.")
-            try:
-                entries = zipfile.ZipFile(stream).infolist()
-            except Exception:  # zipfile raises whatever its parser stumbles into
-                raise self._damaged("it is truncated, or is no zip archive") from None
-        if any(entry.compress_type != zipfile.ZIP_STORED for entry in entries):
-            raise self._damaged("it is compressed")
-        if any(not 0 <= entry.header_offset < self.file.size - entry.file_size for entry in entries):
-            raise self._damaged("an entry lies outside it")
-        return {e.filename.partition("/")[2]: _Member(self.file, e.header_offset, e.file_size) for e in entries}
+                raise LoraBridgeError(f"{path} is a Git LFS pointer, not the weights", "Run git lfs pull.")
+            members = _members(self.file, range(self.file.size), stream)
+        self.contents: Any = _contents(self.file, members, allowed)
 
-    def _damaged(self, why: str) -> LoraBridgeError:
-        return LoraBridgeError(f"{self.path} is not a whole torch.save file: {why}", _RESAVE)
+
+def embedded_contents(file: SourceFile, span: range) -> Any:
+    """What `torch.save` wrote into this span of a larger file, as `TorchSaveFile.contents` has it."""
+    return _contents(file, _members(file, span, io.BytesIO(file.bytes_at(span.start, len(span)))), ())
+
+
+def _members(file: SourceFile, span: range, archive: IO[bytes]) -> dict[str, _Member]:
+    """By their names within the archive's one folder. `span` is where the archive lies in the file."""
+    try:
+        entries = zipfile.ZipFile(archive).infolist()
+    except Exception:  # zipfile raises whatever its parser stumbles into
+        raise _damaged(file, "it is truncated, or is no zip archive") from None
+    if any(entry.compress_type != zipfile.ZIP_STORED for entry in entries):
+        raise _damaged(file, "it is compressed")
+    if any(not 0 <= entry.header_offset < len(span) - entry.file_size for entry in entries):
+        raise _damaged(file, "an entry lies outside it")
+    return {e.filename.partition("/")[2]: _Member(file, span[e.header_offset], e.file_size) for e in entries}
+
+
+def _contents(file: SourceFile, members: Mapping[str, _Member], allowed: Collection[str]) -> Any:
+    if "data.pkl" not in members or members["data.pkl"].size > limits.DOCUMENT_BYTES:
+        raise _damaged(file, f"it has no data.pkl of at most {limits.DOCUMENT_BYTES:,} bytes")
+    if (order := members.get("byteorder")) and (order.size != len(b"little") or order.read() != b"little"):
+        raise _damaged(file, "it is not little-endian")
+
+    def storage(identifier: tuple[Any, ...]) -> _Storage:
+        _, kind, name, *_ = identifier
+        return _Storage(members[f"data/{name}"], _STORAGE_DTYPES.get(kind.name))
+
+    return inert_pickle.load(members["data.pkl"].read(), {*_ALLOWED, *allowed}, file.path, _STAND_INS, storage)
+
+
+def _damaged(file: SourceFile, why: str) -> LoraBridgeError:
+    return LoraBridgeError(f"{file.path} is not a whole torch.save file: {why}", _RESAVE)
 
 
 class _OrderedDict(dict[Any, Any]):

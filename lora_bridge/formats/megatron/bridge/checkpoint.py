@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
-from ....common.lazy import torch
+from ....common.arrays import Array, concatenated
 from ....errors import FindingKind, LoraBridgeError
 from ....storage.raw import SourceFile
 from ....storage.tensors import Info
@@ -26,7 +26,7 @@ class Checkpoint(Protocol):
     def grid(self, key: str) -> tuple[int, ...]:
         """How many ways each axis is cut. It raises if a slice is missing."""
 
-    def read(self, key: str, leading: Sequence[range] = ()) -> torch.Tensor:
+    def read(self, key: str, leading: Sequence[range] = ()) -> Array:
         """A run of each of the first axes, and all of the others."""
 
 
@@ -53,10 +53,10 @@ class JoinedParts:
         """How many ways each axis is cut. It raises if a slice is missing."""
         return max(map(self._checkpoint.grid, self._parts.get(key, [key])))
 
-    def read(self, key: str, leading: Sequence[range] = ()) -> torch.Tensor:
+    def read(self, key: str, leading: Sequence[range] = ()) -> Array:
         """A run of each of the first axes, and all of the others. A joined tensor is a plain matrix."""
         if key in self._parts:
-            return torch.cat([self._checkpoint.read(part) for part in self._parts[key]])
+            return concatenated([self._checkpoint.read(part) for part in self._parts[key]], 0)
         return self._checkpoint.read(key, leading)
 
     def _joined(self, whole: str) -> Info:

@@ -11,8 +11,8 @@ from einops import rearrange
 from ....adapter import Adapter, Piece
 from ....adapter.adapter import Evidence
 from ....algebra.lora import Lora
-from ....common import dtypes, limits
-from ....common.lazy import torch
+from ....common import limits
+from ....common.arrays import Array, as_torch, cast
 from ....common.spelling import option
 from ....common.text import listing
 from ....conversion import marker
@@ -191,13 +191,13 @@ class _CheckpointReader:
         faulty = may_be_faulty and self._follows_fc2_fault(site, ranks)
 
         def load(experts: range) -> Lora:
-            a, b = (self._factor(key, pair, site, experts).to(dtypes.to_torch(dtype)) for key in (pair.a, pair.b))
+            a, b = (cast(self._factor(key, pair, site, experts), dtype) for key in (pair.a, pair.b))
             if scrambled:
                 b = rearrange(b, "expert (half tp row) r -> expert (tp half row) r", half=min(ranks, 2), tp=ranks)
             if is_swifts:
-                b = swift.group_gates(site, b)
+                b = swift.group_gates(site, as_torch(b))
             lora = Lora(a, b[:, : layout.rows], scale)  # the head's rows may be padded
-            return as_trained(site, lora, ranks) if faulty else lora
+            return as_trained(site, lora.in_torch(), ranks) if faulty else lora
 
         piece = Piece(
             name=f"{pair.adapter}[{self._names.position(site)}]" if pair.stacked else pair.adapter,
@@ -264,10 +264,10 @@ class _CheckpointReader:
         self._reading.evidence[question] = Evidence(str(ranks), why)
         return ranks
 
-    def _factor(self, key: str, pair: FactorKey, site: Site, experts: range) -> torch.Tensor:
+    def _factor(self, key: str, pair: FactorKey, site: Site, experts: range) -> Array:
         position = self._names.position(site) or 0
         leading = [range(position, position + 1)] if pair.stacked else []
         if len(self._checkpoint.infos[key].shape) == len(leading) + 3:
             leading.append(experts)
         values = self._checkpoint.read(key, leading)
-        return finite(values.view(-1, *values.shape[-2:]), [key])
+        return finite(values.reshape(-1, *values.shape[-2:]), [key])

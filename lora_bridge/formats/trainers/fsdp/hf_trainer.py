@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ....adapter import Adapter
+from ....common.arrays import as_torch
 from ....common.lazy import torch
 from ....conversion.format import Reader
 from ....conversion.source import CONFIG_FILE, Source
@@ -34,7 +35,7 @@ class _AdapterTensors:
 
     def read(self, key: str, rows: range | None = None) -> torch.Tensor:
         """One tensor, or a run of its first axis."""
-        return self._checkpoint.read(_PREFIX + key, [] if rows is None else [rows])
+        return as_torch(self._checkpoint.read(_PREFIX + key, [] if rows is None else [rows]))
 
 
 def detect(path: Path) -> Path | None:
