@@ -14,7 +14,7 @@ from ..models.site import Site
 from .compact import compact_site
 from .piece import Piece, load_updates
 
-TILE_ELEMENTS = 2**17  # small enough for the cache, and large enough to be worth a call
+TILE_ELEMENTS = 2**19  # small enough for the cache, and large enough that threads seldom wait for the GIL
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,6 @@ class SiteUpdates:
 
 def row_bands(rows: int, columns: int, multiple_of: int = 1, device_type: str = "cpu") -> list[range]:
     """Runs of rows of about one tile each."""
-    elements = TILE_ELEMENTS if device_type == "cpu" else 256 * TILE_ELEMENTS
+    elements = TILE_ELEMENTS if device_type == "cpu" else 64 * TILE_ELEMENTS
     height = max(elements // columns // multiple_of, 1) * multiple_of
     return [range(start, min(start + height, rows)) for start in range(0, rows, height)]
