@@ -17,6 +17,8 @@ from lora_bridge import LoraBridgeError
 from tests.checkpoints import published_tensors, save_checkpoint
 from tests.support import CONFIG, FIXTURES, WEIGHTS, case, copy_tree, read_json
 
+pytestmark = pytest.mark.stress
+
 ROUNDS, SEED = int(os.environ.get("FUZZ_ROUNDS", 25)), os.environ.get("FUZZ_SEED", "")
 QWEN = case("qwen3_5_moe_vl-all")
 ODD_VALUES = [

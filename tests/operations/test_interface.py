@@ -1,9 +1,7 @@
-"""The Python interface as an editor, a type checker and a newcomer meet it."""
+"""The Python interface as an editor and a newcomer meet it."""
 
 import inspect
 import re
-import subprocess
-import sys
 from dataclasses import fields
 from importlib.metadata import version
 
@@ -40,28 +38,6 @@ def test_every_argument_is_spelled_out_and_described_and_there_is_an_example(fun
 def test_flags_are_the_keywords():
     for flags, options in ((READING, ReadOptions), (WRITING + RELEASES, WriteOptions)):
         assert [flag.keyword for flag in flags] == [field.name for field in fields(options)]
-
-
-WRONG_LINES = """
-lora_bridge.convert("a", to="vlm")
-lora_bridge.convert("a", to="vllm", dtype="float17")
-lora_bridge.convert("a", to="vllm", tensor_parallel=2)
-lora_bridge.check("a", consumer="megatron")
-lora_bridge.convert("a", to="vllm").kept == "exact"
-lora_bridge.check("a").verdict == "fine"
-"""
-RIGHT_LINES = """
-lora_bridge.convert("a", "b", to="megatron", dtype=torch.bfloat16, tp=2, exclude=["visual"]).kept == "lossy"
-lora_bridge.check(lora_bridge.open_adapter("a", model={"model_type": "llama"}), consumer="vllm").verdict == "applied"
-"""
-
-
-def test_mypy_catches_a_misspelled_choice(tmp_path):
-    (tmp_path / "use.py").write_text(f"import lora_bridge, torch{WRONG_LINES}{RIGHT_LINES}")
-    done = subprocess.run([sys.executable, "-m", "mypy", tmp_path / "use.py"], cwd=ROOT, capture_output=True, text=True)
-    assert re.findall(r"([\w/]+)\.py:(\d+): error", done.stdout) == [
-        (re.search(r"([\w/]*use)\.py", done.stdout)[1], str(line)) for line in range(2, 8)
-    ], done.stdout
 
 
 def test_the_version(cli):

@@ -145,6 +145,7 @@ def test_a_config_is_never_paired_with_the_weights_of_another_save(to, tmp_path)
 
 
 @pytest.mark.parametrize("in_place", [False, True], ids=["swapped", "in place"])
+@pytest.mark.stress
 def test_a_thousand_reads_beside_a_writer(in_place, tmp_path, monkeypatch):
     """Each save is the same update at another alpha, so a config with another save's weights gives a wrong one."""
     monkeypatch.setattr(publishing, "_is_mount_point", lambda _: in_place)

@@ -49,7 +49,7 @@ FAULTS = {
     "Ctrl-C": (faults.press_ctrl_c, faults.CHANGE_FILES, faults.INTERRUPTED),
     "full disk": (faults.fill_the_disk, faults.NEED_SPACE, faults.REFUSED),
 }
-# Each write, with the faults that the default tests give it. `./dev sweep` gives every write every fault.
+# Each write, with the faults that `./dev stress` gives it. `./dev sweep` gives every write every fault.
 WRITES = {
     ("megatron", "absent"): ["Ctrl-C"],
     ("vllm", "old"): FAULTS,
@@ -64,6 +64,7 @@ WRITES = {
     ("job", "before", "fault"),
     [(*write, fault) for write, some in WRITES.items() for fault in (FAULTS if os.environ.get("ALL_FAULTS") else some)],
 )
+@pytest.mark.stress
 def test_a_fault_at_every_point_of_a_write(job, before, fault, tmp_path, out, monkeypatch):
     write, (strike, calls, usual_ending) = writer(job, tmp_path, out), FAULTS[fault]
     monkeypatch.setattr(syncing, "_SYNC_SECONDS", 60)  # so that every run makes the same calls

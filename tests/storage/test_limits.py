@@ -88,6 +88,7 @@ BEYOND = {
 
 
 @pytest.mark.parametrize("name", BEYOND)
+@pytest.mark.stress
 def test_a_quick_refusal(name, tmp_path):
     folder, (bend, message) = copy_tree(QWEN, tmp_path / "source"), BEYOND[name]
     bend(folder)
@@ -98,6 +99,7 @@ def test_a_quick_refusal(name, tmp_path):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.stress
 def test_a_trillion_parameter_model_is_within_the_limits(tmp_path):
     """Kimi K2's 61 layers of 384 experts, each with three pairs. Thin matrices keep the file small."""
     folder = copy_tree(QWEN, tmp_path / "source")
@@ -134,6 +136,7 @@ def thin_adapter(layers, experts):
     return lora_bridge.open_adapter(tensors, {"r": 1, "lora_alpha": 2}, model=config), config
 
 
+@pytest.mark.stress
 def test_the_largest_manifest_that_we_write_can_be_read(tmp_path):
     adapter, config = thin_adapter(layers=96, experts=1024)
     lora_bridge.convert(adapter, tmp_path, to="megatron")
