@@ -21,7 +21,7 @@ from tests.surveys.bases import save_base
 PROMPT = tiny_models.TOKENS[0]
 # Each is judged alone, since the share of one in the logits can hide a fault in another.
 _PARTS = {
-    "layers": lambda site: site.role not in (Role.ROUTER, *EMBEDDINGS),
+    "layers": lambda site: not site.tower and site.role not in (Role.ROUTER, *EMBEDDINGS),
     "experts": lambda site: site.experts,
     "router": lambda site: site.role is Role.ROUTER,
     "embeddings": lambda site: site.role in EMBEDDINGS,
