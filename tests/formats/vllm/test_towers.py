@@ -113,7 +113,6 @@ def test_each_linear_module_of_the_tower_is_applied(model_type, tmp_path):
             report = lora_bridge.check(folder, consumer="vllm")
             assert report.verdict == "applied" and "--enable-tower-connector-lora" in str(report.notes)
             scores = engine.see(PROMPT, IMAGE, engine.load(folder))
-            print(f"error {distance(scores, run):.1e}")
             assert distance(scores, run) < TOLERANCE
     keys = lora_bridge.convert(run.adapter, to="vllm").tensors
     modules = {key.partition(".lora_B")[0] for key in keys if ".visual." in key and ".lora_B" in key}
