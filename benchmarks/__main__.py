@@ -17,7 +17,7 @@ CONVERSIONS = {
     "TP2·EP8 shards → vLLM": ("shards", "vllm", "plain_shards", ("art_fuse", "shards")),
     "Bridge → vLLM": ("bridge", "vllm", "plain_bridge", None),
 }
-COPY = "`cp` and `sync`"
+COPY, NEAREST = "`cp` and `sync`", "`--rounding nearest`"
 
 
 @contextmanager
@@ -65,8 +65,10 @@ def yardstick():
 
 def merge():
     with inputs("merge") as folder:
-        costs = measure(folder, ["merge", folder / "fused", None, "--model", folder / "base"])
-        yield row("`merge` of a 10 GB base, all experts", costs, [no_slower(COPY, 1.4)], 600)
+        nearest = python("-m", "lora_bridge", "merge", folder / "fused", folder / "other", "--rounding", "nearest")
+        rivals = {NEAREST: [*nearest, "--model", folder / "base"]}
+        costs = measure(folder, ["merge", folder / "fused", None, "--model", folder / "base"], rivals)
+        yield row("`merge` of a 10 GB base, all experts", costs, [no_slower(COPY, 1.4), no_slower(NEAREST, 1.2)], 600)
         costs = measure(folder, ["merge", folder / "attention", None, "--model", folder / "base"])
         yield row("the same, attention alone", costs, [no_slower(COPY, 1.4)], 600)
 

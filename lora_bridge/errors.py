@@ -5,13 +5,20 @@ import logging
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
-from typing import ParamSpec, TypeVar
+from typing import Literal, ParamSpec, TypeVar, get_args
 
 from .common.spelling import option
 from .common.text import printable
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+
+# The refusals that a user may knowingly override. docs/commands.md explains each.
+Allowance = Literal[
+    "already-merged", "identical-files", "missing-layers", "partial-load", "stale-files", "unexplained-files"
+]
+ALLOWANCES: tuple[Allowance, ...] = get_args(Allowance)
 
 
 class FindingKind(StrEnum):
@@ -59,6 +66,11 @@ class FindingKind(StrEnum):
     DROPPED = "dropped"
     UNPROVED = "unproved"
     ROUND_TRIP = "round trip"
+    ROUNDING = "rounding"
+    # Files and bases that are not what they should be.
+    STALE = "stale"
+    UNEXPLAINED_FILE = "unexplained file"
+    BASE = "base"
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ _ROUTE = re.compile(r"(?:/api/models)?/([^/]+/[^/]+)(?:/(revision|tree|resolve)/
 
 class MockHub:
     def __init__(self):
-        self.commits, self.fetched, self.is_up = {}, set(), True
+        self.commits, self.fetched, self.failure = {}, set(), None
 
     def upload(self, name, folder, revision="main"):
         """As git does, it keeps a link as a file with its target."""
@@ -30,8 +30,11 @@ class MockHub:
         return name
 
     def answer(self, request):
-        if not self.is_up:
-            raise httpx2.ConnectError("the mock is down")
+        """`failure` is an error to raise, or a status to answer with."""
+        if isinstance(self.failure, Exception):
+            raise self.failure
+        if self.failure:
+            return httpx2.Response(self.failure)
         route = _ROUTE.fullmatch(request.url.path)
         if not route or (route[1], route[3] or "main") not in self.commits:
             return httpx2.Response(404, headers={"X-Error-Code": "RepoNotFound"})

@@ -51,8 +51,9 @@ class Case:
     def hints(self):
         """The model, and what a user would have to state about the few files that cannot tell."""
         hints = {"model": self.base}
-        if self.folder.name in ("gpt_oss-down-peft0.17.1-tf4.57.6", "gpt_oss-down-peft0.19.1-tf4.57.6"):
-            hints["orientation"] = "standard" if "0.17.1" in self.folder.name else "transposed"
+        if self.folder.name.startswith("gpt_oss-down") and "peft0.18" not in self.folder.name:
+            is_turned = self.folder.name.endswith(("peft0.19.1-tf4.57.6", "peft0.19.0-tf5.6.2"))
+            hints["orientation"] = "transposed" if is_turned else "standard"
         if "with_base" in self.folder.name:
             hints["exclude"] = ["base_layer.weight"]
         return hints

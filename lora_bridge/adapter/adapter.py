@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple
 
 from ..algebra.lora import Lora
 from ..common.lazy import torch
+from ..errors import Allowance
 from ..models.site import Site
 from ..models.spec import ModelSpec
 from .extras import Extra
@@ -34,6 +35,7 @@ class StoredLayout:
         nesting_reversed: The wrapper of the experts' first projection holds that of their second, unlike PEFT's.
         expert_keys: Its experts are fused under PEFT's keys but left with three axes, or under a trainer's own keys.
         like_peft: Its keys and its config are of PEFT's kind, if it is whole.
+        saved_by_peft: PEFT itself saved it, or we did for PEFT. Its keys then show the class that was wrapped.
     """
 
     kind: Literal["whole", "shards", "checkpoint"] = "whole"
@@ -45,6 +47,7 @@ class StoredLayout:
     nesting_reversed: bool = False
     expert_keys: Literal["fused in 3-D", "native"] | None = None
     like_peft: bool = True
+    saved_by_peft: bool = False
 
 
 class Evidence(NamedTuple):
@@ -78,6 +81,7 @@ class Origin:
         model_folder: The folder of its base's config.
         device: That of its tensors, if they are in memory.
         other_folders: Those of the other adapters, if it is a sum.
+        live_config: That of the running model that it is in.
     """
 
     given: Path | None = None
@@ -86,6 +90,7 @@ class Origin:
     model_folder: Path | None = None
     device: torch.device | None = None
     other_folders: Sequence[Path] = ()
+    live_config: Mapping[str, Any] | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -111,6 +116,9 @@ class Adapter:
     left_out: LeftOut = field(default_factory=LeftOut)
     changes: frozenset[Change] = frozenset()  # what reading and compacting did to its values
     origin: Origin = Origin()
+    base: str | None = None  # the folder or hub id from which this machine gets its base
+    allowed: frozenset[Allowance] = frozenset()  # the refusals that the user has overridden
+    reopen: Callable[[], Adapter] | None = None  # reads its source again, as that is by then
 
     def __repr__(self) -> str:
         return f"<Adapter: {self.format}, {self.spec.family}, {sum(map(len, self.pieces.values()))} modules>"

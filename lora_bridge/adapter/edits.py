@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from ..models.names import ParsedName
 from ..models.site import EMBEDDINGS, Role, Site
 from .adapter import Adapter
-from .extras import ExtraKind, ExtraTensor
+from .extras import BASE_WEIGHTS, ExtraFile, ExtraKind, ExtraTensor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,8 +17,8 @@ class Replacement(ExtraTensor):
 
     @property
     def is_copy(self) -> bool:
-        """Whether it was frozen. It still differs from the base's if the vocabulary was resized."""
-        return self.kind is ExtraKind.BASE_COPY
+        """Whether it is the base's own parameter, and no copy that PEFT made to train. Then a tie holds for it."""
+        return self.kind in BASE_WEIGHTS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,6 +49,11 @@ def edits_of(adapter: Adapter) -> list[ExtraTensor]:
     for edit in _across_the_tie(adapter) if adapter.spec.tied else ():
         chosen.setdefault((type(edit), edit.module), edit)
     return list(chosen.values())
+
+
+def files_of(adapter: Adapter, kind: ExtraKind | None = None) -> list[ExtraFile]:
+    """The files that travel with it: all, or those of one kind."""
+    return [extra for extra in adapter.extras if isinstance(extra, ExtraFile) and kind in (None, extra.kind)]
 
 
 def unties(adapter: Adapter) -> bool:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
+from pathlib import Path
 from typing import Any
 
 from ..common.lazy import torch
@@ -27,6 +28,10 @@ class ExtraKind(Enum):
     SAVED_MODULE = "a fully trained module (modules_to_save)"
     TRAINED_BIAS = "a trained bias"
     BASE_COPY = "a copy of a base weight (PEFT saves the embeddings with their adapters)"
+    BASE_WEIGHT = "a weight of the base, as training left it"
+    # Files.
+    VALUE_HEAD = "a file of tensors that were trained beside the model, such as a value head"
+    MODEL_CONFIG = "the model's config, as training changed it"
     # Settings under which the pairs compute something other than `scale · B · A` on the base as it is.
     DORA = "DoRA"
     ACTIVATED_LORA = "activated LoRA"
@@ -38,6 +43,10 @@ class ExtraKind(Enum):
     BASE_CHANGING_INIT = "an initialisation that changes the base weights, by training data or at random"
 
 
+# These stand in the place of the base's own tensors. Often they are the same, and can then be dropped.
+BASE_WEIGHTS = (ExtraKind.BASE_COPY, ExtraKind.BASE_WEIGHT)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Extra:
     """Something in a source that is no LoRA pair.
@@ -47,12 +56,14 @@ class Extra:
         kind: What it is.
         settings: What an adapter_config.json must say about it.
         exclude: The pattern that leaves it out, if the rest makes sense without it.
+        file: The name of the file that has it, if that lies beside the adapter's own. No consumer opens such a one.
     """
 
     name: str
     kind: ExtraKind
     settings: Mapping[str, Any] = field(default_factory=dict)
     exclude: str | None = None
+    file: str | None = None
 
     @property
     def way_out(self) -> str:
@@ -69,12 +80,25 @@ class Extra:
     @property
     def is_linear(self) -> bool:
         """Whether the base's weights and the adapter's file together give the weights that were trained."""
-        return isinstance(self, ExtraTensor) or self.kind in (ExtraKind.DORA, ExtraKind.DECOMPOSING_INIT)
+        return isinstance(self, ExtraTensor | ExtraFile) or self.kind in (ExtraKind.DORA, ExtraKind.DECOMPOSING_INIT)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExtraSetting(Extra):
     """A field of the config, with no tensor."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExtraFile(Extra):
+    """A file that travels as it is.
+
+    Attributes:
+        path: Where it is.
+        changes: For a model's config: the fields of the language model that differ from the base's.
+    """
+
+    path: Path
+    changes: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,6 +127,11 @@ class ExtraTensor(Extra):
             yield self.load(None)
         else:
             yield from (self.load(range(start, min(start + step, height))) for start in range(0, height, step))
+
+
+def is_under_a_pair(extra: Extra) -> bool:
+    """Whether it is the base's weight within one of PEFT's LoRA modules. Servers pass over such a key."""
+    return isinstance(extra, ExtraTensor) and extra.kind in BASE_WEIGHTS and extra.under_lora
 
 
 def report_extras(extras: Iterable[Extra], target: str, findings: Findings) -> None:

@@ -44,8 +44,12 @@ def measure_omission(adapter: Adapter) -> Omission:
             unmeasured = True
     if not lost:
         return Omission(0.0, unmeasured)
-    kept = _squared_norm(partial(piece.load_all, site) for site, piece in adapter.each_piece())
-    return Omission(math.sqrt(lost / (lost + kept)), unmeasured)
+    return Omission(math.sqrt(lost / (lost + squared_norm(adapter))), unmeasured)
+
+
+def squared_norm(adapter: Adapter) -> float:
+    """That of the update of all its pairs."""
+    return _squared_norm(partial(piece.load_all, site) for site, piece in adapter.each_piece())
 
 
 def _squared_norm(loaders: Iterable[Callable[[], Lora]]) -> float:

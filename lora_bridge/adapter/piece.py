@@ -16,6 +16,7 @@ from ..models.spec import ModelSpec
 Form = Literal["plain", "fused", "per-expert", "stacked"]
 # What can be done to values, besides moving them.
 Change = Literal[
+    "biases added up",
     "cast",
     "combined",
     "filled with zeros",

@@ -37,6 +37,7 @@ def weighted_sum(adapters: Sequence[Adapter], weights: Sequence[float]) -> Adapt
     return replace(
         first,
         spec=spec,
+        reopen=None,
         pieces=in_model_order(spec, pieces) or first.pieces,
         notes=list(dict.fromkeys(chain.from_iterable(adapter.notes for adapter in adapters))),
         left_out=LeftOut(list(left_out), any(adapter.left_out.unmeasured for adapter in adapters)),

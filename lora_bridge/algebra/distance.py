@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from ..common import dtypes
 from ..common.lazy import torch
 from .layout import Layout
 from .lora import EXPERTS_AT_ONCE, Lora
@@ -12,6 +13,7 @@ from .regroup import Update, regroup
 
 _SCALE_BITS = 45  # scales are quotients, and two that agree in this many bits are one number
 _TINY = 1e-300
+_NARROW = ("bfloat16", "float16")
 
 
 def relative_error(first: Sequence[Update], second: Sequence[Update], rows: Layout) -> torch.Tensor:
@@ -26,6 +28,40 @@ def relative_error(first: Sequence[Update], second: Sequence[Update], rows: Layo
             squares = squares + _squares(*sides)
     gap, one, other = squares.unbind()
     return (gap / torch.maximum(one, other).clamp_min(_TINY)).sqrt()
+
+
+def explained_rounding(first: Sequence[Update], second: Sequence[Update], rows: Layout) -> float:
+    """The relative error on these rows that a cast or a rescaling of one side explains, if the other is just that.
+
+    Training moves both factors, and by no rule. A cast rounds each value, and a rescaling leaves A as it was.
+    """
+    allowed = 0.0
+    for part in (rows.only([part]) for part in rows.parts):
+        sides = [_on_part(updates, part) for updates in (first, second)]
+        if not (sides[0] and sides[1]):
+            continue
+        for dtype in _NARROW:
+            one, other = (lora.cast(dtype) for lora in sides if lora)
+            has_one_in_it = any(_is_held_in(lora, dtype) for lora in sides if lora)
+            if has_one_in_it and _are_alike(one, other.to(one.a.device)):
+                allowed = max(allowed, dtypes.EPSILON[dtype])
+                break
+        else:
+            if float(_squares(*sides)[0].max()):
+                return 0.0
+    return allowed
+
+
+def _is_held_in(lora: Lora, dtype: str) -> bool:
+    narrow = lora.cast(dtype)
+    return bool(narrow.a.to(lora.a.dtype).equal(lora.a) and narrow.b.to(lora.b.dtype).equal(lora.b))
+
+
+def _are_alike(one: Lora, other: Lora) -> bool:
+    """Whether they have the same As and, unless their scales differ, the same Bs."""
+    rank, experts = max(one.rank, other.rank), max(one.experts, other.experts)
+    x, y = (_in_order(lora.expand(experts), rank) for lora in (one, other))
+    return bool(x.a.equal(y.a) and (not math.isclose(x.scale, y.scale, rel_tol=1e-12) or x.b.equal(y.b)))
 
 
 def _on_part(updates: Sequence[Update], part: Layout) -> Lora | None:

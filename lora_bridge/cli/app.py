@@ -8,7 +8,7 @@ from typer.core import TyperCommand, TyperGroup
 from .. import __version__
 from ..formats.table import FORMATS, consumers
 from . import commands, server_commands
-from .flags import JOBS, MERGE_REST, MERGED_DTYPE, READING, RELEASES, WRITING, Flag, with_flags
+from .flags import JOBS, MERGE_REST, MERGED_DTYPE, NOISY, READING, RELEASES, ROUNDING, WRITING, Flag, with_flags
 from .model_types import models_command
 from .terminal import say
 
@@ -68,11 +68,13 @@ def build_app() -> typer.Typer:
     app.command("inspect", cls=_Command)(with_flags(commands.inspect_command, *READING))
     app.command("check", cls=_Command)(with_flags(commands.check_command, consumer, *READING, *RELEASES))
     app.command("convert", cls=_Command)(
-        with_flags(commands.convert_command, to, *READING, *WRITING, MERGE_REST, *RELEASES)
+        with_flags(commands.convert_command, to, *READING, *WRITING, MERGE_REST, ROUNDING, *RELEASES)
     )
     app.command("combine", cls=_Command)(with_flags(commands.combine_command, to, *READING, *WRITING, *RELEASES))
     app.command("diff", cls=_Command)(with_flags(commands.diff_command, *READING))
-    app.command("merge", cls=_Command)(with_flags(commands.merge_command, MERGED_DTYPE, JOBS, *READING))
+    app.command("merge", cls=_Command)(
+        with_flags(commands.merge_command, MERGED_DTYPE, ROUNDING, NOISY, JOBS, *READING)
+    )
     lowering = [flag for flag in WRITING if flag.keyword in ("rank", "lossy")]
     app.command("push", cls=_Command)(with_flags(server_commands.push_command, *READING, *lowering))
     app.command("verify", cls=_Command)(with_flags(server_commands.verify_command, *READING))

@@ -17,6 +17,7 @@ from ..common.lazy import torch
 from ..errors import LoraBridgeError
 from ..operations.sizes import update_sizes
 from ..operations.spectrum import spectra
+from ..storage.paths import local_path
 from . import summaries
 from .heatmap import print_heatmap, save_heatmap, zero_report
 from .terminal import json_errors, progress_bar, say, show_findings, show_json
@@ -42,7 +43,7 @@ def inspect_command(
             with progress_bar("measuring", "sites") as progress:
                 sizes = update_sizes(opened, progress)
         if sizes and image:
-            save_heatmap(sizes, image)
+            save_heatmap(sizes, local_path(image))
         facts = opened.describe()
         if spectrum:
             with progress_bar("measuring", "sites") as progress:
@@ -111,7 +112,7 @@ def diff_command(
     first: Source,
     second: Source,
     tolerance: Annotated[
-        float | None, typer.Option(help="Relative. By default, one rounding in the coarser dtype.")
+        float | None, typer.Option(help="Relative. By default 1e-6, or one rounding after a cast or a rescaling.")
     ] = None,
     as_json: AsJson = False,
     **options: Any,

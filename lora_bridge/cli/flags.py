@@ -10,6 +10,7 @@ import typer
 
 from ..common.spelling import flag
 from ..conversion.options import CHOICES
+from ..errors import ALLOWANCES
 
 _METAVARS = {"model": "MODEL", "exclude": "PATTERN", "include": "PATTERN", "dtype": "DTYPE"}
 _METAVARS |= dict.fromkeys(("peft_version", "bridge_version", "art_version"), "RELEASE")
@@ -31,6 +32,8 @@ class Flag:
         """The flag as a parameter, which is how typer wants to find it."""
         members = {str(choice): str(choice) for choice in self.choices}
         kind: Any = Enum(self.keyword, members, type=str) if members else self.kind
+        if members and self.kind == list[str]:
+            kind = list[kind]
         option = typer.Option(
             flag(self.keyword), help=self.help, metavar=self.metavar, rich_help_panel=self.panel, show_default=False
         )
@@ -65,6 +68,7 @@ READING = _panel(
     expert_fc2=(str, "Whether an expert's second linear means what Bridge 0.8 computed with it, or B·A."),
     layer_numbering=(str, "Whether a Megatron checkpoint counts attention and MLP as a layer each (hybrid)."),
 )
+READING.append(Flag("allow", list[str], "Override the refusals of this kind. Repeatable.", "Reading", ALLOWANCES))
 WRITING = _panel(
     "Writing",
     tp=(int, "Tensor parallel size, for a Megatron format."),
@@ -77,7 +81,8 @@ WRITING = _panel(
     lossy=(bool, "Allow a --rank that is too low to be exact, and report the error."),
     max_error=(float, "With --lossy: take the least rank at which no module's relative error is larger."),
     peft_version=(str, "Write the orientation that this PEFT release reads, such as 0.18.1."),
-    transformers_version=(int, "4 writes a module per expert, for models that had them."),
+    transformers_version=(int, "4 writes a module per expert, for models that had them. 5 fuses them."),
+    model_class=(str, "The kind of transformers class that PEFT is to wrap. By default, the source's."),
     layer_keys=(str, "Whether a Bridge checkpoint has one key for all layers. By default, if they are alike."),
 )
 MERGE_REST = Flag(
@@ -86,6 +91,10 @@ MERGE_REST = Flag(
 MERGED_DTYPE = Flag(
     "dtype", str, "Write a model that is not quantised, in float32, bfloat16 or float16.", metavar="DTYPE"
 )
+ROUNDING = Flag(
+    "rounding", str, "How merged weights are rounded. Dithered keeps a small update.", choices=CHOICES["rounding"]
+)
+NOISY = Flag("lossy", bool, "Merge even where rounding's noise drowns the update.")
 JOBS = Flag("jobs", int, "How many threads work. By default, one for each core, within about 4 GB.")
 RELEASES = _panel(
     "The trainer's release",
@@ -101,7 +110,7 @@ def with_flags(command: Callable[..., None], *flags: Flag) -> Callable[..., None
         for keyword in (own.keyword for own in flags):
             value = arguments.pop(keyword)
             if value not in (None, [], ()):
-                arguments[keyword] = value.value if isinstance(value, Enum) else value
+                arguments[keyword] = list(map(_plain, value)) if isinstance(value, list | tuple) else _plain(value)
         command(**arguments)
 
     own = [p for p in inspect.signature(command).parameters.values() if p.kind is not p.VAR_KEYWORD]
@@ -110,3 +119,7 @@ def with_flags(command: Callable[..., None], *flags: Flag) -> Callable[..., None
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     run.__doc__ = command.__doc__
     return run
+
+
+def _plain(value: Any) -> Any:
+    return value.value if isinstance(value, Enum) else value

@@ -87,7 +87,9 @@ def of_difference(difference: Difference) -> Iterator[str]:
 def of_merge(done: Merge) -> Iterator[str]:
     """What was written, and what rounding cost."""
     yield f"wrote {done.path}: {done.merged:,} tensors merged, {done.copied:,} copied"
-    yield f"lost to rounding: {done.lost:.2%} of the update's norm"
+    worst = "".join(f" (at worst {share:.1%}, in {kind})" for kind, share in list(done.shares_kept.items())[:1])
+    yield f"kept: {done.share_kept:.1%} of the update{worst}"
+    yield f"rounding noise: {done.lost:.2g} times the update's norm"
 
 
 def of_verification(found: Verification) -> Iterator[str]:

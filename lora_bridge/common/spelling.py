@@ -8,7 +8,7 @@ from contextvars import ContextVar
 _in_command = ContextVar("in_command", default=False)
 _only_in_open_adapter: ContextVar[Collection[str]] = ContextVar("only_in_open_adapter", default=())
 _FLAGS = {"consumer": "--for", "weights": "--weight"}
-_TAKE_LISTS = ("exclude", "include")
+_TAKE_LISTS = ("exclude", "include", "allow")
 
 
 @contextmanager

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..adapter import Adapter
 from ..common import shell
 from ..common.spelling import option
-from ..common.text import is_printable
-from ..errors import LoraBridgeError
+from ..common.text import is_printable, listing
+from ..errors import FindingKind, LoraBridgeError
 from ..models.derived import spec_of
 from ..models.spec import ModelSpec
 from ..storage.checkpoint import Checkpoint
 from ..storage.documents import read_config
-from ..storage.hub import HubPath, RecordedName, locate, locate_file, names_subfolder
+from ..storage.file_kinds import MERGE_RECORD, MODEL_CONFIG
+from ..storage.hub import HubPath, RecordedName, hub_id_of, is_hub_id, locate, locate_file, names_subfolder
 
 
 class BaseModel(NamedTuple):
@@ -24,12 +26,14 @@ class BaseModel(NamedTuple):
     Attributes:
         spec: Its matrices.
         folder: Where its config is, if that is a file.
-        naming: The fields by which an adapter's config leads to its weights, from anywhere.
+        naming: The fields by which an output's config names it.
+        location: The folder or the hub id from which this machine gets it.
     """
 
     spec: ModelSpec
     folder: Path | None
     naming: Mapping[str, Any]
+    location: str | None = None
 
 
 def find_base(model: Any, config: Mapping[str, Any] | None = None, beside: Path = Path()) -> BaseModel:
@@ -37,22 +41,45 @@ def find_base(model: Any, config: Mapping[str, Any] | None = None, beside: Path 
     recorded = recorded_base(config or {}, beside)
     advice = f"Pass {option('model')}: a folder, a config.json or a hub id."
     if model is not None and not isinstance(model, str | os.PathLike):
-        return BaseModel(spec_of(as_dict(model)), None, _naming(recorded))
+        return BaseModel(spec_of(as_dict(model)), None, _naming(recorded), recorded)
     if model is not None:
-        file = locate_file(model, "config.json", "the model")
+        file = locate_file(model, MODEL_CONFIG, "the model", also=MERGE_RECORD)
     elif recorded is None:
         raise LoraBridgeError("the adapter does not name its base model", advice)
     else:
         try:
-            file = locate_file(recorded, "config.json", "the adapter's base model")
+            file = locate_file(recorded, MODEL_CONFIG, "the adapter's base model", also=MERGE_RECORD)
         except LoraBridgeError as error:
-            raise LoraBridgeError(error.findings[0].problem, advice) from None
-    spec, name = spec_of(read_config(file), lambda: _shapes(file.parent, model or recorded)), recorded
+            raise LoraBridgeError(error.findings[0].problem, advice, *error.findings[0].advice[1:]) from None
+    spec = spec_of(read_config(file), lambda: _shapes(file.parent, model or recorded))
+    name = location = recorded
     if model is not None and not os.path.exists(os.path.expanduser(model)):
-        name = str(model)
-    elif model is not None and (not recorded or has_weights(file.parent)):
-        name = os.path.abspath(file.parent)  # but a config alone cannot be served, so then the recorded name stays
-    return BaseModel(spec, file.parent, _naming(name))
+        name = location = str(model)
+    elif model is not None and (not recorded or has_weights(file.parent)):  # a config alone cannot be served
+        location = os.path.abspath(file.parent)
+        name = _name_of_folder(Path(location), recorded)
+    return BaseModel(spec, file.parent, _naming(name), location)
+
+
+def _name_of_folder(folder: Path, recorded: str | None) -> str:
+    """People share their outputs, so a local copy of a published model goes by its hub id."""
+    cached = hub_id_of(folder)
+    is_another = (folder / MERGE_RECORD).exists()
+    if cached and recorded:
+        is_another = cached.partition("@")[0] != recorded.partition("@")[0]
+    return recorded if recorded and is_hub_id(recorded) and not is_another else cached or str(folder)
+
+
+def common_base(adapters: Iterable[Adapter]) -> str | None:
+    """The base that these adapters name. It raises if they name several."""
+    named = sorted(filter(None, {adapter.base for adapter in adapters}))
+    if len(named) > 1:
+        raise LoraBridgeError(
+            f"the adapters name different bases: {listing(named)}",
+            f"Give {option('model')} the folder or the hub id of the one that the sum is for.",
+            kind=FindingKind.BASE,
+        )
+    return next(iter(named), None)
 
 
 def _shapes(folder: Path, name: Any) -> Mapping[str, tuple[int, ...]]:
@@ -95,12 +122,18 @@ def as_dict(config: Any) -> dict[str, Any]:
     return dict(fields)
 
 
-def base_argument(config: Mapping[str, Any]) -> str:
-    """The base that an adapter's config names, for a server's command line."""
-    if names_subfolder(str(config.get("base_model_name_or_path"))):
+def base_argument(adapter: Adapter) -> str:
+    """The adapter's base, for a server's command line on this machine."""
+    naming = naming_here(adapter)
+    if names_subfolder(str(naming["base_model_name_or_path"])):
         return "MODEL"
-    name, revision = (_word(config.get(field)) for field in ("base_model_name_or_path", "revision"))
+    name, revision = map(_word, naming.values())
     return f"{name} --revision {revision}" if name and revision else name or "MODEL"
+
+
+def naming_here(adapter: Adapter) -> dict[str, Any]:
+    """The name and the revision by which this machine gets the adapter's base."""
+    return _naming(adapter.base)
 
 
 def _word(text: object) -> str | None:

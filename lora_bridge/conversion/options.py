@@ -12,7 +12,7 @@ from ..adapter.adapter import ExpertPacking, LayerNumbering, Orientation, RowOrd
 from ..common import dtypes, limits
 from ..common.spelling import option
 from ..common.versions import parse_version
-from ..errors import LoraBridgeError
+from ..errors import ALLOWANCES, Allowance, LoraBridgeError
 
 if TYPE_CHECKING:
     import torch
@@ -31,6 +31,8 @@ DtypeName = Literal["float64", "float32", "bfloat16", "float16", "fp64", "fp32",
 ExpertFc2 = Literal["as-trained", "as-stored"]
 LayerKeys = Literal["stacked", "separate"]
 TransformersVersion = Literal[4, 5]
+ModelClass = Literal["multimodal", "text", "headless"]
+Rounding = Literal["dithered", "nearest"]
 
 CHOICES: Mapping[str, tuple[object, ...]] = {
     "orientation": get_args(Orientation),
@@ -40,10 +42,12 @@ CHOICES: Mapping[str, tuple[object, ...]] = {
     "layer_numbering": get_args(LayerNumbering),
     "transformers_version": get_args(TransformersVersion),
     "layer_keys": get_args(LayerKeys),
+    "model_class": get_args(ModelClass),
+    "rounding": get_args(Rounding),
 }
 LAYOUT_OPTIONS = ("orientation", "packing", "row_order")  # for one file of whole tensors
 CHECKPOINT_OPTIONS = ("source_tp", "source_etp", "expert_fc2", "layer_numbering")  # for a distributed checkpoint
-_PATTERNS = ("exclude", "include")
+_LISTS = ("exclude", "include", "allow")
 _PARALLEL_SIZES = ("tp", "ep", "pp", "etp", "source_tp", "source_etp")
 _RELEASES = {"bridge_version": "0.8.0", "art_version": "0.5.23"}
 
@@ -55,7 +59,9 @@ class _Options:
     @classmethod
     def pick(cls, keywords: Mapping[str, Any]) -> Self:
         """Pick these options out of a function's arguments, which need not have them all."""
-        return cls(**{field.name: keywords.get(field.name) for field in fields(cls)})
+        return cls(
+            **{field.name: keywords[field.name] for field in fields(cls) if keywords.get(field.name) is not None}
+        )
 
     def given(self) -> dict[str, Any]:
         """The options that have a value."""
@@ -82,9 +88,10 @@ class ReadOptions(_Options):
     source_etp: int | None = None
     expert_fc2: ExpertFc2 | None = None
     layer_numbering: LayerNumbering | None = None
+    allow: Sequence[Allowance] | None = None
 
     def __post_init__(self) -> None:
-        for keyword in _PATTERNS:
+        for keyword in _LISTS:
             if isinstance(given := getattr(self, keyword), Iterable):  # a generator would be empty for a second adapter
                 object.__setattr__(self, keyword, (given,) if isinstance(given, str) else (*given,))
         super().__post_init__()
@@ -109,9 +116,24 @@ class WriteOptions(_Options):
     max_error: float | None = None
     peft_version: str | None = None
     transformers_version: TransformersVersion | None = None
+    model_class: ModelClass | None = None
     layer_keys: LayerKeys | None = None
     bridge_version: str | None = None
     art_version: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class MergeOptions(_Options):
+    """How an update is added to weights. `merge` describes each."""
+
+    rounding: Rounding = "dithered"
+    dtype: DtypeName | torch.dtype | None = None
+    lossy: bool | None = None
+
+    @property
+    def must_keep_update(self) -> bool:
+        """Whether a result that loses the update is refused. Rounding to the nearest asks for one that may."""
+        return self.rounding == "dithered" and not self.lossy
 
 
 def is_alpha(value: Any) -> bool:
@@ -134,7 +156,9 @@ def _expectation(keyword: str, value: Any) -> str | None:
         return "above 0 and below 1"
     if keyword == "lossy" and value not in (True, False):
         return "True or False"
-    if keyword in _PATTERNS and not (isinstance(value, tuple) and all(isinstance(pattern, str) for pattern in value)):
+    if keyword == "allow" and not (isinstance(value, tuple) and all(kind in ALLOWANCES for kind in value)):
+        return f"a list of {', '.join(ALLOWANCES)}"
+    if keyword in _LISTS and not (isinstance(value, tuple) and all(isinstance(pattern, str) for pattern in value)):
         return "a list of patterns"
     if keyword == "dtype" and not dtypes.parse(value):
         return "float64, float32, bfloat16 or float16"

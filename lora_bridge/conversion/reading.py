@@ -6,18 +6,20 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from ..adapter import Adapter, Change, Extra, ExtraTensor, LeftOut, Origin, Piece, StoredLayout
 from ..adapter.adapter import Evidence
 from ..adapter.piece import in_model_order
+from ..algebra.layout import Layout
 from ..common import dtypes
 from ..common.arrays import Array, all_finite
 from ..common.spelling import as_flags, flag, option
 from ..common.text import listing
-from ..errors import FindingKind, Findings, LoraBridgeError, warn
+from ..errors import Allowance, FindingKind, Findings, LoraBridgeError, warn
 from ..models.site import Site
-from ..storage.copies import find_copies
+from ..storage.copies import find_copies, find_stale
 from ..storage.raw import SourceFile
 from ..storage.tensors import Info
 from .base_model import BaseModel
@@ -49,6 +51,8 @@ class Reading:
     Attributes:
         spec: The model that shapes are held against.
         options: What the user has stated.
+        origin: Where the source is.
+        last_steps: What else to do with the reading, once the reader has done.
         by_trainer: By an option's keyword: a value that a trainer keeps outside the adapter's files, and where.
         excluded: Tells whether the user has left a name out.
         included: Tells whether a name is among the only ones that the user wants.
@@ -67,7 +71,7 @@ class Reading:
     def __init__(
         self, base: BaseModel, options: ReadOptions, origin: Origin | None = None, one_of_several: bool = False
     ) -> None:
-        self._base, self._origin, self._one_of_several = base, origin or Origin(), one_of_several
+        self._base, self.origin, self._one_of_several = base, origin or Origin(), one_of_several
         self._notes: list[Callable[[], str]] = []
         self.spec, self.options = base.spec, options
         self.by_trainer: dict[str, tuple[Any, str]] = {}
@@ -83,10 +87,23 @@ class Reading:
         self.changes: set[Change] = set()
         self.left_out = LeftOut()
         self.is_aside = False
+        self.last_steps: list[Callable[[Reading], None]] = []
 
     def note(self, text: str | Callable[[], str]) -> None:
         """Add a note. Give a function if it names an option, which is spelled both as a keyword and as a flag."""
         self._notes.append(text if callable(text) else lambda: text)
+
+    def allows(self, allowance: Allowance) -> bool:
+        """Whether the user has overridden the refusals of this kind."""
+        return allowance in (self.options.allow or ())
+
+    def refuse_unless(self, allowance: Allowance, kind: FindingKind, problem: str, *advice: str) -> None:
+        """Add a finding that the user may override, or a note if they have."""
+        if self.allows(allowance):
+            self.note(f"as allowed, {problem}")
+        else:
+            way_out = f"If that is as it should be, pass {option('allow', allowance)}."
+            self.findings.add(kind, problem, *advice, way_out, group=allowance)
 
     def note_unused(self, keywords: Sequence[str], source: str) -> None:
         """Say so if one of these options was given, though it means nothing for this kind of source."""
@@ -146,7 +163,7 @@ class Reading:
 
     def add(self, site: Site, piece: Piece) -> None:
         """Keep the rows of the piece that no exclusion names in transformers' terms."""
-        if gone := self._excluded_parts(site, piece):
+        if gone := self._excluded_parts(site, piece.layout):
             self.left_out.updates.append(partial(piece.only(gone).load_all, site))
             if gone.issuperset(piece.layout.parts):
                 return
@@ -157,17 +174,22 @@ class Reading:
                 self.findings.add(FindingKind.TWICE, problem, f"Leave one out with {option('exclude')}.")
         self.pieces[site].append(piece)
 
-    def _excluded_parts(self, site: Site, piece: Piece) -> set[str]:
+    def leaves_out(self, site: Site, layout: Layout) -> bool:
+        """Whether the user has left out some of these rows, by any name that a source may have for them."""
+        names = (self.spec.names.name(site, leaf, legacy=True) for leaf in site.leaves(layout))
+        return bool(self._excluded_parts(site, layout)) or any(map(self.excluded, names))
+
+    def _excluded_parts(self, site: Site, layout: Layout) -> set[str]:
         parts = set[str]()
         for leaf, rows in {**site.modules, **site.separate}.items() if self.excluded else ():
-            if rows.overlaps(piece.layout) and self.excluded(self.spec.names.name(site, leaf)):
+            if rows.overlaps(layout) and self.excluded(self.spec.names.name(site, leaf)):
                 parts.update(rows.parts)
         if self.included:  # by transformers' names, which are the same in every format
             modules = {**site.modules, **site.separate}.items()
             kept = {
                 part for leaf, rows in modules if self.included(self.spec.names.name(site, leaf)) for part in rows.parts
             }
-            parts |= set(piece.layout.parts) - kept
+            parts |= set(layout.parts) - kept
         return parts
 
     def dtype_of(self, found: Mapping[str, str]) -> str | None:
@@ -193,16 +215,31 @@ class Reading:
             )
         return not info.nbytes
 
-    def note_copies(self, starts: Mapping[SourceFile, int], exception: str = "") -> None:
-        """Add a note if two files with different parts of the adapter have the same bytes from their offsets on."""
+    def refuse_copies(self, starts: Mapping[SourceFile, int]) -> None:
+        """Refuse two files with different parts of the adapter that have the same bytes from their offsets on."""
         if copies := find_copies(starts):
-            self.note(
-                f"{copies[0].name} and {copies[1].name} hold different parts of the adapter, but identical values: "
-                f"{exception}one was copied over the other"
+            self.refuse_unless(
+                "identical-files",
+                FindingKind.STALE,
+                f"{copies[0].name} and {copies[1].name} hold different parts of the adapter, but identical values",
+                "One was probably copied over the other. Copy the ranks' files again.",
+            )
+
+    def refuse_stale(self, paths: Collection[Path]) -> None:
+        """Refuse the ranks' files of one save if one is much older, as nothing else tells it from the others."""
+        if stale := find_stale(paths):
+            oldest, newest, seconds = stale
+            self.refuse_unless(
+                "stale-files",
+                FindingKind.STALE,
+                f"{oldest.name} is {seconds / 60:.0f} minutes older than {newest.name}",
+                "It is probably left from an earlier step. Save or copy the step again.",
             )
 
     def finish(self, format: str, config: Mapping[str, Any]) -> Adapter:
         """The adapter, or an error with every finding."""
+        for step in self.last_steps:
+            step(self)
         self.findings.raise_any()
         if self.included:
             kept = [extra for extra in self.extras if not isinstance(extra, ExtraTensor) or self.included(extra.name)]
@@ -233,7 +270,9 @@ class Reading:
             notes_with_flags=notes_with_flags,
             left_out=self.left_out,
             changes=frozenset(self.changes),
-            origin=self._origin,
+            origin=self.origin,
+            base=self._base.location,
+            allowed=frozenset(self.options.allow or ()),
         )
 
     def _pattern_notes(self) -> list[str]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,6 +31,7 @@ class Source:
         config: What the user gave in the place of the adapter's config.
         one_of_several: The options serve other adapters too, and so only fill in what this one does not state.
         notes: How `found` was chosen, if that is worth saying.
+        last_steps: As for a `Reading`.
     """
 
     given: Path
@@ -39,6 +40,7 @@ class Source:
     config: ConfigLike | None = None
     one_of_several: bool = False
     notes: Sequence[str] = ()
+    last_steps: Sequence[Callable[[Reading], None]] = ()
 
     @property
     def folder(self) -> Path:
@@ -60,6 +62,7 @@ class Source:
         base = find_base(self.options.model, config, self.folder)
         origin = Origin(self.given, self.folder, self.found if of_one_file else None, base.folder)
         reading = Reading(base, self.options, origin, self.one_of_several)
+        reading.last_steps += self.last_steps
         for note in self.notes:
             reading.note(note)
         return reading

@@ -6,10 +6,11 @@ from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path, PurePosixPath
 
 from ..common.text import listing
-from ..conversion import side_files
 from ..conversion.source import CONFIG_FILE
 from ..errors import LoraBridgeError
+from ..storage.file_kinds import MODEL_CONFIG, SIDE_FILES
 from ..storage.hub import HubPath
+from .beside import may_be_trained
 from .table import TRAINERS, readers
 from .trainers.fsdp import skyrl
 from .trainers.steps import (
@@ -17,8 +18,10 @@ from .trainers.steps import (
     ROLES,
     STEP_DEPTH,
     STEPS_FOLDER,
+    TRAINER_RECORD,
     UNFINISHED,
     as_far_as_step,
+    is_after_root,
     latest_step,
     read_pointer,
     require_finished,
@@ -38,7 +41,7 @@ def fetch_adapter(place: HubPath) -> tuple[Path, list[str]]:
     else:
         target, notes = _latest_step(place, files)
         if from_cache and target != place.inner:
-            notes.append(f"the Hub did not answer, so took {target} from the cache: the run may have a later step")
+            notes.append(f"you work offline, so took {target} from the cache: the run may have a later step")
         folder = target = _folder_with_adapter(place, target, files)
     for outer in _outwards(folder):
         require_finished(place.repository / outer, is_marked=PurePosixPath(f"{outer}{UNFINISHED}") in files)
@@ -62,7 +65,19 @@ def _latest_step(place: HubPath, files: Files) -> tuple[PurePosixPath, list[str]
             break
         folder /= step.name if step else STEPS_FOLDER
         notes += [step.note] if step and step.note else []
+    if later := _step_after_root(place, folder, files):
+        return later, [f"took {later.name}, which is later than the adapter in the run's root"]
     return folder, notes
+
+
+def _step_after_root(place: HubPath, run: PurePosixPath, files: Files) -> PurePosixPath | None:
+    """The Hub keeps no times, and Trainer uploads its root at each save. So only its record can speak for a step."""
+    folders = {file.parent for file in files if file.parent.parent == run and file.parent != run}
+    steps = [step for step in folders if step_number(step) is not None and _own_files(step, files)]
+    if not steps or step_number(run) is not None or run / TRAINER_RECORD not in files:
+        return None
+    latest, root = max(steps, key=lambda step: step_number(step) or 0), place.fetch([run / TRAINER_RECORD])
+    return latest if is_after_root(root / run, root / latest) else None
 
 
 def _folder_with_adapter(place: HubPath, folder: PurePosixPath, files: Files) -> PurePosixPath:
@@ -87,8 +102,10 @@ def _files_for(folder: PurePosixPath, files: Files) -> set[PurePosixPath]:
     if own:  # a trainer's checkpoint below an adapter is for resuming
         home = next(iter(own)).parent
         wanted = {file for file in wanted if home not in file.parent.parents or file.suffix in _SETTINGS}
+    homes = {file.parent for file in wanted if file.suffix not in _SETTINGS}
+    beside = {file for file in files if file.parent in homes and may_be_trained(file.name)}
     configs = _matching(files, [*outwards, outwards[-1].parent], [CONFIG_FILE])  # Trainer's may be in the run's root
-    return wanted | configs | _matching(files, [folder], side_files.PATTERNS) if wanted else wanted
+    return wanted | configs | _matching(files, [folder], (*SIDE_FILES, MODEL_CONFIG)) | beside if wanted else wanted
 
 
 def _own_files(folder: PurePosixPath, files: Files) -> set[PurePosixPath]:

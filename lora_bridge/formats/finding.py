@@ -17,6 +17,7 @@ from .trainers.steps import (
     STEPS_FOLDER,
     UNFINISHED,
     as_far_as_step,
+    is_after_root,
     latest_step,
     read_pointer,
     require_finished,
@@ -34,12 +35,17 @@ class Found(NamedTuple):
     notes: tuple[str, ...] = ()
 
 
-def find_adapter(given: Path) -> Found:
-    """A path that holds an adapter means that one. A run means its latest step, and any other folder its own step."""
+def find_adapter(given: Path, is_chosen: bool = False) -> Found:
+    """A path that holds an adapter means that one. A run means its latest step, and any other folder its own step.
+
+    An adapter in a run's root yields to a later step, unless the caller has compared the two: then it `is_chosen`.
+    """
     path = given.parent if given.name == CONFIG_FILE else given
     for folder in _outwards(path):
         require_finished(folder, is_marked=os.path.isfile(f"{folder}{UNFINISHED}"))
     found = _within(path) or _around(path)
+    if found and found.path.is_file() and found.path.parent.resolve() == path.resolve() and not is_chosen:
+        found = _later_step(path, found.path) or found
     if found is None and (path.suffix == ".gguf" or any(path.glob("*.gguf"))):
         raise LoraBridgeError(f"{path}: GGUF is written, but not read", "Give the adapter that it was made from.")
     if found is None and not path.is_dir() and (default := FORMATS[_DEFAULT].reader):
@@ -67,6 +73,27 @@ def _within(path: Path, depth: int = 0) -> Found | None:
         f"{path / step.name} is the run's latest step, but holds no adapter",
         "If it is still being written, wait, or name an earlier step's folder.",
     )
+
+
+def _later_step(run: Path, in_root: Path) -> Found | None:
+    """The run's latest whole step, if it was saved after the adapter in the root."""
+    root = Path(os.path.abspath(run))
+    if step_number(root) is not None:  # a folder within a step has the optimizer's state
+        return None
+    steps = {entry: number for entry in root.iterdir() if (number := step_number(entry)) is not None and entry.is_dir()}
+    if steps and (pointer := read_pointer(root)):  # a step that it does not name yet is not whole
+        named = {step: number for step, number in steps.items() if pointer.target in (step.name, str(number))}
+        steps = named or steps
+    for step in sorted(steps, key=steps.__getitem__, reverse=True):
+        found = None if os.path.isfile(f"{step}{UNFINISHED}") else _of_a_trainer(step) or _of_a_format(step)
+        if found is None:
+            continue
+        is_later = is_after_root(root, step)
+        if is_later or (is_later is None and found.path.stat().st_mtime > in_root.stat().st_mtime):
+            note = f"took {step.name}, which is later than the adapter in the run's root. For that, name {in_root}"
+            return (_within(run / step.name) or found)._replace(notes=(note,))
+        break
+    return None
 
 
 def _around(path: Path) -> Found | None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TypeAlias
 
 from ..adapter import Adapter
@@ -14,8 +15,9 @@ from ..conversion import marker
 from ..conversion.base_model import find_base
 from ..conversion.options import ConfigLike, ReadOptions
 from ..conversion.source import Source, unused_config
-from ..errors import LoraBridgeError, explain_os_errors, warn
+from ..errors import Allowance, LoraBridgeError, explain_os_errors, warn
 from ..storage.hub import HubPath, locate
+from .beside import read_files_beside
 from .fetching import fetch_adapter
 from .finding import find_adapter
 from .megatron import art
@@ -39,12 +41,12 @@ def open_one(
         _require_no_effect(source, options)
         if config is not None:
             warn([unused_config("an open adapter")])
-        return source
+        return _allowing(source, options.allow or ())
     if isinstance(source, str | os.PathLike):
         place = locate(source, "the adapter")
         path, notes = fetch_adapter(place) if isinstance(place, HubPath) else (place, [])
-        found = find_adapter(path)
-        files = Source(path, found.path, options, config, one_of_several, [*notes, *found.notes])
+        found = find_adapter(path, is_chosen=isinstance(place, HubPath))
+        files = Source(path, found.path, options, config, one_of_several, [*notes, *found.notes], [read_files_beside])
         is_from_art = found.reader is FORMATS["peft"].reader and has_its_config(files)
         adapter = (art.TRAINER if is_from_art else found.reader).read(files)
     elif is_peft_model(source):
@@ -62,14 +64,23 @@ def open_one(
         problem = f"{marker.NAME} gives the format {adapter.format!r}, which this release does not know"
         raise LoraBridgeError(problem, "Upgrade lora-bridge.")
     restore = FORMATS[adapter.format].restore
-    return restore(adapter) if restore else adapter
+    reopen = partial(open_one, source, options, config, one_of_several)
+    return replace(restore(adapter) if restore else adapter, reopen=reopen)
+
+
+def _allowing(adapter: Adapter, allow: Sequence[Allowance]) -> Adapter:
+    return replace(adapter, allowed=adapter.allowed.union(allow)) if allow else adapter
 
 
 def open_several(sources: Sequence[AdapterLike], options: ReadOptions) -> list[Adapter]:
     """Open each adapter. If there are several, the options fill in only what one does not state itself."""
     # What an open adapter cannot honour is passed to it, and so refused. The others may be meant for its neighbours.
     all_open = all(isinstance(source, Adapter) for source in sources)
-    unmet = replace(options, model=None) if all_open else ReadOptions(exclude=options.exclude, include=options.include)
+    unmet = (
+        replace(options, model=None)
+        if all_open
+        else ReadOptions(exclude=options.exclude, include=options.include, allow=options.allow)
+    )
     return [
         open_one(source, unmet if isinstance(source, Adapter) else options, one_of_several=len(sources) > 1)
         for source in sources
@@ -85,7 +96,7 @@ def _require_no_effect(adapter: Adapter, options: ReadOptions) -> None:
     """An open adapter has been read, so it takes no option but the model that it already has."""
     if options.model is not None and find_base(options.model).spec.is_same_model(adapter.spec):
         options = replace(options, model=None)
-    if given := options.given():
+    if given := replace(options, allow=None).given():
         raise LoraBridgeError(
             f"the adapter is already open, so {option(next(iter(given)))} has no effect",
             "Give it where the adapter was made: to open_adapter with the adapter's source, or to from_megatron.",

@@ -12,13 +12,15 @@ from ..adapter.edits import BiasUpdate, Replacement, edits_of, unties
 from ..common.arrays import all_finite
 from ..common.lazy import torch
 from ..common.spelling import operation, option
+from ..conversion.options import Rounding
 from ..errors import FindingKind, Findings, LoraBridgeError
 from ..formats.megatron.names import row_order, weight_attribute
 from ..models.names import ParsedName
 from ..models.site import EMBEDDINGS, Role, Site
 from ..weights.edited import EditedMatrix, placed
 from ..weights.matrices import Matrix
-from ..weights.rounding import Rounding
+from ..weights.rounding import Dither, to_dtype
+from ..weights.rounding_cost import RoundingCost
 from ..weights.trained_model import refuse_unmergeable
 from .local_slice import ROWS, LocalSlice, find_slice
 from .model import LocalModel, Place, TensorGroup
@@ -39,6 +41,7 @@ class _LocalWeight:
     expert: int
     updates: SiteUpdates
     edits: Sequence[ExtraTensor]
+    rounding: Rounding
 
     def squares(self) -> torch.Tensor | None:
         """Its share of them, if they are needed."""
@@ -48,16 +51,17 @@ class _LocalWeight:
 
     def try_out(self, squares: torch.Tensor | None) -> dict[str, FoldedSlice]:
         """Compute the sum without writing it, so that an overflow is refused while every weight is as it was."""
-        by_row = self.values.new_zeros((len(self.values), 3), dtype=torch.float64)
+        by_row = self.values.new_zeros((len(self.values), 4), dtype=torch.float64)
         for own, after, update in self._results(squares):
             if not all_finite(after):
                 advice = "The model has NaN, or the sum overflows."
                 raise LoraBridgeError(f"{self.name} is not finite after the fold", advice)
             change = after - self._wide(own)
-            norms = [tensor.norm(dim=1) for tensor in (update.to(change), change - update, change)]
-            by_row[own] = torch.stack(norms, 1).double().square()
+            update, gap = update.to(change), change - update
+            products = (update * update, gap * gap, update * gap, change * change)
+            by_row[own] = torch.stack([product.sum(1) for product in products], 1).double()
         sums = {leaf: rows.sum(0).tolist() for leaf, rows in self._by_module(by_row).items()}
-        return {leaf: FoldedSlice(Rounding(update, gap), change) for leaf, (update, gap, change) in sums.items()}
+        return {leaf: FoldedSlice(RoundingCost(*cost), change) for leaf, (*cost, change) in sums.items()}
 
     def write(self, squares: torch.Tensor | None) -> None:
         """Change the model."""
@@ -78,9 +82,11 @@ class _LocalWeight:
 
     def _results(self, squares: torch.Tensor | None) -> Iterator[tuple[slice, torch.Tensor, torch.Tensor]]:
         edited = self._edited()
+        dither = Dither.of_matrix(self._matrix, self.expert) if self.rounding == "dithered" else None
         for own, rows, columns in self._tiles() if edited else ():
             exact, update = edited.apply(self._wide(own), rows, columns, squares)
-            yield own, exact.to(self.values.dtype), update
+            bits = dither.bits(rows, columns, exact.device) if dither else None
+            yield own, to_dtype(exact, self.values.dtype, bits), update
 
     def _by_module(self, by_row: torch.Tensor) -> dict[str, torch.Tensor]:
         if len(self.site.separate) == 1:
@@ -104,7 +110,7 @@ class _LocalWeight:
 class Folding:
     """The plan for this rank's base weights. They get the bytes of a merge."""
 
-    def __init__(self, adapter: Adapter, model: LocalModel) -> None:
+    def __init__(self, adapter: Adapter, model: LocalModel, rounding: Rounding) -> None:
         adapter = replace(adapter, spec=replace(adapter.spec, tied=model.is_tied))
         _refuse_unfoldable(adapter)
         self._writes, self._weights, by_site = Writes(), list[_LocalWeight](), dict[Site, list[Place]]()
@@ -121,9 +127,9 @@ class Folding:
                 self._writes.report.add_place(site, site.outputs.parts, place.experts)
                 if site.role is Role.HEAD and model.is_tied and getattr(place.module, "weight", None) is None:
                     continue  # it uses the embedding's
-                self._weights += _weights(place, updates, [edit for _, edit in own], group)
+                self._weights += _weights(place, updates, [edit for _, edit in own], group, rounding)
                 if biases := [(module, edit) for module, edit in own if not edit.module]:
-                    self._writes.steps.append(_plan_bias(place, biases, group))
+                    self._writes.steps.append(_plan_bias(place, biases, group, rounding))
 
     def squares(self) -> Squares:
         """Those of this rank's slices."""
@@ -137,7 +143,7 @@ class Folding:
             shares = [slices.get((weight.site, weight.expert, index)) for index in range(weight.local.count)]
             squares = torch.stack(found).sum(0) if (found := [own for own in shares if own is not None]) else None
             for leaf, folded in weight.try_out(squares).items():
-                self._writes.report.folded[weight.site.name(leaf), weight.expert, weight.local.index] = folded
+                self._writes.report.folded[weight.site, leaf, weight.expert, weight.local.index] = folded
             self._writes.steps.append(partial(weight.write, squares))
         return self._writes
 
@@ -172,7 +178,7 @@ def _refuse_unfoldable(adapter: Adapter) -> None:
 
 
 def _plan_bias(
-    place: Place, edits: Sequence[tuple[ParsedName, ExtraTensor]], group: TensorGroup
+    place: Place, edits: Sequence[tuple[ParsedName, ExtraTensor]], group: TensorGroup, rounding: Rounding
 ) -> partial[torch.Tensor]:
     bias, site = getattr(place.module, "bias", None), place.site
     if not isinstance(bias, torch.Tensor) or not bias.numel():
@@ -187,11 +193,15 @@ def _plan_bias(
 
     new = own([(module, edit.load(None)) for module, edit in edits if isinstance(edit, Replacement)])
     added = own([(m, edit.load(None).double() * edit.scale) for m, edit in edits if isinstance(edit, BiasUpdate)])
-    return partial(bias.data.copy_, torch.where(new.isnan(), bias.data.cpu().double(), new) + added.nan_to_num(0))
+    exact, bits = torch.where(new.isnan(), bias.data.cpu().double(), new) + added.nan_to_num(0), None
+    if rounding == "dithered":
+        whole = Dither.of_bias(site, layout).bits(slice(None), slice(None), exact.device)
+        bits = local.of(torch.nn.functional.pad(whole, (0, 0, 0, rows - len(whole))))
+    return partial(bias.data.copy_, to_dtype(exact, bias.dtype, bits))
 
 
 def _weights(
-    place: Place, updates: SiteUpdates, edits: Sequence[ExtraTensor], group: TensorGroup
+    place: Place, updates: SiteUpdates, edits: Sequence[ExtraTensor], group: TensorGroup, rounding: Rounding
 ) -> Iterator[_LocalWeight]:
     site = place.site
     for index, expert in enumerate(place.experts):
@@ -207,4 +217,4 @@ def _weights(
         if site.role in EMBEDDINGS:  # the vocabulary may be padded
             rows = max(rows, len(weight) * group.size)
         own = find_slice(place.name, weight.data, (rows, columns), group)
-        yield _LocalWeight(place.name, weight.data, own, site, expert, updates, edits)
+        yield _LocalWeight(place.name, weight.data, own, site, expert, updates, edits, rounding)

@@ -231,6 +231,7 @@ def _adapter(base: BaseModel, wholes: Wholes, inventories: Sequence[_Inventory],
         spec=base.spec,
         pieces=in_model_order(base.spec, pieces),
         config=base.naming,
+        base=base.location,
         notes=notes,
         notes_with_flags=notes,
         left_out=LeftOut(unmeasured=bool(excluded.matched)),  # those modules stayed on their ranks

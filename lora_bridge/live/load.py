@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from ..adapter import Adapter, ExtraKind
 from ..adapter.compact import compact_site
+from ..adapter.edits import files_of
 from ..adapter.extras import refuse_extras
 from ..adapter.left_out import Omission, measure_omission
 from ..common.lazy import torch
@@ -16,12 +17,14 @@ from ..common.spelling import option, through_open_adapter
 from ..common.text import listing
 from ..conversion.base_model import find_base
 from ..conversion.fidelity import Fidelity, Kept
-from ..conversion.options import OPEN_ADAPTER_OPTIONS, ExpertFc2, ModelLike, ReadOptions
+from ..conversion.options import OPEN_ADAPTER_OPTIONS, ExpertFc2, MergeOptions, ModelLike, ReadOptions, Rounding
 from ..errors import FindingKind, Findings, LoraBridgeError, warn
 from ..formats.megatron.names import module_name
 from ..formats.opening import AdapterLike, open_one
+from ..models.site import Site
 from ..ranks import Ranks
-from ..weights.rounding import Rounding
+from ..weights.fingerprint import require_unmerged
+from ..weights.rounding_cost import RoundingCost, shares_by_kind
 from ..weights.simplifying import simplified
 from .fill import plan_fill
 from .folding import Folding, require_edits_placed
@@ -40,6 +43,7 @@ class Loading:
         unfilled: The LoRA modules and experts that the adapter has nothing for. Their B is now zero.
         lost: For a fold, the norm of the rounding error over the norm of the update.
         notes: What it found worth saying.
+        share_kept, shares_kept: For a fold, as for a `Merge`.
     """
 
     kept: Kept | Literal["folded"]
@@ -47,6 +51,8 @@ class Loading:
     unfilled: tuple[str, ...]
     lost: float = 0.0
     notes: tuple[str, ...] = ()
+    share_kept: float = 1.0
+    shares_kept: Mapping[str, float] = field(default_factory=dict)
 
 
 def load_into_megatron(
@@ -56,6 +62,8 @@ def load_into_megatron(
     model: ModelLike | Any = None,
     base: ModelLike | None = None,
     fold: bool = False,
+    rounding: Rounding = "dithered",
+    lossy: bool = False,
     expert_fc2: ExpertFc2 | None = None,
     group: Any = None,
 ) -> Loading:
@@ -69,6 +77,7 @@ def load_into_megatron(
         model: The base model's folder, hub id or config, if the adapter does not name it.
         base: Another name for that.
         fold: Apply the adapter to the base weights of a model that has no LoRA modules, as a merge would.
+        rounding, lossy: For a fold, as for `merge`.
         expert_fc2: As for `open_adapter`, but of the running model.
         group: A torch.distributed group that spans the model. By default, all ranks.
 
@@ -79,18 +88,22 @@ def load_into_megatron(
     if adapter is None:
         raise TypeError("load_into_megatron needs an adapter")
     (chunks, model), ranks = chunks_and_base(chunks, model, base), Ranks.group_or_world(group)
+    merging = MergeOptions(rounding=rounding, lossy=lossy) if fold else None
     with torch.no_grad():
         with ranks.explaining("The model is untouched on every rank."):
             opened = ranks.each(lambda: _open(adapter, model, fold))
-            plan, foreign = ranks.each(lambda: _plan(chunks, opened, fold, ReadOptions(expert_fc2=expert_fc2)))
+            plan, foreign = ranks.each(lambda: _plan(chunks, opened, merging, ReadOptions(expert_fc2=expert_fc2)))
             writes = _finish_folding(plan, ranks) if isinstance(plan, Folding) else plan
             writes.report.unfilled += [f"{name} (outside the language model, and left as it is)" for name in foreign]
             reports = ranks.together(lambda: writes.report)
             ranks.together(lambda: _require_a_place_for_all(opened, reports, fold))
+            if merging and merging.must_keep_update:
+                cost = RoundingCost.total(folded.cost for folded in _folded_slices(reports).values())
+                cost.require_update_above_noise("Load it into LoRA modules, or fold it into a model in float32.")
             omission = ranks.together(lambda: measure_omission(opened) if ranks.index == 0 else Omission())[0]
         with ranks.explaining("The model is partly written: load it again."):
             ranks.together(writes.run)
-    known_bases[chunks_of(chunks)[0]] = find_base(opened.spec.config, opened.config)
+    known_bases[chunks_of(chunks)[0]] = find_base(opened.spec.config, opened.config)._replace(location=opened.base)
     loading = _summarise(opened, reports, omission, fold)
     if ranks.index == 0:
         warn(loading.notes[len(opened.notes) :])
@@ -102,17 +115,22 @@ def _open(source: AdapterLike, model: ModelLike | None, fold: bool) -> Adapter:
         opened = open_one(source, ReadOptions(model=model))
         adapter = simplified(opened, most_rows=0) if fold else simplified(opened)
         warn(adapter.notes[len(opened.notes) :])
-        unheld = [e for e in adapter.extras if not fold or e.kind is ExtraKind.DECOMPOSING_INIT]
+        unheld = [
+            e for e in adapter.extras if not fold or e.kind is ExtraKind.DECOMPOSING_INIT or e in files_of(adapter)
+        ]
         refuse_extras(unheld, "Megatron")
+        require_unmerged(adapter)
     return adapter
 
 
-def _plan(chunks: Any, adapter: Adapter, fold: bool, options: ReadOptions) -> tuple[Folding | Writes, Sequence[str]]:
+def _plan(
+    chunks: Any, adapter: Adapter, merging: MergeOptions | None, options: ReadOptions
+) -> tuple[Folding | Writes, Sequence[str]]:
     local = LocalModel(chunks, adapter.spec)
     modules, foreign = find_lora_modules(local, options.expert_fc2)
-    if fold and (modules or foreign):
+    if merging and (modules or foreign):
         raise LoraBridgeError("the model has LoRA modules, and fold=True would go around them", "Drop fold=True.")
-    return Folding(adapter, local) if fold else plan_fill(adapter, modules), foreign
+    return Folding(adapter, local, merging.rounding) if merging else plan_fill(adapter, modules), foreign
 
 
 def _finish_folding(folding: Folding, ranks: Ranks) -> Writes:
@@ -149,17 +167,24 @@ def _require_a_place_for_all(adapter: Adapter, reports: Sequence[RankReport], fo
 def _summarise(adapter: Adapter, reports: Sequence[RankReport], omission: Omission, fold: bool) -> Loading:
     fidelity = Fidelity.combined(report.fidelity for report in reports)
     fidelity.add_source(adapter, omission)
-    slices = {key: folded for report in reports for key, folded in report.folded.items()}  # replicas count once
-    by_matrix: dict[tuple[str, int], list[FoldedSlice]] = {}
-    for (module, expert, _), folded in slices.items():
-        by_matrix.setdefault((module, expert), []).append(folded)
-    for own in by_matrix.values():
-        update, gap = Rounding.total(folded.rounding for folded in own)
+    slices = _folded_slices(reports)
+    by_matrix: dict[tuple[Site, str, int], list[FoldedSlice]] = {}
+    for (site, leaf, expert, _), folded in slices.items():
+        by_matrix.setdefault((site, leaf, expert), []).append(folded)
+    for of_matrix in by_matrix.values():
+        update, gap, _ = RoundingCost.total(folded.cost for folded in of_matrix)
         if gap:
-            fidelity.errors.append(math.sqrt(gap / max(update, math.fsum(folded.change for folded in own))))
-    rounding = Rounding.total(folded.rounding for folded in slices.values())
+            fidelity.errors.append(math.sqrt(gap / max(update, math.fsum(folded.change for folded in of_matrix))))
+    cost = RoundingCost.total(folded.cost for folded in slices.values())
+    shares = shares_by_kind((site.name_in_layer(leaf), folded.cost) for (site, leaf, *_), folded in slices.items())
     unfilled = tuple(dict.fromkeys(name for report in reports for name in report.unfilled))
-    notes = [*adapter.notes, *omission.notes, *rounding.notes()]
+    notes = [*adapter.notes, *omission.notes, *cost.notes()]
     if unfilled:
         notes.append(f"the adapter has nothing for {len(unfilled)} LoRA modules: {listing(unfilled, 4)}")
-    return Loading("folded" if fold else fidelity.kept, fidelity.error, unfilled, rounding.lost, tuple(notes))
+    kept: Kept | Literal["folded"] = "folded" if fold else fidelity.kept
+    return Loading(kept, fidelity.error, unfilled, cost.noise, tuple(notes), cost.share_kept, shares)
+
+
+def _folded_slices(reports: Sequence[RankReport]) -> dict[tuple[Site, str, int, int], FoldedSlice]:
+    """Replicas count once."""
+    return {key: folded for report in reports for key, folded in report.folded.items()}

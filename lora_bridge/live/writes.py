@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from ..conversion.fidelity import Fidelity
 from ..models.site import Site
-from ..weights.rounding import Rounding
+from ..weights.rounding_cost import RoundingCost
 
 
 class FoldedSlice(NamedTuple):
     """What a fold does to a slice of one module: its rounding, and the squared norm of what the weights change by."""
 
-    rounding: Rounding
+    cost: RoundingCost
     change: float
 
 
@@ -26,13 +26,13 @@ class RankReport:
         places: For each site and part, the experts that this rank has a place for.
         unfilled: The modules and experts that the adapter has nothing for.
         fidelity: Of filling LoRA modules.
-        folded: Of a fold, by module, expert and slice.
+        folded: Of a fold, by site, module, expert and slice.
     """
 
     places: dict[tuple[Site, str], set[int]] = field(default_factory=dict)
     unfilled: list[str] = field(default_factory=list)
     fidelity: Fidelity = field(default_factory=Fidelity)
-    folded: dict[tuple[str, int, int], FoldedSlice] = field(default_factory=dict)
+    folded: dict[tuple[Site, str, int, int], FoldedSlice] = field(default_factory=dict)
 
     def add_place(self, site: Site, parts: Iterable[str], experts: Collection[int]) -> None:
         """Record that this rank has a place for these."""

@@ -24,6 +24,7 @@ _PEFT_PREFIX = "base_model.model."
 _EXACT = "="  # in a table, before a full name
 _TRAINING_WRAPPERS = re.compile(r"(?<![^.])(?:_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 _OTHER_TOWER = re.compile(r"(?:^|\.)(?:visual|vision_\w+|audio_\w+|embed_vision|embed_audio|multi_modal_projector)\.")
+_INNER_TOWER = re.compile(r"\.(?:vision|text)_model\.")  # CLIP and its kin had this within them in transformers 4
 _OTHER_SPELLINGS = {"unembed_tokens": HEAD, **_EXPERT_LISTS}
 
 T = TypeVar("T")
@@ -111,6 +112,7 @@ class TransformersNames:
     def canonical(self, name: str) -> str:
         """The name with no prefix, and without other trainers' spellings."""
         name = self._any_prefix.sub("", without_wrappers(name), 1).removeprefix(self._rest_of_body)
+        name = _INNER_TOWER.sub(".", name)
         return ".".join(self._spellings.get(segment, segment) for segment in name.split("."))
 
     def sites_under(self, path: str) -> Sequence[Site]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from .config import Config
-from .names import LAYERS, ParsedName, is_task_head, split_expert
+from .names import LAYERS, ParsedName, is_task_head, other_tower, split_expert
 from .site import Role, Site
 from .spec import ModelSpec
 
@@ -36,6 +36,24 @@ def shape_of(spec: ModelSpec, key: str) -> Shape | None:
         return (config.integer("hidden_size_per_layer_input", default=256, least=0),)
     match = _IN_LAYER.fullmatch(name)
     return _in_layer(spec, config, match[1]).get(match[2]) if match else None
+
+
+def is_tensor_of(spec: ModelSpec, key: str) -> bool:
+    """Whether the model has a tensor of this name. Of a family's tower, only the matrices are on record."""
+    return shape_of(spec, key) is not None or (spec.source == "family" and spec.multimodal and bool(other_tower(key)))
+
+
+def full_name(spec: ModelSpec, key: str) -> str:
+    """The name in the spec's class of one of its tensors, given a name with any prefix."""
+    parent, _, leaf = key.rpartition(".")
+    if module := spec.names.parse(parent):
+        leaves = [name for name, rows in module.site.modules.items() if rows == module.rows]
+        return f"{spec.names.name(module.site, leaves[0])}.{leaf}" if leaves else key
+    if known := spec.names.parse_tensor(key):
+        return known.removeprefix(spec.prefixes.base) if spec.prefixes.is_headless else known
+    name, tower = spec.names.canonical(key), other_tower(key)
+    site = next((site for site in spec.sites if tower and site.tower == tower), None)
+    return spec.prefixes.of(site, site.path.partition(str(tower))[0] + name) if site else spec.prefixes.body + name
 
 
 def matrix_named(spec: ModelSpec, tensor: str) -> ParsedName | None:

@@ -7,19 +7,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from ..adapter import Adapter
+from ..adapter import Adapter, ExtraTensor
 from ..adapter.adapter import ExpertPacking, LayerNumbering, Orientation, RowOrder
-from ..adapter.extras import report_extras
+from ..adapter.edits import files_of
+from ..adapter.extras import BASE_WEIGHTS, is_under_a_pair, report_extras
 from ..common import shell
 from ..common.spelling import flag, option
 from ..common.text import listing
 from ..conversion.exclusions import Exclusions
 from ..conversion.options import ExpertFc2, ModelLike, ReadOptions, WriteOptions
 from ..conversion.verdict import Outcome, Verdict, worst
-from ..errors import Finding, FindingKind, Findings, LoraBridgeError, warn
+from ..errors import Allowance, Finding, FindingKind, Findings, LoraBridgeError, explain_os_errors, warn
 from ..formats.opening import AdapterLike, open_one
 from ..formats.table import FORMATS, ConsumerName, consumers
 from ..storage.tasks import Progress
+from ..weights.fingerprint import require_unmerged
+from ..weights.simplifying import base_at_hand, simplified, without_edits
 from .before_training import serving_notes
 from .round_trip import check_values
 
@@ -67,6 +70,7 @@ def check(
     source_etp: int | None = None,
     expert_fc2: ExpertFc2 | None = None,
     layer_numbering: LayerNumbering | None = None,
+    allow: Sequence[Allowance] | None = None,
 ) -> Report:
     """Report everything that is wrong with an adapter at once. A bad one gives a report, not an exception.
 
@@ -77,7 +81,7 @@ def check(
         progress: Called with the sites done and the sites in all.
         bridge_version, art_version: The consumer's release, as for `convert`.
         model, exclude, include, orientation, packing, row_order, source_alpha, source_tp, source_etp, expert_fc2,
-        layer_numbering:
+        layer_numbering, allow:
             As for `open_adapter`.
 
     >>> lora_bridge.check("adapter").ok
@@ -98,7 +102,10 @@ def check(
         if predict:
             is_part = options.exclude or options.include
             whole = open_one(adapter, replace(options, exclude=None, include=None)) if is_part else opened
-            verdict = predict(whole, release)
+            verdict = predict(replace(whole, extras=[extra for extra in whole.extras if not extra.file]), release)
+            _add_unread(verdict, whole, is_server=bool(consumer and FORMATS[consumer].server))
+        if not shapes_only:
+            explain_os_errors(require_unmerged)(opened)
     except LoraBridgeError as error:
         return Report(False, error.findings, verdict=_verdict_on_invalid(consumer, error) if consumer else None)
     findings, notes = (verdict.findings, verdict.notes) if verdict else (Findings(), [])
@@ -119,6 +126,28 @@ def check(
     return report
 
 
+def _add_unread(verdict: Verdict, adapter: Adapter, is_server: bool) -> None:
+    """What the consumer passes over: files beside the adapter's, and in a server the base's weights under a pair.
+
+    That is harmless only where the base has the same values.
+    """
+    unread = [extra for extra in adapter.extras if extra.file or (is_server and is_under_a_pair(extra))]
+    has_tensors = any(isinstance(extra, ExtraTensor) for extra in unread)
+    try:
+        base = explain_os_errors(base_at_hand)(adapter, may_fetch=True) if has_tensors else None
+        differing = explain_os_errors(without_edits)(adapter, base, BASE_WEIGHTS, 0).extras if base else adapter.extras
+    except LoraBridgeError:
+        base, differing = None, adapter.extras
+    for extra in (extra for extra in unread if extra in differing):
+        if extra.file:
+            verdict.add("dropped", extra.name, f"it does not open {extra.file}")
+        elif base:
+            verdict.add("dropped", extra.name, "it uses the base's own weight, and that differs")
+        else:
+            reason = f"it uses the base's own weight. To compare the two, give {option('model')} the base's weights"
+            verdict.add("unproved", extra.name, reason)
+
+
 def _require_taken_by(consumer: str | None, release: WriteOptions) -> None:
     for keyword in release.given():
         taker = next(name for name, format in FORMATS.items() if keyword in format.write_options)
@@ -137,10 +166,13 @@ def _mending_command(
     adapter: Adapter, consumer: str, options: ReadOptions, release: WriteOptions, verdict: Verdict
 ) -> str | None:
     given = adapter.origin.given
-    server = FORMATS[consumer].server
-    unheld = server.unheld(adapter) if server else adapter.extras
-    in_the_way = [] if FORMATS[consumer].carries_edits else [extra.exclude for extra in unheld]
-    if verdict.outcome == "applied" or not verdict.mendable or None in in_the_way or not given:
+    if verdict.outcome == "applied" or not verdict.mendable or not given:
+        return None
+    server, in_the_way = FORMATS[consumer].server, []
+    if not FORMATS[consumer].carries_edits:
+        simple = simplified(adapter) if adapter.extras else adapter  # a conversion mends that much by itself
+        in_the_way = [extra.exclude for extra in (server.unheld(simple) if server else simple.extras)]
+    if None in in_the_way or (FORMATS[consumer].carries_edits and files_of(adapter)):
         return None
     destination = f"{os.path.abspath(given if given.is_dir() else given.parent)}-{consumer}"
     words = ["lora-bridge", "convert", os.path.abspath(given), destination, flag("to"), consumer]
@@ -149,4 +181,6 @@ def _mending_command(
             words += [flag(keyword), str(value)]
     for pattern in (*Exclusions(options.exclude).patterns, *sorted(verdict.excludes.union(filter(None, in_the_way)))):
         words += [flag("exclude"), pattern]
-    return shell.join([*words, *(word for pattern in options.include or () for word in (flag("include"), pattern))])
+    for keyword, listed in (("include", options.include), ("allow", options.allow)):
+        words += [word for value in listed or () for word in (flag(keyword), value)]
+    return shell.join(words)

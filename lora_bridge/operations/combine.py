@@ -13,19 +13,19 @@ from ..adapter.extras import refuse_extras
 from ..adapter.weighted_sum import weighted_sum
 from ..common.lazy import torch
 from ..common.spelling import option
-from ..common.text import listing
-from ..conversion.base_model import recorded_base
+from ..conversion.base_model import common_base, find_base
 from ..conversion.options import (
     DtypeName,
     ExpertFc2,
     LayerKeys,
+    ModelClass,
     ModelLike,
     ReadOptions,
     TransformersVersion,
     WriteOptions,
     is_alpha,
 )
-from ..errors import LoraBridgeError, explain_os_errors, warn
+from ..errors import Allowance, LoraBridgeError, explain_os_errors, warn
 from ..formats.opening import AdapterLike, as_list, open_several
 from ..formats.table import FormatName
 from ..storage.tasks import Progress
@@ -53,6 +53,7 @@ def combine(
     max_error: float | None = None,
     peft_version: str | None = None,
     transformers_version: TransformersVersion | None = None,
+    model_class: ModelClass | None = None,
     layer_keys: LayerKeys | None = None,
     bridge_version: str | None = None,
     art_version: str | None = None,
@@ -67,6 +68,7 @@ def combine(
     source_etp: int | None = None,
     expert_fc2: ExpertFc2 | None = None,
     layer_numbering: LayerNumbering | None = None,
+    allow: Sequence[Allowance] | None = None,
 ) -> Conversion:
     """Write the weighted sum of adapters' updates as one adapter. Its rank is the sum of theirs, or less.
 
@@ -75,10 +77,10 @@ def combine(
         into: The folder to write. With none, the result has the `tensors`.
         weights: One for each adapter, which may be negative. By default, the result is their mean.
         to, force, progress, tp, ep, pp, etp, rank, alpha, dtype, lossy, max_error, peft_version, transformers_version,
-        layer_keys, bridge_version, art_version:
+        model_class, layer_keys, bridge_version, art_version:
             As for `convert`.
         model, exclude, include, orientation, packing, row_order, source_alpha, source_tp, source_etp, expert_fc2,
-        layer_numbering:
+        layer_numbering, allow:
             As for `open_adapter`, but they only fill in what an adapter does not state.
 
     >>> half = lora_bridge.combine("adapter", "half", to="peft", weights=[0.5])
@@ -93,11 +95,20 @@ def combine(
     opened = open_several([source for source, _ in terms], reading)
     plain = list(map(simplified, opened))
     _require_alike(plain)
-    total = weighted_sum(plain, [weight for _, weight in terms])
-    if len(bases := sorted(filter(None, {recorded_base(adapter.config) for adapter in plain}))) > 1:
-        total = replace(total, notes=[*total.notes, f"the adapters name different bases: {listing(bases)}"])
+    total = _on_one_base(weighted_sum(plain, [weight for _, weight in terms]), plain, model)
     warn(note for note in total.notes if not any(note in adapter.notes for adapter in opened))
     return convert(total, into, to=to, force=force, progress=progress, **writing.given())
+
+
+def _on_one_base(total: Adapter, terms: Sequence[Adapter], model: ModelLike | None) -> Adapter:
+    """The sum, naming the base of them all, or else the one that the user has chosen."""
+    named = [term for term in terms if term.base]
+    if model is None or len({(term.base, term.config.get("base_model_name_or_path")) for term in named}) < 2:
+        first = next(iter(named), total)
+        naming = {field: first.config.get(field) for field in ("base_model_name_or_path", "revision")}
+        return replace(total, config={**total.config, **naming}, base=common_base(terms))
+    chosen = find_base(model)
+    return replace(total, config={**total.config, **chosen.naming}, base=chosen.location)
 
 
 def _checked(weights: Sequence[float] | None, count: int) -> list[float]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shutil
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -12,10 +13,12 @@ from typing import Any
 from ..adapter import Adapter, Change, ExtraKind
 from ..adapter.adapter import ExpertPacking, LayerNumbering, Orientation, RowOrder
 from ..adapter.compact import SampleMisled, compact
-from ..adapter.left_out import measure_omission
+from ..adapter.edits import files_of
+from ..adapter.extras import BASE_WEIGHTS, refuse_extras
+from ..adapter.left_out import measure_omission, squared_norm
 from ..common import dtypes, limits, shell
 from ..common.lazy import torch
-from ..common.spelling import option
+from ..common.spelling import operation, option
 from ..conversion import marker
 from ..conversion.fidelity import Fidelity, Kept
 from ..conversion.format import COMMON_WRITE_OPTIONS, Server
@@ -23,22 +26,30 @@ from ..conversion.options import (
     DtypeName,
     ExpertFc2,
     LayerKeys,
+    MergeOptions,
+    ModelClass,
     ModelLike,
     ReadOptions,
+    Rounding,
     TransformersVersion,
     WriteOptions,
 )
 from ..conversion.plan import Plan
-from ..conversion.side_files import CHAT_TEMPLATE, has_tokenizer, side_files
-from ..errors import FindingKind, LoraBridgeError, explain_os_errors, warn
+from ..conversion.side_files import has_tokenizer, side_files
+from ..errors import Allowance, FindingKind, LoraBridgeError, explain_os_errors, warn
 from ..formats.opening import AdapterLike, open_one
+from ..formats.peft.write import forbids_lora_bias
 from ..formats.table import FORMATS, FormatName
 from ..storage.documents import read_bounded
-from ..storage.staging import Stage, staged
+from ..storage.file_kinds import CHAT_TEMPLATE
+from ..storage.paths import local_path
+from ..storage.staging import Stage, staged, staged_with_base
 from ..storage.tasks import Progress
+from ..weights.fingerprint import require_unmerged
+from ..weights.rounding_cost import RoundingCost
 from ..weights.simplifying import simplified
 from .before_training import training_notes
-from .merge import Merge, merge
+from .merge import MergeJob
 from .spectrum import least_rank
 from .split import can_split, split
 
@@ -95,10 +106,12 @@ def convert(
     max_error: float | None = None,
     peft_version: str | None = None,
     transformers_version: TransformersVersion | None = None,
+    model_class: ModelClass | None = None,
     layer_keys: LayerKeys | None = None,
     bridge_version: str | None = None,
     art_version: str | None = None,
     merge_rest: str | os.PathLike[str] | None = None,
+    rounding: Rounding | None = None,
     model: ModelLike | None = None,
     exclude: Sequence[str] | None = None,
     include: Sequence[str] | None = None,
@@ -110,6 +123,7 @@ def convert(
     source_etp: int | None = None,
     expert_fc2: ExpertFc2 | None = None,
     layer_numbering: LayerNumbering | None = None,
+    allow: Sequence[Allowance] | None = None,
 ) -> Conversion:
     """Write an adapter in another format. The result is whole or absent, and the source is never changed.
 
@@ -127,17 +141,21 @@ def convert(
         rank: Pad with zeros to this rank or, with `lossy`, lower it.
         alpha: Write this alpha, and fold the change of scale into B.
         dtype: Cast to this. By default, each module keeps its own.
-        lossy: Allow a `rank` that is too low to be exact.
+        lossy: Allow a `rank` that is too low to be exact, and a `merge_rest` whose rounding drowns the update.
         max_error: With `lossy`: take the least rank at which no module's relative error is larger than this.
         peft_version: For "peft": write the orientation that this release reads, such as "0.18.1".
-        transformers_version: For "peft": 4 writes a module for each expert, on models that had them.
+        transformers_version: For "peft": 4 writes a module for each expert, on models that had them, and 5 fuses
+            them. By default they stay as PEFT saved them, if the installed transformers loads that.
+        model_class: For "peft": whether PEFT is to wrap the "multimodal" class, the "text" one, or AutoModel's, which
+            is "headless". By default, the one that it wrapped in training, or else the one in the model's config.
         layer_keys: For "megatron-bridge": whether one key has all layers. By default, if they are all alike.
         bridge_version: For "megatron-bridge": the release that is to load it, such as "0.8.0". By default, 0.6.
         art_version: For "art": the release that is to load it, such as "0.5.23". By default, 0.5.18.
         merge_rest: For a server: write a base into this folder, with all that the server cannot apply merged into it.
             The result is then the other modules, as an adapter of that base.
+        rounding: For `merge_rest`, as for `merge`.
         model, exclude, include, orientation, packing, row_order, source_alpha, source_tp, source_etp, expert_fc2,
-        layer_numbering:
+        layer_numbering, allow:
             As for `open_adapter`.
 
     Raises:
@@ -151,44 +169,67 @@ def convert(
     """
     reading, writing = ReadOptions.pick(locals()), WriteOptions.pick(locals())
     require_taken(to, writing)
-    server, new_base = FORMATS[to].server, Path(os.path.expanduser(merge_rest)) if merge_rest else None
-    if new_base and not (server and destination):
+    server, merging = FORMATS[to].server, MergeOptions.pick({"rounding": rounding, "lossy": lossy})
+    if merge_rest and not (server and destination):
         raise LoraBridgeError(f"{option('merge_rest')} needs a server's format, and a destination")
-    opened = open_one(source, reading)
+    if rounding and not merge_rest:
+        raise LoraBridgeError(f"{option('rounding')} has no meaning without {option('merge_rest')}")
     if destination is None:
-        return convert_in_memory(opened, to, writing, views=False)
-    path, origin, own_files = Path(os.path.expanduser(destination)), opened.origin, side_files(opened)
-    sources = filter(None, [origin.folder, *origin.other_folders, new_base])
-    with staged(path, force, sources, filter(None, [origin.model_folder])) as stage:
-        adapter = _simplified_for(opened, to, writing)
-        adapter, rest = split(adapter, server, new_base) if server and new_base else (adapter, None)
-        try:
-            plan, fidelity = _save(compact(adapter, trust_sample=True), to, writing, stage, progress)
-        except SampleMisled:
-            stage.clear()
-            plan, fidelity = _save(compact(adapter), to, writing, stage, progress)
-        done = _summarise(adapter, plan, fidelity, to)  # it may read the source, and so may still fail
-        for name, file in own_files.items():
-            stage.create(name, read_bounded(file, limits.DOCUMENT_BYTES))
-        if new_base and not rest:
+        return convert_in_memory(open_one(source, reading), to, writing, views=False)
+    path, new_base = local_path(destination), local_path(merge_rest) if merge_rest else None
+    opened = open_one(source, reading)
+    adapter = simplified_for(opened, to, writing)
+    adapter, rest = split(adapter, server, new_base) if server and new_base else (adapter, None)
+    sources = [folder for folder in (opened.origin.folder, *opened.origin.other_folders) if folder]
+    keep = [opened.origin.model_folder] if opened.origin.model_folder else []
+    if new_base and rest:
+        job = MergeJob([rest], None, merging)
+        with staged_with_base(path, new_base, force, sources, [*keep, *job.sources]) as (stage, base_stage):
+            plan, done = _write(adapter, to, writing, stage, progress)
+            job.output.create(base_stage)
+            job.output.write(base_stage.folder, 0, 1, None, progress)
+            done = _with_merge(done, adapter, job, new_base, merging)
+    else:
+        with staged(path, force, sources, keep) as stage:
+            plan, done = _write(adapter, to, writing, stage, progress)
+        if new_base:
             done = replace(done, notes=(*done.notes, f"the server applies it all, so {new_base} is not written"))
-        warn(done.notes[len(opened.notes) :])
-        if new_base and rest:
-            done = _with_merge(done, merge(rest, new_base, force=force, progress=progress))
+    warn(done.notes[len(opened.notes) :])
     next_step = plan.next_step(os.path.abspath(path)) if plan.next_step else None
     if server and next_step:
-        next_step += _tokenizer_flags(server, os.path.abspath(path), own_files)
+        next_step += _tokenizer_flags(server, os.path.abspath(path), side_files(opened))
     return replace(done, path=path, next_step=next_step)
 
 
-def _with_merge(done: Conversion, merged: Merge) -> Conversion:
-    note = f"merged {merged.merged:,} tensors into {merged.path}, off by {merged.lost:.2%} of their update"
-    warn([note])
+def _write(
+    adapter: Adapter, to: FormatName, options: WriteOptions, stage: Stage, progress: Progress | None
+) -> tuple[Plan, Conversion]:
+    try:
+        plan, fidelity = _save(compact(adapter, trust_sample=True), to, options, stage, progress)
+    except SampleMisled:
+        stage.clear()
+        plan, fidelity = _save(compact(adapter), to, options, stage, progress)
+    for name, file in side_files(adapter).items():
+        stage.create(name, read_bounded(file, limits.DOCUMENT_BYTES))
+    for extra in files_of(plan.adapter):
+        shutil.copyfile(extra.path, stage.create(extra.name))
+    return plan, _summarise(adapter, plan, fidelity, to)  # it may read the source, and so may still fail
+
+
+def _with_merge(done: Conversion, served: Adapter, job: MergeJob, base: Path, options: MergeOptions) -> Conversion:
+    """What the server applies is exact, and so counts towards the update that the noise is held against."""
+    merged, exact = job.summary(base, job.plan.costs), RoundingCost(squared_norm(served), 0, 0)
+    if options.must_keep_update:
+        way_out = f"Merge it all into a wider dtype, with {operation('merge')} and its {option('dtype')}."
+        RoundingCost.total([exact, *job.plan.costs.values()]).require_update_above_noise(way_out)
+    note = (
+        f"merged {merged.merged:,} tensors into {base}, which keep {merged.share_kept:.1%} of their update, with "
+        f"rounding noise of {merged.lost:.2g} times its norm"
+    )
     kept: Kept = "lossy" if done.kept == "lossy" or merged.lost > dtypes.tolerance(["bfloat16"]) else "same update"
     changes = (*done.changes, "merged in part")
-    return replace(
-        done, kept=kept, changes=changes, error=max(done.error, merged.lost), notes=(*done.notes, *merged.notes, note)
-    )
+    notes = (*done.notes, *job.output.notes, note)
+    return replace(done, kept=kept, changes=changes, error=max(done.error, merged.lost), notes=notes)
 
 
 def _tokenizer_flags(server: Server, folder: str, own_files: Collection[str]) -> str:
@@ -200,13 +241,14 @@ def _tokenizer_flags(server: Server, folder: str, own_files: Collection[str]) ->
 
 def convert_in_memory(adapter: Adapter, to: FormatName, options: WriteOptions, views: bool) -> Conversion:
     """Convert to a state dict. With `views`, a tensor is a view of the source's wherever it can be."""
-    simple = _simplified_for(adapter, to, options)
+    simple = simplified_for(adapter, to, options)
     try:
         plan, fidelity = _plan(compact(simple, trust_sample=True), to, options), Fidelity()
         tensors = plan.state_dict(fidelity, views)
     except SampleMisled:
         plan, fidelity = _plan(compact(simple), to, options), Fidelity()
         tensors = plan.state_dict(fidelity, views)
+    refuse_extras(files_of(plan.adapter), "a state dict")
     done = _summarise(simple, plan, fidelity, to)
     warn(done.notes[len(adapter.notes) :])
     config = plan.config | {marker.KEY: plan.marker} if plan.marks_config else plan.config
@@ -225,13 +267,17 @@ def require_taken(to: str, options: WriteOptions) -> None:
             raise LoraBridgeError(f"{option(keyword)} has no meaning for {option('to', to)}", f"It goes with {takers}.")
 
 
-def _simplified_for(adapter: Adapter, to: FormatName, options: WriteOptions) -> Adapter:
+def simplified_for(adapter: Adapter, to: str, options: WriteOptions) -> Adapter:
+    """The adapter with as few edits as this format needs. It raises if the base holds the adapter already."""
+    require_unmerged(adapter)
     if not FORMATS[to].carries_edits:
         return simplified(adapter)
-    is_rescaled = (
-        options.rank or options.alpha or options.max_error
-    )  # then the start that PEFT computes would be another
-    return simplified(adapter, [ExtraKind.BASE_COPY, *([ExtraKind.DECOMPOSING_INIT] if is_rescaled else [])], 0)
+    kinds = [*BASE_WEIGHTS]
+    if options.rank or options.alpha or options.max_error:  # then the start that PEFT computes would be another
+        kinds.append(ExtraKind.DECOMPOSING_INIT)
+    if forbids_lora_bias(adapter):
+        kinds.append(ExtraKind.LORA_BIAS)
+    return simplified(adapter, kinds, 0)
 
 
 def _save(

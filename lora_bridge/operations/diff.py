@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
+import filecmp
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from ..adapter import Adapter, ExtraKind, ExtraSetting, ExtraTensor, load_updates
 from ..adapter.adapter import ExpertPacking, LayerNumbering, Orientation, RowOrder
-from ..adapter.edits import BiasUpdate, Replacement, SetRows, edits_of
+from ..adapter.edits import BiasUpdate, Replacement, SetRows, edits_of, files_of
 from ..adapter.extras import refuse_extras
-from ..algebra.distance import relative_error
+from ..algebra.distance import explained_rounding, relative_error
 from ..algebra.regroup import Update
 from ..common import dtypes
 from ..common.lazy import torch
 from ..common.spelling import option
 from ..conversion.options import ExpertFc2, ModelLike, ReadOptions
-from ..errors import LoraBridgeError, explain_os_errors
+from ..errors import Allowance, LoraBridgeError, explain_os_errors
 from ..formats.opening import AdapterLike, open_several
 from ..models.site import Site
 from ..storage.tasks import Progress
 from ..weights.simplifying import simplified
+
+_EXACT = dtypes.tolerance(["float32"])
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,7 @@ class Difference:
     Attributes:
         same: No module is past the tolerance.
         error: The largest of any module.
-        tolerance: The one that was used.
+        tolerance: The largest that was used for any module.
         compared: How many modules either adapter has.
         modules: Those past the tolerance, worst first.
     """
@@ -80,16 +83,18 @@ def diff(
     source_etp: int | None = None,
     expert_fc2: ExpertFc2 | None = None,
     layer_numbering: LayerNumbering | None = None,
+    allow: Sequence[Allowance] | None = None,
 ) -> Difference:
     """Compare two adapters' scaled updates, module by module and expert by expert, and whatever else they hold.
 
     Args:
         first: A folder, a weights file in one, a hub id, a PeftModel or an open adapter.
         second: Another, in any format.
-        tolerance: The relative error that still counts as the same. By default, one rounding in the coarser dtype.
+        tolerance: The relative error that still counts as the same. By default that is 1e-6, and one rounding for a
+            module that a cast or a rescaling has made from the other.
         progress: Called with the sites done and the sites in all.
         model, exclude, include, orientation, packing, row_order, source_alpha, source_tp, source_etp, expert_fc2,
-        layer_numbering:
+        layer_numbering, allow:
             As for `open_adapter`, but they only fill in what an adapter does not state.
 
     >>> padded = lora_bridge.convert("adapter", "padded", to="vllm", rank=8)
@@ -106,17 +111,21 @@ def diff(
         one, other = simplified(one), simplified(other)
     if _settings(one) != _settings(other):
         refuse_extras((e for side in (one, other) for e in side.extras if e.name in _settings(side)), "a comparison")
-    if tolerance is None:
-        tolerance = dtypes.tolerance(piece.dtype for side in (one, other) for _, piece in side.each_piece())
-    found: list[ModuleDifference] = []
+    found: list[tuple[ModuleDifference, float]] = []  # each with its tolerance
     sites = dict.fromkeys((*one.spec.sites, *other.spec.sites))
     for done, site in enumerate(sites, 1):
-        found += compare(site, *(load_updates(site, side.pieces.get(site, ())) for side in (one, other)))
+        sides = [load_updates(site, side.pieces.get(site, ())) for side in (one, other)]
+        for module in compare(site, *sides):
+            is_close = tolerance is None and _EXACT < module.error <= dtypes.EPSILON["bfloat16"]
+            rows = site.separate[module.module.removeprefix(site.name(""))]
+            found.append((module, explained_rounding(sides[0], sides[1], rows) if is_close else 0))
         if progress:
             progress(done, len(sites))
-    found += _compare_edits(_edits_by_name(one), _edits_by_name(other))
-    beyond = sorted((module for module in found if module.error > tolerance), key=lambda module: -module.error)
-    return Difference(not beyond, max(module.error for module in found), tolerance, len(found), tuple(beyond))
+    found += [*_compare_edits(_edits_by_name(one), _edits_by_name(other)), *_compare_files(one, other)]
+    found = [(module, max(rounding, _EXACT) if tolerance is None else tolerance) for module, rounding in found]
+    beyond = sorted((module for module, most in found if module.error > most), key=lambda module: -module.error)
+    error, used = max(module.error for module, _ in found), max(most for _, most in found)
+    return Difference(not beyond, error, used, len(found), tuple(beyond))
 
 
 def _settings(adapter: Adapter) -> dict[str, Any]:
@@ -132,21 +141,38 @@ def _edits_by_name(adapter: Adapter) -> dict[str, ExtraTensor]:
     return {name(edit): edit for edit in edits_of(adapter)}
 
 
-def _compare_edits(first: Mapping[str, ExtraTensor], second: Mapping[str, ExtraTensor]) -> Iterator[ModuleDifference]:
-    """By their own values."""
+def _compare_edits(
+    first: Mapping[str, ExtraTensor], second: Mapping[str, ExtraTensor]
+) -> Iterator[tuple[ModuleDifference, float]]:
+    """By their own values. Each comes with the error that a cast explains."""
     for name in {**first, **second}:
         if name not in first or name not in second:
-            yield ModuleDifference(name, 1.0, None, "first" if name in first else "second")
+            yield ModuleDifference(name, 1.0, None, "first" if name in first else "second"), 0
             continue
         sides = first[name], second[name]
         if len({(edit.info.shape, tuple(edit.indices) if isinstance(edit, SetRows) else ()) for edit in sides}) > 1:
-            yield ModuleDifference(name, 1.0, None)
+            yield ModuleDifference(name, 1.0, None), 0
             continue
         scales, squares = [edit.scale if isinstance(edit, BiasUpdate) else 1 for edit in sides], torch.zeros(3).double()
+        coarser = max((edit.info.dtype for edit in sides), key=lambda dtype: dtypes.EPSILON.get(dtype, 0))
+        is_cast = scales[0] == scales[1]
         for bands in zip(*(edit.bands() for edit in sides), strict=True):
             one, other = (band.cpu().double() * scale for band, scale in zip(bands, scales, strict=True))
             squares += torch.stack([values.square().sum() for values in (one - other, one, other)])
-        yield ModuleDifference(name, float((squares[0] / squares[1:].max()).nan_to_num(0).sqrt()), None)
+            is_cast &= torch.equal(*(band.cpu().to(dtypes.to_torch(coarser)) for band in bands))
+        error = float((squares[0] / squares[1:].max()).nan_to_num(0).sqrt())
+        yield ModuleDifference(name, error, None), dtypes.EPSILON.get(coarser, 0) if is_cast and error else 0
+
+
+def _compare_files(one: Adapter, other: Adapter) -> Iterator[tuple[ModuleDifference, float]]:
+    first, second = ({extra.name: extra for extra in files_of(side)} for side in (one, other))
+    for name in {**first, **second}:
+        if name not in first or name not in second:
+            yield ModuleDifference(name, 1.0, None, "first" if name in first else "second"), 0
+        elif first[name].changes:
+            yield ModuleDifference(name, float(first[name].changes != second[name].changes), None), 0
+        else:
+            yield ModuleDifference(name, float(not filecmp.cmp(first[name].path, second[name].path, False)), None), 0
 
 
 def compare(site: Site, first: Sequence[Update], second: Sequence[Update]) -> Iterator[ModuleDifference]:

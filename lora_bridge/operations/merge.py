@@ -3,31 +3,33 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from ..adapter import Adapter, ExtraKind
+from ..adapter import Adapter
 from ..adapter.adapter import ExpertPacking, LayerNumbering, Orientation, RowOrder
+from ..adapter.extras import BASE_WEIGHTS
 from ..adapter.left_out import measure_omission
 from ..common import dtypes, limits
 from ..common.lazy import torch
 from ..common.spelling import option
-from ..common.text import listing
-from ..conversion.base_model import find_base, recorded_base
-from ..conversion.options import DtypeName, ExpertFc2, ModelLike, ReadOptions, WriteOptions
-from ..errors import LoraBridgeError, explain_os_errors, warn
+from ..conversion.base_model import common_base, find_base
+from ..conversion.options import DtypeName, ExpertFc2, MergeOptions, ModelLike, ReadOptions, Rounding
+from ..errors import Allowance, LoraBridgeError, explain_os_errors, warn
 from ..formats.opening import AdapterLike, as_list, open_several
 from ..ranks import Ranks
 from ..storage.checkpoint import Checkpoint, open_checkpoint
+from ..storage.paths import local_path
 from ..storage.staging import staged
 from ..storage.tasks import Progress
 from ..weights.base import BaseWeights
+from ..weights.fingerprint import require_unmerged
 from ..weights.merged_folder import MergedFolder
 from ..weights.plan import WeightPlan
-from ..weights.rounding import Rounding
+from ..weights.rounding_cost import RoundingCost, shares_by_kind
 from ..weights.simplifying import without_edits
 
 
@@ -39,8 +41,10 @@ class Merge:
         path: The destination.
         merged: How many tensors it changed.
         copied: How many it copied as they were.
-        lost: The norm of the rounding error over the norm of the update.
+        lost: The noise that rounding adds: the norm of the rounding error over the norm of the update.
         notes: What it found worth saying.
+        share_kept: How far the weights have moved along the update. 1 is all the way.
+        shares_kept: The same for each kind of module, the worst first.
     """
 
     path: Path
@@ -48,6 +52,8 @@ class Merge:
     copied: int
     lost: float
     notes: tuple[str, ...]
+    share_kept: float
+    shares_kept: Mapping[str, float]
 
 
 @explain_os_errors
@@ -59,6 +65,8 @@ def merge(
     group: Any = None,
     progress: Progress | None = None,
     dtype: DtypeName | torch.dtype | None = None,
+    rounding: Rounding = "dithered",
+    lossy: bool = False,
     jobs: int | None = None,
     model: ModelLike | None = None,
     exclude: Sequence[str] | None = None,
@@ -71,6 +79,7 @@ def merge(
     source_etp: int | None = None,
     expert_fc2: ExpertFc2 | None = None,
     layer_numbering: LayerNumbering | None = None,
+    allow: Sequence[Allowance] | None = None,
 ) -> Merge:
     """Write the base model with all that one adapter changes, or with the sum of several.
 
@@ -81,62 +90,88 @@ def merge(
         group: A torch.distributed group. All its ranks must then call this, and they share out the files.
         progress: Called with the bytes done and the bytes in all.
         dtype: Write a model that is not quantised, in this dtype. By default, each tensor stays as the base has it.
+        rounding: "dithered" keeps a small update on average. "nearest" adds less noise, and loses most of such a one.
+        lossy: Merge even where the noise of rounding drowns the update.
         jobs: How many threads work. By default, one for each core that the process may use, within about 4 GB.
         model: The base model's folder or hub id. By default, the one that the adapter names.
         exclude, include, orientation, packing, row_order, source_alpha, source_tp, source_etp, expert_fc2,
-        layer_numbering:
+        layer_numbering, allow:
             As for `open_adapter`.
 
     >>> done = lora_bridge.merge("adapter", "merged", model="base")
     >>> done.merged, done.lost < 1e-6
     (12, True)
     """
-    options, ranks, path = ReadOptions.pick(locals()), Ranks(group), Path(os.path.expanduser(destination))
-    plain_dtype = dtypes.parse(WriteOptions(dtype=dtype).dtype)
+    reading, merging = ReadOptions.pick(locals()), MergeOptions.pick(locals())
+    ranks, path = Ranks(group), local_path(destination)
     if jobs is not None and not (type(jobs) is int and 1 <= jobs <= limits.JOBS):
         raise LoraBridgeError(f"{option('jobs')} must be an int from 1 to {limits.JOBS}, not {jobs!r}")
     with ExitStack() as staging, ranks.explaining("Nothing was written."):
-        adapters = ranks.each(lambda: open_several(as_list(adapter), options))
-        base = ranks.each(lambda: _open_base(adapters, model))
-        spec = ranks.each(lambda: find_base(base.folder).spec.with_towers_of(one.spec for one in adapters))
-        weights = ranks.each(lambda: BaseWeights(base, spec))
-        adapters = ranks.each(lambda: [without_edits(one, weights, [ExtraKind.BASE_COPY], 0) for one in adapters])
-        plan = ranks.each(lambda: WeightPlan(weights, adapters, plain_dtype))
-        output = ranks.each(lambda: MergedFolder(base, plan, adapters, plain_dtype))
-        omitted = ranks.each(lambda: [note for one in adapters for note in measure_omission(one).notes])
+        adapters = ranks.each(lambda: open_several(as_list(adapter), reading))
+        job = ranks.each(lambda: MergeJob(adapters, model, merging))
 
         def start() -> Path:
-            sources = [base.folder, *filter(None, (one.origin.folder for one in adapters))]
-            stage = staging.enter_context(staged(path, force, sources))
-            output.create(stage)
+            stage = staging.enter_context(staged(path, force, job.sources))
+            job.output.create(stage)
             return stage.folder
 
         folder = ranks.together(lambda: start() if ranks.index == 0 else path)[0]
-        ranks.together(lambda: output.write(folder, ranks.index, len(ranks.members), jobs, progress))
-        by_matrix = {matrix: own for share in ranks.together(lambda: plan.rounding) for matrix, own in share.items()}
+        ranks.together(lambda: job.output.write(folder, ranks.index, len(ranks.members), jobs, progress))
+        costs = {matrix: cost for share in ranks.together(lambda: job.plan.costs) for matrix, cost in share.items()}
+        if merging.must_keep_update:
+            wider = "bfloat16" if job.is_quantised else "float32"
+            way_out = f"Serve the adapter, or pass {option('dtype', wider)} for a model that holds it."
+            RoundingCost.total(costs.values()).require_update_above_noise(way_out)
         ranks.together(staging.close)
-    rounding = Rounding.total(by_matrix.values())
-    merged = sum(len(outputs) for key, outputs in plan.outputs.items() if plan.is_changed(key))
-    notes = [
-        *output.notes,
-        *omitted,
-        *rounding.notes(f"{option('dtype', 'float32')} keeps it, as does serving the adapter"),
-    ]
+    done = job.summary(path, costs)
     if ranks.index == 0:
-        warn(notes)
-    every_note = (*(note for one in adapters for note in one.notes), *notes)
-    return Merge(path, merged, sum(map(len, plan.outputs.values())) - merged, rounding.lost, every_note)
+        warn(done.notes)
+    return replace(done, notes=(*(note for one in adapters for note in one.notes), *done.notes))
+
+
+class MergeJob:
+    """A merge that has been checked and planned.
+
+    Attributes:
+        plan: Of the weights.
+        output: Of the folder.
+        sources: The folders that it reads.
+        is_quantised: Some weight that it changes is.
+    """
+
+    def __init__(self, adapters: Sequence[Adapter], model: ModelLike | None, options: MergeOptions) -> None:
+        base, dtype = _open_base(adapters, model), dtypes.parse(options.dtype)
+        weights = BaseWeights(base, find_base(base.folder).spec.with_towers_of(one.spec for one in adapters))
+        for adapter in adapters:
+            require_unmerged(adapter, base.folder)
+        adapters = [without_edits(one, weights, BASE_WEIGHTS, 0) for one in adapters]
+        self.plan = WeightPlan(weights, adapters, options.rounding, dtype)
+        self.output = MergedFolder(base, self.plan, adapters, dtype)
+        self.sources = [base.folder, *filter(None, (one.origin.folder for one in adapters))]
+        self.is_quantised = any(len(self.plan.outputs[key]) > 1 for key in self.plan.model.changed)
+        self._omitted = [note for one in adapters for note in measure_omission(one).notes]
+
+    def summary(self, path: Path, costs: Mapping[tuple[str, str, int], RoundingCost]) -> Merge:
+        """What it did, given the `costs` of the plan on all ranks."""
+        total, outputs = RoundingCost.total(costs.values()), self.plan.outputs
+        merged = sum(len(tensors) for key, tensors in outputs.items() if self.plan.is_changed(key))
+        return Merge(
+            path=path,
+            merged=merged,
+            copied=sum(map(len, outputs.values())) - merged,
+            lost=total.noise,
+            notes=(*self.output.notes, *self._omitted, *total.notes()),
+            share_kept=total.share_kept,
+            shares_kept=shares_by_kind((kind, cost) for (kind, _, _), cost in costs.items()),
+        )
 
 
 def _open_base(adapters: Sequence[Adapter], model: ModelLike | None) -> Checkpoint:
     if not adapters:
         raise LoraBridgeError("there is no adapter to merge")
-    named = sorted(filter(None, {recorded_base(one.config) for one in adapters}))
-    if len(named) > 1 and not model:
-        raise LoraBridgeError(f"the adapters name different bases: {listing(named)}", f"Pass {option('model')}.")
-    model = model or next(iter(named), None)
+    model = model or common_base(adapters)
     if not isinstance(model, str | os.PathLike):
         raise LoraBridgeError(
             "a merge needs the base model's weights", f"Pass {option('model')}: a folder or a hub id."
         )
-    return open_checkpoint(model)
+    return open_checkpoint(model, whole=True)

@@ -8,6 +8,7 @@ from ..adapter import Adapter
 from ..adapter.adapter import ExpertPacking, LayerNumbering, Orientation, RowOrder
 from ..common.lazy import torch
 from ..conversion.options import ConfigLike, ExpertFc2, ModelLike, ReadOptions
+from ..errors import Allowance
 from ..formats.opening import AdapterLike, open_one
 
 
@@ -26,6 +27,7 @@ def open_adapter(
     source_etp: int | None = None,
     expert_fc2: ExpertFc2 | None = None,
     layer_numbering: LayerNumbering | None = None,
+    allow: Sequence[Allowance] | None = None,
 ) -> Adapter:
     """Open an adapter in any format that we read, and hold its shapes against the model. No value is read yet.
 
@@ -48,6 +50,7 @@ def open_adapter(
             computed ("as-trained") or `B · A` ("as-stored").
         layer_numbering: Of a Megatron checkpoint that does not show it: "hf" if a layer is one of transformers', and
             "hybrid" if its attention and its MLP each count as one.
+        allow: The kinds of refusal to override, such as "missing-layers". Each of them names its kind.
 
     Raises:
         LoraBridgeError: With everything that is wrong, by name.

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from ..adapter.adapter import ExpertPacking, LayerNumbering, Orientation, RowOrder
 from ..conversion.options import ExpertFc2, ModelLike, ReadOptions, WriteOptions
-from ..errors import Finding, LoraBridgeError
+from ..errors import Allowance, Finding, LoraBridgeError
 from ..formats.opening import AdapterLike, open_one
 from ..servers.connection import DEFAULT_TIMEOUT
 from ..servers.server import DEFAULT_NAME
@@ -55,6 +55,7 @@ def push(
     source_etp: int | None = None,
     expert_fc2: ExpertFc2 | None = None,
     layer_numbering: LayerNumbering | None = None,
+    allow: Sequence[Allowance] | None = None,
 ) -> Push:
     """Convert an adapter for running vLLM or SGLang servers, and have each load it or replace the one of that name.
 
@@ -70,7 +71,7 @@ def push(
         progress: Called with the bytes converted and the bytes in all.
         rank, lossy: As for `convert`.
         model, exclude, include, orientation, packing, row_order, source_alpha, source_tp, source_etp, expert_fc2,
-        layer_numbering:
+        layer_numbering, allow:
             As for `open_adapter`.
 
     Raises:

@@ -61,9 +61,12 @@ def _round_trip(adapter: Adapter, site: Site, updates: Sequence[Update]) -> floa
     loaded = [replace(piece, read=update.lora.of) for piece, update in zip(adapter.pieces[site], updates, strict=True)]
     # Writers and readers go through all of a spec's sites, which for each site in turn would take quadratic time.
     spec = replace(adapter.spec, sites=tuple(adapter.spec.siblings(site)))
-    current = Adapter(adapter.format, spec, {site: loaded})
+    current, options = (
+        Adapter(adapter.format, spec, {site: loaded}),
+        ReadOptions(allow=["partial-load"]),
+    )  # no PEFT loads it
     for planner in (plan_plain_pairs, plan_for_peft):
-        plan = planner(compact(current), WriteOptions())
+        plan = planner(compact(current), WriteOptions(transformers_version=5))
         tensors = MemoryTensors(plan.state_dict(Fidelity(), views=True))
-        current = read_tensors(Reading(BaseModel(spec, None, {}), ReadOptions()), tensors, plan.config, plan.marker)
+        current = read_tensors(Reading(BaseModel(spec, None, {}), options), tensors, plan.config, plan.marker)
     return max(module.error for module in compare(site, updates, load_updates(site, current.pieces[site])))

@@ -32,7 +32,9 @@ def split(adapter: Adapter, server: Server, base: Path) -> tuple[Adapter, Adapte
     # A classifier's head goes to both sides: it replaces, and so does not count twice, and it makes the base's class.
     spec = replace(adapter.spec, resized_from=None)
     return (
-        replace(adapter, spec=spec, pieces=served, extras=server.holds(adapter), config=config),
+        replace(
+            adapter, spec=spec, pieces=served, extras=server.holds(adapter), config=config, base=os.path.abspath(base)
+        ),
         replace(adapter, pieces=rest, notes=(), left_out=LeftOut()),
     )
 

@@ -14,11 +14,13 @@ from ..conversion.options import (
     DtypeName,
     ExpertFc2,
     LayerKeys,
+    ModelClass,
     ModelLike,
     ReadOptions,
     TransformersVersion,
     WriteOptions,
 )
+from ..errors import Allowance
 from ..formats.megatron.art.config import is_arts
 from ..formats.opening import open_one
 from ..formats.peft.in_memory import PeftModelLike
@@ -51,6 +53,7 @@ def peft_to_megatron(
     source_tp: int | None = None,
     source_etp: int | None = None,
     expert_fc2: ExpertFc2 | None = None,
+    allow: Sequence[Allowance] | None = None,
 ) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
     """A whole pair for each module and expert, in Megatron's row order, and their config.
 
@@ -61,7 +64,8 @@ def peft_to_megatron(
         config: The tensors' LoraConfig, or a dict of its fields.
         tp, ep, pp, etp, rank, alpha, dtype, lossy, peft_version, transformers_version, layer_keys:
             As for `convert`. Only `rank`, `alpha`, `dtype` and `lossy` change whole pairs in memory.
-        model, exclude, include, orientation, packing, row_order, source_alpha, source_tp, source_etp, expert_fc2:
+        model, exclude, include, orientation, packing, row_order, source_alpha, source_tp, source_etp, expert_fc2,
+        allow:
             As for `open_adapter`.
 
     >>> pairs, config = lora_bridge.peft_to_megatron(peft_model)
@@ -75,6 +79,7 @@ def megatron_to_peft(
     state_dict: Mapping[str, torch.Tensor],
     config: ConfigLike,
     *,
+    model_class: ModelClass | None = None,
     tp: int | None = None,
     ep: int | None = None,
     pp: int | None = None,
@@ -96,6 +101,7 @@ def megatron_to_peft(
     source_tp: int | None = None,
     source_etp: int | None = None,
     expert_fc2: ExpertFc2 | None = None,
+    allow: Sequence[Allowance] | None = None,
 ) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
     """The state dict that PEFT loads, and the fields of its LoraConfig.
 
@@ -104,9 +110,10 @@ def megatron_to_peft(
     Args:
         state_dict: Whole pairs, as `peft_to_megatron` gives them.
         config: A dict with their `r` and `lora_alpha`, or a LoraConfig.
-        tp, ep, pp, etp, rank, alpha, dtype, lossy, peft_version, transformers_version, layer_keys:
+        tp, ep, pp, etp, rank, alpha, dtype, lossy, peft_version, transformers_version, layer_keys, model_class:
             As for `convert`. PEFT takes no parallel size, and no `layer_keys`.
-        model, exclude, include, orientation, packing, row_order, source_alpha, source_tp, source_etp, expert_fc2:
+        model, exclude, include, orientation, packing, row_order, source_alpha, source_tp, source_etp, expert_fc2,
+        allow:
             As for `open_adapter`, but `row_order` is "megatron" unless the config is ART's or its marker gives one.
 
     >>> pairs, config = lora_bridge.peft_to_megatron(peft_model)

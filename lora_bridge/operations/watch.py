@@ -17,6 +17,7 @@ from ..formats.finding import find_adapter
 from ..formats.opening import open_one
 from ..formats.trainers.steps import step_number
 from ..servers.connection import Connection
+from ..storage.paths import local_path
 from .delivery import Delivery, Route
 from .push import Push
 
@@ -45,7 +46,7 @@ class Follower(ExitStack):
 
     def __init__(self, run: str, route: Route, reading: ReadOptions, writing: WriteOptions) -> None:
         super().__init__()
-        self._run = Path(os.path.abspath(os.path.expanduser(run)))
+        self._run = Path(os.path.abspath(local_path(run)))
         self._route, self._reading, self._writing = route, reading, writing
         self._saved: _Saved | None = None
         self._newest: Delivery | None = None

@@ -6,24 +6,28 @@ import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
+from pathlib import Path
 from typing import NamedTuple
 
 from ..adapter import Adapter
+from ..adapter.edits import files_of
+from ..adapter.extras import refuse_extras
 from ..adapter.left_out import measure_omission
 from ..common import dtypes
 from ..common.lazy import torch
 from ..common.spelling import through_open_adapter
 from ..conversion.base_model import find_base
-from ..conversion.options import OPEN_ADAPTER_OPTIONS, ModelLike, ReadOptions
+from ..conversion.options import OPEN_ADAPTER_OPTIONS, MergeOptions, ModelLike, ReadOptions, Rounding
 from ..errors import LoraBridgeError, explain_os_errors, warn
 from ..formats.opening import AdapterLike, as_list, open_several
 from ..formats.peft.in_memory import is_peft_model
 from ..storage.blocks import Block, Stack
-from ..storage.checkpoint import open_checkpoint
+from ..storage.checkpoint import Checkpoint, open_checkpoint
 from ..storage.tensors import MemoryTensors, Tensors
 from ..weights.base import BaseWeights
+from ..weights.fingerprint import require_unmerged
 from ..weights.plan import WeightPlan
-from ..weights.rounding import Rounding
+from ..weights.rounding_cost import RoundingCost, shares_by_kind
 from .served import ServedWeights
 
 
@@ -43,7 +47,8 @@ class TensorInfo(NamedTuple):
 class WeightStream:
     """Base weights, plus the update of any adapters, as (name, tensor) pairs that vLLM's `load_weights` takes.
 
-    Each pass reads the adapters afresh, so one stream can serve every step of a run.
+    Each pass opens the sources again, so one stream can serve every step of a run. It raises before it sends anything
+    if they no longer give the tensors in `metadata`.
 
     Args:
         base: The weights: a folder, a hub id or a state dict. By default, those of `model`.
@@ -53,11 +58,12 @@ class WeightStream:
         keep_stacked: Send stacked experts as they are, and not as a matrix for each expert and projection.
         only_changed: Send only the modules that an adapter changes. What vLLM holds as one module is sent whole.
         lora_enabled: Use the names that vLLM wants when it runs with `--enable-lora`.
+        rounding: As for `merge`. A stream is never refused for its noise, since every run starts with a small update.
 
     Attributes:
         metadata: Of every tensor, in order. Making it reads no weight.
         bucket_lengths: How many tensors each bucket has.
-        lost: After a pass, the norm of the rounding error over the norm of the update.
+        lost, share_kept, shares_kept: After a pass, what rounding has cost, as in a `Merge`.
         notes: After a pass, what it found worth saying.
 
     >>> stream = lora_bridge.refit.WeightStream("base", "adapter", only_changed=True)
@@ -78,48 +84,45 @@ class WeightStream:
         keep_stacked: bool = False,
         only_changed: bool = False,
         lora_enabled: bool = False,
+        rounding: Rounding = "dithered",
     ) -> None:
-        sources = () if adapter is None else as_list(adapter)
-        if bucket_bytes < 1 or (only_changed and not sources):
+        self._sources = [] if adapter is None else list(as_list(adapter))
+        self._rounding = MergeOptions(rounding=rounding).rounding
+        self._switches = keep_stacked, only_changed, lora_enabled
+        if bucket_bytes < 1 or (only_changed and not self._sources):
             raise LoraBridgeError("bucket_bytes must be positive, and only_changed needs an adapter")
-        tensors: Tensors
+        self._base: Mapping[str, torch.Tensor] | Path
         if isinstance(base, Mapping):
-            tensors, model = MemoryTensors(base), model or _config_in(sources)
+            self._base, model = base, model or _config_in(self._sources)
         elif isinstance(weights := base or model, str | os.PathLike):
-            tensors = open_checkpoint(weights)
-            model = model or tensors.folder
+            self._base = open_checkpoint(weights).folder.absolute()
+            model = model or self._base
         else:
             raise LoraBridgeError(
                 "a stream needs the base's weights", "Pass `base`: a folder, a hub id or a state dict."
             )
-        spec = find_base(model).spec
-        with through_open_adapter(OPEN_ADAPTER_OPTIONS):
-            self._adapters = open_several(sources, ReadOptions(model=spec.config))
-            spec = spec.with_towers_of(one.spec for one in self._adapters)
-            self._plan = WeightPlan(BaseWeights(tensors, spec), self._adapters)
-        if self._plan.model.is_untied:  # a server with tied weights would pass over the head in silence
-            problem = "the adapter changes only one side of a model that ties its head to its embedding"
-            raise LoraBridgeError(problem, "Untie them in the base, and start the samplers from that.")
-        self._served = ServedWeights(self._plan, spec, keep_stacked, only_changed, lora_enabled)
-        self._blocks = self._served.blocks()
-        self.metadata = [
-            TensorInfo(name, stack.info.shape, dtypes.to_torch(stack.info.dtype))
-            for block in self._blocks
-            for stack in block.stacks
-            for name in stack.names
-        ]
+        self._model = find_base(model)
+        self._served, _ = self._open()
+        self.metadata = _metadata(self._served.blocks())
         self.bucket_lengths = _bucket_lengths(self.metadata, bucket_bytes)
-        self.lost: float | None = None
-        self.notes: tuple[str, ...] = ()
+        self._forget_pass()
 
     def __iter__(self) -> Iterator[tuple[str, torch.Tensor]]:
         """A tensor that needs no change may be the base's own, or a view of it."""
-        self._plan.start_pass()
-        self.lost, self.notes = None, ()
-        for block in self._blocks:
+        self._forget_pass()
+        served, adapters = self._open()
+        blocks = served.blocks()
+        if differing := {*_metadata(blocks)} ^ {*self.metadata}:
+            problem = (
+                f"the stream's sources have changed, and {min(info.name for info in differing)} is not as announced"
+            )
+            raise LoraBridgeError(problem, "Make a new stream, and give the receivers its metadata.")
+        place = {info.name: number for number, info in enumerate(self.metadata)}
+        blocks.sort(key=lambda block: place[block.stacks[0].names[0]])
+        for block in blocks:
             values = _computed(block)
-            if block is self._blocks[-1]:  # a caller who counts the tensors never asks past the last
-                self._report()
+            if block is blocks[-1]:  # a caller who counts the tensors never asks past the last
+                self._report(served.plan, adapters)
             for stack in block.stacks:
                 tensors = values.pop(stack).reshape(len(stack.names), *stack.info.shape).contiguous()
                 yield from zip(stack.names, tensors.unbind(), strict=True)
@@ -135,11 +138,44 @@ class WeightStream:
         for length in self.bucket_lengths:
             yield list(islice(pairs, length))
 
-    def _report(self) -> None:
-        rounding = Rounding.total(self._plan.rounding.values())
-        omitted = [note for adapter in self._adapters for note in measure_omission(adapter).notes]
-        self.lost, self.notes = rounding.lost, (*omitted, *rounding.notes())
+    @explain_os_errors
+    def _open(self) -> tuple[ServedWeights, list[Adapter]]:
+        """The sources as they are now."""
+        tensors: Tensors = Checkpoint(self._base) if isinstance(self._base, Path) else MemoryTensors(self._base)
+        with through_open_adapter(OPEN_ADAPTER_OPTIONS):
+            sources = [one.reopen() if isinstance(one, Adapter) and one.reopen else one for one in self._sources]
+            adapters = open_several(sources, ReadOptions(model=self._model.spec.config))
+            for adapter in adapters:
+                require_unmerged(adapter, self._base if isinstance(self._base, Path) else self._model.folder)
+                refuse_extras(files_of(adapter), "a stream")
+            spec = self._model.spec.with_towers_of(adapter.spec for adapter in adapters)
+            plan = WeightPlan(BaseWeights(tensors, spec), adapters, self._rounding)
+        if plan.model.is_untied:  # a server with tied weights would pass over the head in silence
+            problem = "the adapter changes only one side of a model that ties its head to its embedding"
+            raise LoraBridgeError(problem, "Untie them in the base, and start the samplers from that.")
+        return ServedWeights(plan, spec, *self._switches), adapters
+
+    def _forget_pass(self) -> None:
+        self.lost: float | None = None
+        self.share_kept: float | None = None
+        self.shares_kept: Mapping[str, float] = {}
+        self.notes: tuple[str, ...] = ()
+
+    def _report(self, plan: WeightPlan, adapters: Sequence[Adapter]) -> None:
+        cost = RoundingCost.total(plan.costs.values())
+        self.lost, self.share_kept = cost.noise, cost.share_kept
+        self.shares_kept = shares_by_kind((kind, of_matrix) for (kind, _, _), of_matrix in plan.costs.items())
+        self.notes = (*(note for adapter in adapters for note in measure_omission(adapter).notes), *cost.notes())
         warn(self.notes)
+
+
+def _metadata(blocks: Sequence[Block]) -> list[TensorInfo]:
+    return [
+        TensorInfo(name, stack.info.shape, dtypes.to_torch(stack.info.dtype))
+        for block in blocks
+        for stack in block.stacks
+        for name in stack.names
+    ]
 
 
 @explain_os_errors

@@ -9,7 +9,7 @@ from pathlib import Path
 from ..adapter import Adapter
 from ..common import shell
 from ..common.spelling import option
-from ..conversion.base_model import find_base
+from ..conversion.base_model import find_base, naming_here
 from ..errors import LoraBridgeError
 from .server import ServedBase, Server
 
@@ -18,7 +18,7 @@ _IN_HUB_CACHE = re.compile(r"--([^/]+)/snapshots/[^/]+$")
 
 def require_same_base(server: Server, adapter: Adapter, same_base: bool) -> list[str]:
     """Raise if the shapes differ or, unless the user has stated `same_base`, the names. Returns notes."""
-    served, own = server.base(), adapter.config.get("base_model_name_or_path")
+    served, own = server.base(), naming_here(adapter)["base_model_name_or_path"]
     restart = f"Start it with {server.base_flag} {shell.quote(str(own or 'BASE'))}."
     if _has_other_matrices(served, adapter):
         raise LoraBridgeError(
@@ -28,7 +28,8 @@ def require_same_base(server: Server, adapter: Adapter, same_base: bool) -> list
         return []
     if not own:
         return [f"the adapter does not name its base, so nothing shows that {served.path} at {server.url} is that one"]
-    if _short_name(str(own)) not in map(_short_name, (served.path, *server.base_names)):
+    names = {_short_name(str(name)) for name in (own, adapter.config.get("base_model_name_or_path"))}
+    if names.isdisjoint(map(_short_name, (served.path, *server.base_names))):
         raise LoraBridgeError(
             f"{server} serves {served.path}, but the adapter is for {own}",
             restart,

@@ -21,6 +21,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from ..errors import LoraBridgeError
+from ..storage.paths import local_path
 from ..storage.staging.locking import only_writer
 
 _NEEDED_BY = "needed-by-"
@@ -30,7 +31,7 @@ _VERSION = re.compile(r"(?:step-\d+-)?\d{8}-\d{6}-[0-9a-f]{4}")
 def through_folder(given: str | os.PathLike[str] | None) -> Path:
     """The one given, or else one in this user's cache, which a server on this machine can read."""
     cache = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    return Path(os.path.abspath(os.path.expanduser(Path(cache, "lora_bridge", "pushed") if given is None else given)))
+    return Path(os.path.abspath(local_path(Path(cache, "lora_bridge", "pushed") if given is None else given)))
 
 
 def new_version(step: int | None) -> str:

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from ..common.lazy import torch
 from ..errors import LoraBridgeError
-from .documents import read_table
+from .documents import read_config, read_table
+from .file_kinds import MERGE_RECORD, MODEL_CONFIG, files_of_model
 from .hub import HubPath, locate
 from .raw import unchanged
 from .safetensors import SafetensorsFile
 from .tensors import Info
 
 INDEX = "model.safetensors.index.json"
-_SIDE_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.py", "*.tiktoken", "LICENSE*")
-
 _Wanted = Callable[[str], bool] | None
 
 
@@ -52,21 +51,24 @@ class Checkpoint:
         return self.file_of[key].read(key, rows)
 
 
-def open_checkpoint(model: str | os.PathLike[str], wanted: _Wanted = None) -> Checkpoint:
-    """That of a folder, of a file in one, or of a hub id."""
+def open_checkpoint(model: str | os.PathLike[str], wanted: _Wanted = None, whole: bool = False) -> Checkpoint:
+    """That of a folder, of a file in one, or of a hub id. With `whole`, the model's other files are fetched too."""
     place = locate(model, "the model")
     if isinstance(place, HubPath):
-        return Checkpoint(_fetch(place, wanted), wanted)
+        return Checkpoint(_fetch(place, wanted, whole), wanted)
     return Checkpoint(place if place.is_dir() else place.parent, wanted)
 
 
-def _fetch(place: HubPath, wanted: _Wanted) -> Path:
+def _fetch(place: HubPath, wanted: _Wanted, whole: bool) -> Path:
     """The weights that the index lists, and no other copy of them."""
     files = place.listing().files
     folder = place.inner.parent if place.inner in files else place.inner
-    side_files = [file for file in files if file.parent == folder and any(map(file.match, _SIDE_FILES))]
-    listed = _index(place.fetch([folder / INDEX]) / folder, wanted) if folder / INDEX in files else {}
-    return place.fetch([*side_files, *(folder / name for name in {*listed.values(), "model.safetensors"})]) / folder
+    local = place.fetch(folder / name for name in (INDEX, MODEL_CONFIG, MERGE_RECORD)) / folder
+    names: list[str | PurePosixPath] = [*_index(local, wanted).values(), "model.safetensors"]
+    if whole:
+        inner = [file.relative_to(folder) for file in files if file.is_relative_to(folder)]
+        names += files_of_model(inner, lambda file: read_config(place.fetch([folder / file]) / folder / file))
+    return place.fetch(folder / name for name in names) / folder
 
 
 def _index(folder: Path, wanted: _Wanted) -> dict[str, str]:

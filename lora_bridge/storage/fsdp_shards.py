@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..common import dtypes
+from ..common.arrays import bytes_of
 from ..common.lazy import torch
 from ..errors import LoraBridgeError
 from .inert_pickle import Record, attributes
@@ -65,7 +66,7 @@ class FsdpShards:
         """`choose` picks the keys to keep. No value of the others is ever read."""
         self.infos: dict[str, Info] = {}
         self._axes: dict[str, int] = {}
-        self._shards: dict[str, dict[int, StoredTensor]] = {}
+        self._shards: dict[str, dict[int, list[StoredTensor]]] = {}  # each with its replicas
         places: dict[tuple[int, ...], Path] = {}
         for path in paths:
             found = _read_rank(path, choose)
@@ -80,13 +81,18 @@ class FsdpShards:
                 if local.coordinate and (other := places.setdefault(local.coordinate, path)) is not path:
                     raise LoraBridgeError(f"{other} and {path.name} were saved by the same rank", _MIXED)
                 for position, shard in local.shards.items():
-                    self._shards[key].setdefault(position, shard)  # any later one is a replica
+                    self._shards[key].setdefault(position, []).append(shard)
         for key in self.infos:
             self._require_whole(key, paths)
 
+    @property
+    def is_replicated(self) -> bool:
+        """Whether several ranks saved every shard. Reading compares them, and so finds a file from another save."""
+        return all(len(replicas) > 1 for shards in self._shards.values() for replicas in shards.values())
+
     def _require_whole(self, key: str, paths: Sequence[Path]) -> None:
         (dtype, shape), axis = self.infos[key], self._axes[key]
-        held = [shard.info for shard in self._shards[key].values()]
+        held = [replicas[0].info for replicas in self._shards[key].values()]
         others = {(info.dtype, len(info.shape), *info.shape[:axis], *info.shape[axis + 1 :]) for info in held}
         alike = others <= {(dtype, len(shape), *shape[:axis], *shape[axis + 1 :])}
         if not alike or sum(math.prod(info.shape) for info in held) != math.prod(shape):
@@ -102,16 +108,26 @@ class FsdpShards:
         """One tensor, or a run of its first axis."""
         (dtype, shape), axis = self.infos[key], self._axes[key]
         parts, start = [], 0
-        for _, shard in sorted(self._shards[key].items()):
+        for _, replicas in sorted(self._shards[key].items()):
             if rows is not None:
-                own = range(shard.info.shape[0])[max(rows.start - start, 0) : max(rows.stop - start, 0)]
-                start += 0 if axis else shard.info.shape[0]
-                shard = shard.rows(own)
-            if shard.span:
-                parts.append(shard.read())
+                height = replicas[0].info.shape[0]
+                own = range(height)[max(rows.start - start, 0) : max(rows.stop - start, 0)]
+                start += 0 if axis else height
+                replicas = [replica.rows(own) for replica in replicas]
+            if replicas[0].span:
+                parts.append(_agreed(key, replicas))
         if not parts:
             return empty(shape if rows is None else (len(rows), *shape[1:]), dtype)
         return parts[0] if len(parts) == 1 else torch.cat(parts, axis)
+
+
+def _agreed(key: str, replicas: Sequence[StoredTensor]) -> torch.Tensor:
+    values = replicas[0].read()
+    for replica in replicas[1:]:
+        if replica.info != replicas[0].info or bytes_of(replica.read()) != bytes_of(values):
+            files = f"{replicas[0].member.file.path} and {replica.member.file.path.name}"
+            raise LoraBridgeError(f"the replicas of {key} in {files} disagree", _MIXED)
+    return values
 
 
 def _read_rank(path: Path, choose: Callable[[Collection[str]], Iterable[str]]) -> dict[str, _Local]:

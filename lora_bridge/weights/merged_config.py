@@ -7,10 +7,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..adapter import Adapter
-from ..conversion.side_files import GENERATION_CONFIG, TOKENIZER_CONFIG
+from ..adapter import Adapter, ExtraKind
+from ..adapter.edits import files_of
 from ..errors import LoraBridgeError
+from ..models.config_changes import apply_changes, changes_between
 from ..storage.documents import read_config, read_table
+from ..storage.file_kinds import GENERATION_CONFIG, TOKENIZER_CONFIG
 from .trained_model import TrainedModel
 
 CONFIG = "config.json"
@@ -36,6 +38,11 @@ def changed_configs(
     }
     after = copy.deepcopy(before)
     config = after[CONFIG]
+    for adapter in adapters:
+        for extra in files_of(adapter, ExtraKind.MODEL_CONFIG):
+            apply_changes(config, extra.changes)
+        if adapter.origin.live_config:
+            apply_changes(config, changes_between(before[CONFIG], adapter.origin.live_config))
     if model.spec.resized_from and model.spec.embedding:
         _set(config, "vocab_size", model.spec.embedding.inputs)
     if model.is_untied or (model.task_head and model.spec.tied):

@@ -6,14 +6,17 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from ..adapter import Adapter
+from ..adapter import Adapter, ExtraKind
+from ..adapter.edits import files_of
 from ..common.text import listing
-from ..conversion.side_files import TOKENIZER_CONFIG, laid_over, side_files
+from ..conversion.side_files import laid_over, side_files
 from ..errors import LoraBridgeError
 from ..models.site import Site
 from ..storage.blocks import Block, Stack
 from ..storage.checkpoint import INDEX, Checkpoint
-from ..storage.documents import read_table, to_json
+from ..storage.documents import read_config, read_table, to_json
+from ..storage.file_kinds import MERGE_RECORD, TOKENIZER_CONFIG, files_of_model
+from ..storage.paths import files_under
 from ..storage.raw import SourceFile
 from ..storage.safetensors import SafetensorsFile
 from ..storage.safetensors_writer import lay_out
@@ -25,8 +28,6 @@ from . import fingerprint
 from .merged_config import changed_configs
 from .plan import WeightPlan
 
-_OTHER_RUNTIMES = (".gguf", ".h5", ".msgpack", ".onnx", ".onnx_data")
-_TORCH_FILES = (".safetensors", ".bin", ".pt", ".pth", ".bin.index.json")  # these may be side files too
 _WORKERS_BYTES = 2**32
 _MODELOPT_CONFIG = "hf_quant_config.json"
 
@@ -35,7 +36,7 @@ class MergedFolder:
     """Writers may share out its files.
 
     Attributes:
-        notes: On the files that are left out or replaced, and on an adapter that the base has already.
+        notes: On the files that are left out or replaced.
     """
 
     def __init__(self, base: Checkpoint, plan: WeightPlan, adapters: Sequence[Adapter], dtype: str | None) -> None:
@@ -43,22 +44,24 @@ class MergedFolder:
         for key, info in (output for outputs in plan.outputs.values() for output in outputs.items()):
             self._tensors[plan.file_name(key)][key] = info
         self._files = [file for file in base.files if self._tensors[file.path.name]]
-        weights = {file.path for file in base.files}
-        others = [p for p in sorted(base.folder.iterdir()) if p not in weights and p.name not in (".git", ".cache")]
-        skipped = [path.name for path in others if not _is_side_file(path)]
-        self.notes = [f"left out, as they may hold unmerged weights: {listing(skipped)}"] if skipped else []
-        own = next(filter(None, map(side_files, reversed(adapters))), {})
-        if own:
-            self.notes.append(f"took the adapter's own {listing(own, 3)}")
-        copied = laid_over({path.name: path for path in others if _is_side_file(path)}, own)
-        configs = changed_configs(plan.model, adapters, copied, TOKENIZER_CONFIG in own, dtype)
+        others = [file for file in files_under(base.folder) if str(file) not in self._tensors]
+        related = files_of_model(others, lambda file: read_config(base.folder / file))
+        of_base = {str(file): base.folder / file for file in related if (base.folder / file).is_file()}
+        skipped = [file for file in others if str(file) not in of_base and not file.parts[0].startswith(".")]
+        self.notes = [f"left out, as they are no part of the merged model: {listing(skipped)}"] if skipped else []
+        of_adapter = next(filter(None, map(side_files, reversed(adapters))), {})
+        of_adapter |= {extra.name: extra.path for one in adapters for extra in files_of(one, ExtraKind.VALUE_HEAD)}
+        if of_adapter:
+            self.notes.append(f"took the adapter's own {listing(of_adapter, 3)}")
+        copied = laid_over(of_base, of_adapter)
+        configs = changed_configs(plan.model, adapters, copied, TOKENIZER_CONFIG in of_adapter, dtype)
         self._documents = {name: to_json(fields) for name, fields in configs.items()}
         if INDEX in copied and any(self._tensors[file.path.name] != file.infos for file in base.files):
             self._documents[INDEX] = _index(copied[INDEX], self._tensors)
-        self._documents[fingerprint.FILE], twice = fingerprint.record(base.folder, adapters)
-        self.notes += twice
-        gone = {*self._documents, _MODELOPT_CONFIG if dtype else None}
+        gone = {*self._documents, MERGE_RECORD, _MODELOPT_CONFIG if dtype else None}
         self._copied = {name: path for name, path in copied.items() if name not in gone}
+        written = [*(file.path.name for file in self._files), *self._copied, *self._documents]
+        self._documents[MERGE_RECORD] = fingerprint.record(base.folder, adapters, written)
 
     def create(self, stage: Stage) -> None:
         """Make every file. Those that the writers fill are empty."""
@@ -105,13 +108,6 @@ class MergedFolder:
             return bytes(file.file.bytes_at(0, file.data_start)), file.offsets
         header, placed = lay_out([Stack([key], info) for key, info in infos.items()], file.metadata or {"format": "pt"})
         return header, {stack.names[0]: len(header) + offset for stack, offset in placed.items()}
-
-
-def _is_side_file(path: Path) -> bool:
-    """Another copy of the weights would be unmerged, and an adapter's config would make loaders add it again."""
-    whole_model = path.name.startswith(("model", "pytorch_model", "consolidated"))
-    other_copy = path.name.endswith(_OTHER_RUNTIMES) or (whole_model and path.name.endswith(_TORCH_FILES))
-    return path.is_file() and not other_copy and not path.name.startswith("adapter_")
 
 
 def _whole(name: str, file: SourceFile) -> Block:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -17,6 +18,7 @@ from ..common import dtypes
 from ..common.arrays import all_finite
 from ..common.lazy import torch
 from ..common.spelling import option
+from ..conversion.options import Rounding
 from ..errors import LoraBridgeError
 from ..models.site import Site
 from ..storage.blocks import AxisPosition, Band, Block, Stack
@@ -28,10 +30,12 @@ from .codecs.codec import Codec, Part, Plain
 from .codecs.fp8 import Scales, is_activation_scale
 from .edited import EditedMatrix
 from .matrices import Matrix
-from .rounding import Rounding
+from .rounding import Dither, is_narrow, to_dtype
+from .rounding_cost import RoundingCost
 from .starts import without_start
 from .trained_model import TrainedModel
 
+_ALL = slice(None)
 _SITES_KEPT = 2  # by each thread: a checkpoint may alternate between an expert's matrices
 
 
@@ -42,23 +46,21 @@ class WeightPlan:
         base: The tensors that it starts from.
         model: What the adapters make of them, by the keys of a plain model.
         outputs: For each of those keys, the tensors that hold it in the result.
-        rounding: For each key and expert that this pass has merged so far, what that has cost.
+        costs: For each kind of module, key and expert that has been merged so far, what rounding has cost.
     """
 
-    def __init__(self, base: BaseWeights, adapters: Sequence[Adapter], dtype: str | None = None) -> None:
-        self.base, self._weights, self._dtype = base.tensors, base, dtype
+    def __init__(
+        self, base: BaseWeights, adapters: Sequence[Adapter], rounding: Rounding, dtype: str | None = None
+    ) -> None:
+        self.base, self._weights, self._dtype, self._dithers = base.tensors, base, dtype, rounding == "dithered"
         self._adapters = [without_start(adapter, self._weights) for adapter in adapters]
         self.model = TrainedModel(self._weights, self._adapters)
         if dtype and self._weights.scheme.undecoded:
             raise self._weights.scheme.refusal("checkpoint")
         kept = (key for key in self.model.infos if not (dtype and is_activation_scale(key)))
         self.outputs = {key: self._outputs_of(key) for key in kept}
-        self.start_pass()
-
-    def start_pass(self) -> None:
-        """Forget the last one: an adapter in memory may have been trained since."""
         self._loaded = threading.local()
-        self.rounding: dict[tuple[str, int], Rounding] = {}
+        self.costs: dict[tuple[str, str, int], RoundingCost] = {}
 
     @property
     def working_bytes(self) -> int:
@@ -102,8 +104,8 @@ class WeightPlan:
     def _outputs_of(self, key: str) -> dict[str, Info]:
         weights, info = self._weights, self.model.infos[key]
         is_quantised = key not in self.model.tensor_edits and weights.is_quantised(self._start(key))
-        is_narrow = info.dtype not in dtypes.EPSILON and len(info.shape) > 1 and "8" in info.dtype
-        if key in self.model.changed or (self._dtype and (is_quantised or is_narrow)):
+        is_8_bit = info.dtype not in dtypes.EPSILON and len(info.shape) > 1 and "8" in info.dtype
+        if key in self.model.changed or (self._dtype and (is_quantised or is_8_bit)):
             weights.codec(self._start(key))  # raises if it is unusable
         if is_quantised and not self._dtype:
             if info != weights.infos.get(key):
@@ -153,42 +155,60 @@ class WeightPlan:
         values = values if before is None else values.to(before.device)
         for edit in (edit for edit in edits if isinstance(edit, BiasUpdate)):
             values = values.double() + edit.scale * edit.load(None).double().to(values.device)
-        result = _cast(key, values, info)
-        if before is not None:
-            self.rounding[key, 0] = Rounding.of(values.double() - before.double(), result.double() - values.double())
+        if before is None:  # with nothing to add it to, the nearest values are the best
+            yield _cast(key, values, info)
+            return
+        name = self.model.spec.names.canonical(edits[0].tensor)
+        bits = self._dither_of(name, values.numel()).bits(_ALL, _ALL, values.device) if self._dithers else None
+        result = _cast(key, values, info, bits)
+        cost = RoundingCost.of(values.double() - before.double(), result.double() - values.double())
+        self.costs[re.sub(r"^.*?\.\d+\.", "", name), key, 0] = cost
         yield result
+
+    def _dither_of(self, name: str, elements: int) -> Dither:
+        """A module's bias has the bits that a fold gives it."""
+        module = self.model.spec.names.parse(name.removesuffix(".bias")) if name.endswith(".bias") else None
+        if module and module.rows.rows == elements:
+            return Dither.of_bias(module.site, module.rows)
+        return Dither.of_tensor(name, elements)
 
     def _bands(self, key: str, expert: int | None, stacks: Sequence[Stack]) -> Iterator[Band]:
         matrix, encoder = self.model.changed.get(key), self._encoder(key)
         number = matrix.experts[expert or 0] if matrix else 0
         edited = self._edited(matrix, number) if matrix else None
-        if not edited and encoder == self._weights.codec(self._start(key)):
+        stored = self._weights.stored_keys[self._start(key)]
+        keeps_codec = [info.dtype for info in self.outputs[key].values()] == [self.base.infos[k].dtype for k in stored]
+        if not edited and keeps_codec and self.model.infos[key] == self._weights.infos.get(key):
             own = None if expert is None else range(expert, expert + 1)
             yield from (Band(stack, 0, self.base.read(stack.names[0], own)) for stack in stacks)
             return
-        squares, shares, done = None, [], Counter[Stack]()
+        squares, dither, costs, done = None, None, [], Counter[Stack]()
         if edited and edited.needs_norms:
-            squares = reduce(
-                add, (edited.squares(own, rows, slice(None)) for rows, own, _ in self._decoded(key, expert))
-            )
+            squares = reduce(add, (edited.squares(own, rows, _ALL) for rows, own, _ in self._decoded(key, expert)))
+        if matrix and edited and self._dithers and (not isinstance(encoder, Plain) or is_narrow(encoder.dtype)):
+            dither = Dither.of_matrix(matrix, number)
         for rows, before, parts in self._decoded(key, expert):
-            exact, update = edited.apply(before, rows, slice(None), squares) if edited else (before, None)
-            parts = encoder.encode(exact, parts)
+            exact, update = edited.apply(before, rows, _ALL, squares) if edited else (before, None)
+            wanted, bits = exact, dither.bits(rows, _ALL, exact.device) if dither else None
+            if bits is not None and update is not None and not keeps_codec:  # what has no update is only cast
+                wanted = torch.where(update == 0, encoder.decode(encoder.encode(exact, parts, None)), exact)
+            parts = encoder.encode(wanted, parts, bits)
             after = encoder.decode(parts)
             if after is parts[0]:  # it is not narrowed, and so only the sum itself has rounded
                 gap = after if update is None else (after - before).sub_(update)
             else:
                 gap = after.sub_(exact)
-            rounding = Rounding.of(gap if update is None else update, gap)
-            if not (math.isfinite(rounding.gap) or all_finite(gap)):
+            cost = RoundingCost.of(gap if update is None else update, gap)
+            if not (math.isfinite(cost.gap) or all_finite(gap)):
                 raise LoraBridgeError(f"{key} is not finite after the merge", "The base has NaN, or the sum overflows.")
             if update is not None:
-                shares.append(rounding)
+                costs.append(cost)
             for stack, values in zip(stacks, parts, strict=True):
                 yield Band(stack, done[stack], values)
                 done[stack] += values.numel()
-        if shares:
-            self.rounding[key, number] = Rounding.total(shares)
+        if matrix and costs:
+            kind = matrix.site.name_in_layer(" + ".join(matrix.site.leaves(matrix.layout)))
+            self.costs[kind, key, number] = RoundingCost.total(costs)
 
     def _decoded(self, key: str, expert: int | None) -> Iterator[tuple[slice, torch.Tensor, Sequence[torch.Tensor]]]:
         """The base's rows of a matrix in bands, cut or filled with zeros to the size that it now has."""
@@ -215,8 +235,8 @@ class WeightPlan:
         return EditedMatrix(matrix, expert, update, self.model.site_edits.get(site, ()))
 
 
-def _cast(key: str, values: torch.Tensor, info: Info) -> torch.Tensor:
-    result = values.to(dtypes.to_torch(info.dtype))
+def _cast(key: str, values: torch.Tensor, info: Info, bits: torch.Tensor | None = None) -> torch.Tensor:
+    result = to_dtype(values, dtypes.to_torch(info.dtype), bits)
     if info.dtype == "float16" and not all_finite(result) and all_finite(values):
         raise LoraBridgeError(f"{key} overflows float16", f"Pass {option('dtype', 'bfloat16')}.")
     return result

@@ -1,45 +1,155 @@
-"""What rounding to the base's dtype costs of an update."""
+"""Rounding that keeps an update, however small it is beside the weights.
+
+The nearest value to a weight plus a small update is the weight itself. So a sum goes up or down at random, with the
+odds that make its mean exact. The random bits depend only on what the element is, and so the result is reproducible.
+"""
 
 from __future__ import annotations
 
+import hashlib
 import math
-from collections.abc import Collection, Iterable
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from ..common.lazy import torch
+from ..algebra.layout import Layout
+from ..common.lazy import numpy, torch
+from ..models.site import EMBEDDINGS, Role, Site
+from .matrices import Matrix
 
-_WORTH_A_NOTE = 0.1
+_FLOAT32_MANTISSA_BITS = 23
+_GOLDEN_RATIO_32, _GOLDEN_RATIO_64 = -0x61C8864F, 0x9E3779B97F4A7C15
 
 
-class Rounding(NamedTuple):
-    """Squared norms, for some rows of a matrix.
+class Grid(NamedTuple):
+    """The values of a narrow number format, as if it had no largest one.
 
     Attributes:
-        update: Of the update.
-        gap: Of what the weights changed by, minus the update.
+        mantissa_bits: Between one power of two and the next, it has two to the power of this many values.
+        least_normal: Below this, they are evenly spaced. It is 0 if that happens where it does in float32.
     """
 
-    update: float
-    gap: float
+    mantissa_bits: int
+    least_normal: float
 
     @staticmethod
-    def of(update: torch.Tensor, gap: torch.Tensor) -> Rounding:
-        """From the values themselves."""
-        return Rounding(*(float(values @ values) for values in (update.flatten(), gap.flatten())))
+    def of(dtype: torch.dtype) -> Grid:
+        """That of a floating-point dtype."""
+        limits = torch.finfo(dtype)
+        return Grid(round(-math.log2(limits.eps)), 0.0 if dtype == torch.bfloat16 else limits.smallest_normal)
+
+
+@dataclass(frozen=True)
+class Dither:
+    """The random bits of one matrix. Those of an element are the product of its row's key and its column's.
+
+    The keys are odd, so any two elements' bits are independent. One multiplication costs far less than a hash of each.
+    """
+
+    row_keys: torch.Tensor
+    column_keys: torch.Tensor
 
     @staticmethod
-    def total(shares: Iterable[Rounding]) -> Rounding:
-        """The rounding of all these rows together, whatever their order."""
-        listed: Collection[Rounding] = list(shares)
-        return Rounding(math.fsum(share.update for share in listed), math.fsum(share.gap for share in listed))
+    def of_matrix(matrix: Matrix, expert: int) -> Dither:
+        """An element has the same bits whether its module is fused, stacked, transposed, reordered or cut."""
+        site = matrix.site
+        if site.role in EMBEDDINGS:  # two copies of a tied weight must stay equal
+            tokens, hidden = (site.inputs, matrix.layout.rows)[:: 1 if site.role is Role.EMBEDDING else -1]
+            return Dither(_keys("tokens", tokens), _keys("hidden", hidden))
+        name = f"{site.name(site.leaf)} {expert}"
+        outputs, inputs = _output_keys(name, matrix.layout), _keys(name, site.inputs)
+        outputs = outputs[list(matrix.order)] if matrix.order else outputs
+        return Dither(inputs, outputs) if matrix.transposed else Dither(outputs, inputs)
 
-    @property
-    def lost(self) -> float:
-        """The norm of the rounding error over the norm of the update."""
-        return math.sqrt(self.gap / self.update) if self.update else 0.0
+    @staticmethod
+    def of_bias(site: Site, layout: Layout) -> Dither:
+        """For one column, with these of the site's rows."""
+        name = f"{site.name(site.leaf)} bias"
+        return Dither(_output_keys(name, layout), _keys(name, 1))
 
-    def notes(self, remedy: str = "serving the adapter is more exact") -> list[str]:
-        """A note, if that is much."""
-        if self.lost <= _WORTH_A_NOTE:
-            return []
-        return [f"rounding the weights is off by {self.lost:.0%} of the update: {remedy}"]
+    @staticmethod
+    def of_tensor(name: str, elements: int) -> Dither:
+        """For any other tensor, as one column."""
+        return Dither(_keys(name, elements), _keys(f"{name} column", 1))
+
+    def bits(self, rows: slice, columns: slice, device: torch.device) -> torch.Tensor:
+        """A new int32 for each element of a tile."""
+        return torch.outer(self.row_keys[rows].to(device), self.column_keys[columns].to(device))
+
+
+def round_dithered(values: torch.Tensor, grid: Grid, bits: torch.Tensor) -> torch.Tensor:
+    """Each value goes to one of its two neighbours on the grid, in float32, or stays if it is on it. Uses up `bits`."""
+    values, dropped = values.float(), _FLOAT32_MANTISSA_BITS - grid.mantissa_bits
+    offset = None
+    if grid.least_normal:  # lift the evenly spaced values to where float32's bits have the same spacing
+        offset = torch.where(values.abs() < grid.least_normal, grid.least_normal, 0.0).copysign_(values)
+        values = values + offset
+    below_the_grid = (1 << dropped) - 1
+    noise = bits.bitwise_right_shift_(32 - dropped).bitwise_and_(below_the_grid)
+    rounded = noise.add_(values.view(torch.int32)).bitwise_and_(~below_the_grid).view(torch.float32)
+    return rounded if offset is None else rounded.sub_(offset).copysign_(offset)
+
+
+def to_dtype(values: torch.Tensor, dtype: torch.dtype, bits: torch.Tensor | None) -> torch.Tensor:
+    """Dithered by these bits if the dtype is narrow, and otherwise the nearest values."""
+    if bits is None or not is_narrow(dtype):
+        return values.to(dtype)
+    return round_dithered(values, Grid.of(dtype), bits.view(values.shape)).to(dtype)
+
+
+def is_narrow(dtype: torch.dtype) -> bool:
+    """Whether it holds floats with less precision than the float32 in which updates are added."""
+    return dtype.is_floating_point and dtype.itemsize < 4
+
+
+class ScaledCodes:
+    """New values for weights that are held as a code times a scale, which a group of them shares.
+
+    A value just past the last code would force a larger scale on its whole group, and so round all of it afresh. So it
+    is first rounded as if there were more codes. Most come back within the range, and their mean stays exact.
+
+    Attributes:
+        values: Those to encode, after that first rounding.
+        overflows: Which of them still need a larger scale.
+    """
+
+    def __init__(
+        self,
+        values: torch.Tensor,
+        codes: torch.Tensor,
+        scales: torch.Tensor,
+        grid: Grid,
+        limits: tuple[float, float],
+        bits: torch.Tensor,
+    ) -> None:
+        """`codes` and `scales` are what the weights had, and `limits` the least and the largest code."""
+        self._scales, self._grid, self._limits, self._bits = scales, grid, limits, bits
+        # Dividing could move a weight that has no update off its code.
+        ratios = torch.where(values == codes * scales, codes, values / scales)
+        is_just_past = (ratios != ratios.clamp(*limits)) & (ratios.abs() < 2 * limits[1])
+        other_bits = bits[is_just_past] * _GOLDEN_RATIO_32
+        ratios[is_just_past] = round_dithered(ratios[is_just_past], grid, other_bits)
+        self._ratios, self.values = ratios, torch.where(is_just_past, ratios * scales, values)
+        self.overflows = ratios != ratios.clamp(*limits)
+
+    def codes(self, scales: torch.Tensor) -> torch.Tensor:
+        """The value of each code under the new scales."""
+        rescaled = torch.where(self._ratios.isfinite(), self._ratios * (self._scales / scales), self.values / scales)
+        ratios = torch.where(scales == self._scales, self._ratios, rescaled)
+        return round_dithered(ratios.clamp_(*self._limits), self._grid, self._bits)
+
+
+def _output_keys(name: str, layout: Layout) -> torch.Tensor:
+    keys = torch.empty(1, layout.rows, 1, dtype=torch.int32, device="cpu")
+    for part in layout.parts:
+        rows = layout.only([part])
+        layout.place(keys, rows, _keys(f"{name} {part}", rows.rows).view(1, -1, 1))
+    return keys.flatten()
+
+
+def _keys(name: str, count: int) -> torch.Tensor:
+    """The first numbers that SplitMix64 gives from this name, cut to 32 bits and made odd."""
+    seed = int.from_bytes(hashlib.blake2b(name.encode(errors="replace"), digest_size=8).digest(), "little")
+    state = numpy.arange(count, dtype="uint64") * numpy.uint64(_GOLDEN_RATIO_64) + numpy.uint64(seed)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        state = (state ^ (state >> numpy.uint64(shift))) * numpy.uint64(factor)
+    return torch.from_numpy((state >> numpy.uint64(32)).astype("uint32").view("int32") | 1)

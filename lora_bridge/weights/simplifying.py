@@ -8,14 +8,15 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-from ..adapter import Adapter, ExtraKind, ExtraTensor, Piece, load_updates
-from ..adapter.edits import Replacement, SetRows, edits_of
+from ..adapter import Adapter, Extra, ExtraKind, ExtraTensor, Piece, load_updates
+from ..adapter.edits import BiasUpdate, Replacement, SetRows, edits_of
+from ..adapter.extras import BASE_WEIGHTS
 from ..adapter.piece import in_model_order
 from ..algebra.lora import Lora
 from ..algebra.regroup import Update, regroup
 from ..common.lazy import torch
 from ..common.text import listing
-from ..conversion.base_model import has_weights, recorded_base
+from ..conversion.base_model import has_weights
 from ..errors import LoraBridgeError, warn
 from ..models.names import is_task_head
 from ..models.site import EMBEDDINGS, Role, Site
@@ -27,7 +28,7 @@ from .starts import without_start
 
 FEW_ROWS = 256  # each adds one to the rank, and servers stop at 512
 ALL_KINDS = (
-    *(ExtraKind.BASE_COPY, ExtraKind.SAVED_MODULE, ExtraKind.TRAINED_BIAS, ExtraKind.TRAINED_TOKENS),
+    *(*BASE_WEIGHTS, ExtraKind.SAVED_MODULE, ExtraKind.TRAINED_BIAS, ExtraKind.TRAINED_TOKENS),
     ExtraKind.DECOMPOSING_INIT,
 )
 
@@ -37,7 +38,7 @@ def simplified(adapter: Adapter, kinds: Collection[ExtraKind] = ALL_KINDS, most_
     adapter = _without_untrained_towers(adapter)
     needs_base = any(extra.kind in kinds for extra in adapter.extras)
     try:
-        base = _base_at_hand(adapter, may_fetch=set(kinds) != {ExtraKind.BASE_COPY}) if needs_base else None
+        base = base_at_hand(adapter, may_fetch=not set(kinds) <= set(BASE_WEIGHTS)) if needs_base else None
     except LoraBridgeError as error:  # the target may hold the adapter as it is
         warn([f"the base's weights are not used: {error.findings[0].problem}"])
         return adapter
@@ -45,12 +46,32 @@ def simplified(adapter: Adapter, kinds: Collection[ExtraKind] = ALL_KINDS, most_
         return adapter
     if ExtraKind.DECOMPOSING_INIT in kinds and (plain := without_start(adapter, base)) is not adapter:
         adapter = _noted(plain, "the start that training took out of the base is subtracted, which doubles the rank")
+    if ExtraKind.LORA_BIAS in kinds:
+        extras = [_as_whole_bias(extra, base) for extra in adapter.extras]
+        if extras != list(adapter.extras):
+            adapter = replace(adapter, extras=extras, changes=adapter.changes | {"biases added up"})
     return without_edits(adapter, base, kinds, most_rows)
 
 
-def _base_at_hand(adapter: Adapter, may_fetch: bool) -> BaseWeights | None:
+def _as_whole_bias(extra: Extra, base: BaseWeights) -> Extra:
+    """An update of a bias, as the bias that it gives."""
+    key = base.key_of(extra.tensor) if isinstance(extra, BiasUpdate) else None
+    if not isinstance(extra, BiasUpdate) or key is None or base.infos[key].shape != extra.info.shape:
+        return extra
+    update = extra
+
+    def load(rows: range | None) -> torch.Tensor:
+        return base.tensors.read(key, rows).float() + update.scale * update.load(rows).float().cpu()
+
+    info = extra.info._replace(dtype="float32")
+    return Replacement(
+        name=extra.name, kind=ExtraKind.BASE_WEIGHT, tensor=extra.tensor, module=None, info=info, load=load
+    )
+
+
+def base_at_hand(adapter: Adapter, may_fetch: bool) -> BaseWeights | None:
     """The base's weights, if they are in a folder or on the Hub. From there, only the files that are needed come."""
-    name = recorded_base(adapter.config)
+    name = adapter.base
     is_local = name is not None and os.path.isdir(name)
     if name is None or not (has_weights(Path(name)) if is_local else may_fetch):
         return None
@@ -146,18 +167,18 @@ def _as_updates(
         stored = base.matrices_of(adapter.spec.embedding)
         matrices = [replace(own, site=site, layout=site.outputs, transposed=site.transposed) for own in stored]
     held = {part for matrix in matrices for part in matrix.layout.parts}
-    if site.experts or held != set(site.outputs.parts) or (adapter.spec.resized_from and site.role in EMBEDDINGS):
+    if held != set(site.outputs.parts) or (adapter.spec.resized_from and site.role in EMBEDDINGS):
         return None
     updates = []
-    for matrix in matrices:
+    for matrix, expert in [(held, number) for held in matrices for number in held.experts]:
         numbers, differences = [], []
-        edited, dtype = EditedMatrix(matrix, 0, None, edits), getattr(torch, edits[0].info.dtype)
-        for rows, before in base.values(matrix.key):
+        edited, dtype = EditedMatrix(matrix, expert, None, edits), getattr(torch, edits[0].info.dtype)
+        for rows, before in base.values(matrix.key, expert if matrix.stacked else None):
             after, difference = edited.apply(before, slice(rows.start, rows.stop), slice(None))
             differs = (after.to(dtype) != before.to(dtype)).any(1)  # training may have loaded the base in that dtype
             numbers += (differs.nonzero()[:, 0] + rows.start).tolist()
             differences.append(difference[differs].float())
-            if len(numbers) > most_rows:
+            if len(numbers) > (0 if site.experts else most_rows):
                 return None
         if numbers:
             updates.append(_of_rows(matrix, numbers, torch.cat(differences)))

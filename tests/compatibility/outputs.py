@@ -190,14 +190,14 @@ def save_base(folder, name, experts, dtype):
     return folder
 
 
-def hash_merge(adapters, base, destination):
-    done = lora_bridge.merge(adapters, destination, model=base)
+def hash_merge(adapters, base, destination, rounding="nearest"):
+    done = lora_bridge.merge(adapters, destination, model=base, rounding=rounding)
     (destination / "lora_bridge_merges.json").unlink()  # a record, which the first release did not write
     return short_hash([files(destination), done.merged, done.copied])
 
 
 def hash_stream(adapter, base, switches):
-    stream = refit.WeightStream(base, adapter, **dict.fromkeys(switches, True))
+    stream = refit.WeightStream(base, adapter, rounding="nearest", **dict.fromkeys(switches, True))
     return short_hash(
         [
             (name, str(tensor.dtype), tensor.shape, tensor.flatten().view(torch.uint8).numpy().tobytes())
@@ -212,6 +212,7 @@ def merged_and_streamed(name, experts, dtype):
         found = {
             "merge": unless_refused(hash_merge, adapter, base, Path(scratch, "once")),
             "merge thrice": unless_refused(hash_merge, [adapter] * 3, base, Path(scratch, "thrice")),
+            "merge dithered": unless_refused(hash_merge, adapter, base, Path(scratch, "dithered"), "dithered"),
         }
         for switches in STREAM_SWITCHES:
             found[" ".join(["stream", *switches])] = unless_refused(hash_stream, adapter, base, switches)

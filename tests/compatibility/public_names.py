@@ -154,7 +154,7 @@ def key_paths(value, path=""):
     if isinstance(value, list):
         for item in value:
             yield from key_paths(item, f"{path}[]")
-    elif isinstance(value, dict) and path != ".config":  # whose keys are the format's
+    elif isinstance(value, dict) and path not in (".config", ".shares_kept"):  # their keys are not ours
         for key, item in value.items():
             yield f"{path}.{key}"
             yield from key_paths(item, f"{path}.{key}")

@@ -12,7 +12,17 @@ import lora_bridge
 from lora_bridge import LoraBridgeError
 from tests.checkpoints import load_checkpoint, published_tensors, save_checkpoint
 from tests.judges import peft_loader, tiny_models
-from tests.support import CONFIG, case, edit_json, files, packed_by_expert, read_json, renamed, without
+from tests.support import (
+    CONFIG,
+    assert_same_update,
+    case,
+    edit_json,
+    files,
+    packed_by_expert,
+    read_json,
+    renamed,
+    without,
+)
 
 LLAMA, QWEN = case("llama-all"), case("qwen3_moe-all")
 NORM = "model.norm.weight"
@@ -115,7 +125,9 @@ def test_an_adapter_of_the_headless_class_stays_one(tmp_path):
 
 def test_a_change_of_class_gets_a_note(tmp_path):
     found = case("qwen3_5_vl-all")
-    done = lora_bridge.convert(found.copy(tmp_path, renamed(found.tensors, r"language_model\.", "")), to="peft")
+    done = lora_bridge.convert(
+        found.copy(tmp_path, renamed(found.tensors, r"language_model\.", "")), to="peft", model_class="multimodal"
+    )
     assert done.notes == ("the source's keys were another class's: load the result onto the multimodal class",)
 
 
@@ -126,15 +138,22 @@ def test_two_adapters_on_different_modules_are_not_one(tmp_path):
     assert len(lora_bridge.convert(tmp_path, to="peft", exclude=["other"]).tensors) == len(without(tensors, "other"))
 
 
-@pytest.mark.parametrize(
-    ("tensors", "fields", "note"),
-    [
-        (without(LLAMA.tensors, r"layers\.1"), {}, "targets model.layers.1.self_attn.q_proj, "),
-        (None, {"target_modules": ["q_proj"]}, "does not target base_model.model.model.layers.0."),
-    ],
-)
-def test_targets_and_tensors_that_disagree_get_a_note(tensors, fields, note, tmp_path):
-    assert note in lora_bridge.open_adapter(LLAMA.copy(tmp_path, tensors, **fields)).notes[0]
+def test_tensors_that_the_config_does_not_target_get_a_note(tmp_path):
+    (note,) = lora_bridge.open_adapter(LLAMA.copy(tmp_path, target_modules=["q_proj"])).notes
+    assert "does not target base_model.model.model.layers.0." in note
+
+
+def test_a_lost_stage_is_refused_until_it_is_allowed_or_left_out(tmp_path, cli):
+    source = LLAMA.copy(tmp_path / "source", without(LLAMA.tensors, r"layers\.1"))
+    refused = cli("convert", source, tmp_path / "out", "--to", "peft")
+    assert refused.status == 1 and "--allow missing-layers" in refused.err
+    assert not lora_bridge.check(source).ok
+    assert cli("convert", source, tmp_path / "out", "--to", "peft", "--allow", "everything").status == 2
+    assert cli("convert", source, tmp_path / "out", "--to", "peft", "--allow", "missing-layers").status == 0
+    assert_same_update(peft_loader.updates(LLAMA.base, tmp_path / "out"), without(LLAMA.update, r"layers\.1"))
+    for flags in ({"exclude": ["layers.1"]}, {"include": ["layers.0"]}):
+        assert lora_bridge.diff(lora_bridge.open_adapter(source, **flags), tmp_path / "out").same
+    assert not lora_bridge.open_adapter(LLAMA.copy(tmp_path / "whole"), include=["layers.0"]).notes
 
 
 @pytest.mark.parametrize("options", [{"rank": 8}, {"alpha": 32}])

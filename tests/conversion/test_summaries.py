@@ -154,4 +154,5 @@ def test_a_bridge_ranks_file_that_was_copied_over_anothers(tmp_path):
         by_size.setdefault(path.stat().st_size, []).append(path)
     first, second, *_ = next(paths for size, paths in by_size.items() if size and len(paths) > 1)
     second.write_bytes(first.read_bytes())
-    assert "one was copied over the other" in lora_bridge.open_adapter(folder, model=QWEN.base).notes[-1]
+    with pytest.raises(lora_bridge.LoraBridgeError, match="copied over the other"):
+        lora_bridge.open_adapter(folder, model=QWEN.base)

@@ -1,5 +1,7 @@
 """Plain megatron-core on gloo ranks, with the update folded into its weights."""
 
+import copy
+
 import pytest
 import torch
 
@@ -45,21 +47,31 @@ def test_megatrons_logits_equal_pefts(name, layout, tmp_path):
     assert (tiny_models.logits(base) - expected).abs().max() > 0.05
 
 
-def test_folding_at_any_layout_gives_the_bytes_of_an_offline_merge():
-    base, merged = tiny_models.build(QWEN.base), tiny_models.build(QWEN.base)
-    stream = refit.WeightStream(base.state_dict(), QWEN, model=QWEN.base)
-    refit.LiveWeights(merged.state_dict(), model=QWEN.base).load(stream)
+@pytest.mark.parametrize(
+    ("name", "dtype", "layout"),
+    [
+        ("qwen3_moe-all", torch.float32, {"tp": 2, "ep": 2, "etp": 2}),
+        ("qwen3_moe-all", torch.bfloat16, {"tp": 2, "ep": 2, "etp": 2}),
+        ("qwen3_moe-embeddings", torch.float16, {"tp": 2, "padded_vocab": 80}),
+        ("qwen3_5_moe-all_linear", torch.bfloat16, {"tp": 2}),
+    ],
+    ids=str,
+)
+def test_folding_at_any_layout_gives_the_bytes_of_an_offline_merge(name, dtype, layout):
+    found = case(name)
+    base, merged = (tiny_models.build(found.base).to(dtype) for _ in range(2))
+    stream = refit.WeightStream(base.state_dict(), found, model=found.base)
+    refit.LiveWeights(merged.state_dict(), model=found.base).load(stream)
 
-    def weights(model, fold):
-        chunks = megatron_model.build(model, tp=2, ep=2, etp=2)
-        if fold:
-            lora_bridge.load_into_megatron(chunks, QWEN, base=QWEN.base, fold=True)
-        return {name: parameter.detach() for name, parameter in chunks[0].named_parameters()}
+    def run():
+        folded, expected = (
+            megatron_model.build(copy.deepcopy(model).float(), **layout)[0].to(dtype) for model in (base, merged)
+        )
+        assert not all(map(torch.equal, folded.parameters(), expected.parameters()))
+        lora_bridge.load_into_megatron([folded], found, model=found.base, fold=True)
+        assert_identical(dict(folded.named_parameters()), dict(expected.named_parameters()))
 
-    for ours, expected in zip(
-        ranks.launch(weights, 4, base, True), ranks.launch(weights, 4, merged, False), strict=True
-    ):
-        assert_identical(ours, expected)
+    ranks.launch(run, megatron_model.world_size(**layout))
 
 
 @pytest.mark.parametrize(
@@ -104,7 +116,22 @@ def test_a_fold_reports_what_rounding_lost(layout, tmp_path):
 
     for done in ranks.launch(run, megatron_model.world_size(**layout)):
         assert (done.lost, done.error) == pytest.approx((merged.lost, float(max(errors))), rel=1e-3)
-        assert done.notes[0].partition(":")[0] == merged.notes[0].partition(":")[0]
+        assert done.share_kept == pytest.approx(merged.share_kept, rel=1e-3)
+        assert done.shares_kept["self_attn.q_proj"] == pytest.approx(merged.shares_kept["self_attn.q_proj"], rel=1e-3)
+
+
+def test_a_fold_whose_noise_drowns_the_update_is_refused(tmp_path):
+    faint = QWEN.copy(tmp_path / "faint", lora_alpha=5e-5)
+
+    def run():
+        chunks = [chunk.bfloat16() for chunk in megatron_model.build(tiny_models.build(QWEN.base))]
+        before = [parameter.clone() for parameter in chunks[0].parameters()]
+        with pytest.raises(LoraBridgeError, match="lossy=True"):
+            lora_bridge.load_into_megatron(chunks, faint, fold=True)
+        assert all(map(torch.equal, before, chunks[0].parameters()))
+        return lora_bridge.load_into_megatron(chunks, faint, fold=True, lossy=True).lost
+
+    assert ranks.launch(run, 1)[0] > 15
 
 
 def test_a_fold_that_would_overflow_changes_nothing(tmp_path):

@@ -53,7 +53,7 @@ def test_peft_loads_the_dense_weighted_sum(terms):
         sources = [
             lora_bridge.convert(own, f"{own}-out", to=term[2]).path for own, term in zip(steps, terms, strict=True)
         ]
-        done = lora_bridge.combine(sources, folder / "sum", to="peft", weights=weights)
+        done = lora_bridge.combine(sources, folder / "sum", to="peft", weights=weights, model=QWEN.base)
         assert done.kept == "same update"
         assert_same_update(peft_loader.updates(QWEN.base, done.path), dense_sum(steps, weights))
 

@@ -92,17 +92,15 @@ def test_a_peft_model_goes_wherever_an_adapter_does(name, tmp_path):
     found = case(name)
     model, weights = peft_loader.load(found.base, found.folder), published_tensors(found)
     assert lora_bridge.check(model, consumer="peft").verdict == "applied"
-    assert lora_bridge.diff(model, lora_bridge.open_adapter(found, model=found.base), tolerance=0).same
+    saved = lora_bridge.open_adapter(found, **found.hints)
+    assert lora_bridge.diff(model, saved, tolerance=0).same
     lora_bridge.convert(model, tmp_path / "out", to="peft")
     assert_same_update(peft_loader.updates(found.base, tmp_path / "out"), found.update)
     assert_identical(
-        *(
-            lora_bridge.peft_to_megatron(*given, model=found.base)[0]
-            for given in ([model], [found.tensors, found.config])
-        )
+        *(lora_bridge.peft_to_megatron(*given, **found.hints)[0] for given in ([model], [found.tensors, found.config]))
     )
     base = save_checkpoint(tmp_path / "base", weights, found.base)
-    merged = [lora_bridge.merge(one, tmp_path / to, model=base).path for one, to in ((model, "a"), (found, "b"))]
+    merged = [lora_bridge.merge(one, tmp_path / to, model=base).path for one, to in ((model, "a"), (saved, "b"))]
     assert files(merged[0]) == files(merged[1])
     assert_identical(dict(refit.WeightStream(weights, model, keep_stacked=True)), load_checkpoint(merged[1]))
     assert refit.WeightStream(model=base, adapter=model).metadata == refit.WeightStream(base).metadata

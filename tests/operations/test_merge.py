@@ -58,8 +58,8 @@ def test_all_else_is_copied_byte_for_byte(tmp_path):
     assert (done.merged, done.copied) == (8, len(tensors) - 8)
 
 
-def test_it_rounds_once_and_reports_the_loss(base, tmp_path):
-    done = lora_bridge.merge(QWEN, tmp_path / "out", model=base)
+def test_to_the_nearest_it_rounds_once_and_reports_the_loss(base, tmp_path):
+    done = lora_bridge.merge(QWEN, tmp_path / "out", model=base, rounding="nearest")
     before, after, update = load_checkpoint(base), load_checkpoint(tmp_path / "out"), QWEN.update
     once = torch.cat([((before[name] + delta).bfloat16() == after[name]).flatten() for name, delta in update.items()])
     twice = torch.cat([(before[name] + delta.bfloat16() == after[name]).flatten() for name, delta in update.items()])

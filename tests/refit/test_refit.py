@@ -85,7 +85,9 @@ def test_only_changed_sends_whole_modules_and_no_others(tmp_path):
     ]:
         found = case(f"{family}-all")
         tensors = {key: value for key, value in found.tensors.items() if f"layers.0.{module}." in key}
-        assert names(found, found.copy(tmp_path / family, tensors)) == {f"0.{name}" for name in expected}
+        assert names(found, found.copy(tmp_path / family, tensors, target_modules=[])) == {
+            f"0.{name}" for name in expected
+        }
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -93,7 +95,7 @@ def test_only_changed_sends_whole_modules_and_no_others(tmp_path):
 def test_each_pass_sends_the_adapter_as_it_is_now(first_pass, device):
     found = case("qwen3_moe-per_expert-peft0.18.1-tf4.57.6")  # loading copies these, so they could go stale
     tensors = {key: value.to(device) for key, value in found.tensors.items() if "layers.0.mlp" in key}
-    adapter = lora_bridge.open_adapter(tensors, found.config, model=QWEN.base)
+    adapter = lora_bridge.open_adapter(tensors, found.config, model=QWEN.base, allow=["missing-layers"])
     weights = {key: value.to(device) for key, value in WEIGHTS.items()}
     stream = refit.WeightStream(weights, adapter, only_changed=True, bucket_bytes=1000)
     first_pass(stream)
@@ -102,16 +104,15 @@ def test_each_pass_sends_the_adapter_as_it_is_now(first_pass, device):
     assert_identical(dict(stream), dict(refit.WeightStream(weights, adapter, only_changed=True)))
 
 
-def test_a_stream_reports_what_rounding_lost_as_a_merge_does(tmp_path, caplog):
-    faint, base = QWEN.copy(tmp_path / "faint", lora_alpha=0.01), save_checkpoint(tmp_path / "base", WEIGHTS, QWEN.base)
+def test_a_stream_reports_noise_that_a_merge_refuses(tmp_path, caplog):
+    faint, base = QWEN.copy(tmp_path / "faint", lora_alpha=5e-5), save_checkpoint(tmp_path / "base", WEIGHTS, QWEN.base)
     stream = refit.WeightStream(base, faint)
     assert stream.lost is None
     list(stream.buckets())
-    assert "off by" in caplog.text
-    merged = lora_bridge.merge(faint, tmp_path / "out", model=base)
-    assert stream.lost == pytest.approx(merged.lost)
-    assert stream.notes[0].partition(":")[0] == merged.notes[0].partition(":")[0]
-    assert stream.lost > 0.3
+    assert "drowns the update" in caplog.text
+    merged = lora_bridge.merge(faint, tmp_path / "out", model=base, lossy=True)
+    assert (stream.lost, stream.share_kept, stream.notes) == (merged.lost, merged.share_kept, merged.notes)
+    assert stream.shares_kept == merged.shares_kept
 
 
 @pytest.mark.parametrize("width", [12, 24, 10], ids=["square gate_up", "square down", "neither"])

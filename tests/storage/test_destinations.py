@@ -216,9 +216,11 @@ def test_ctrl_c_stops_a_merge_within_a_tensor(tmp_path, monkeypatch):
     assert os.listdir(tmp_path) == ["base"]
 
 
-def test_a_shard_that_was_copied_over_another_gets_a_note(tmp_path):
+def test_a_shard_that_was_copied_over_another_is_refused(tmp_path):
     shards = write(tmp_path / "shards", "megatron", tp=4).path
     assert lora_bridge.open_adapter(shards, model=MODEL).notes == []
     shutil.copy(shards / "adapter_model-02-of-04.safetensors", shards / "adapter_model-03-of-04.safetensors")
-    (note,) = lora_bridge.convert(shards, to="vllm", model=MODEL).notes
-    assert note.startswith("adapter_model-02-of-04.safetensors and adapter_model-03-of-04.safetensors hold different")
+    with pytest.raises(LoraBridgeError, match="identical-files"):
+        lora_bridge.convert(shards, to="vllm", model=MODEL)
+    (note,) = lora_bridge.convert(shards, to="vllm", model=MODEL, allow=["identical-files"]).notes
+    assert note.startswith("as allowed, adapter_model-02-of-04.safetensors and adapter_model-03-of-04.safetensors")

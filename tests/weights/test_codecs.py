@@ -3,34 +3,21 @@
 ModelOpt's and Quark's checkpoints are imitations: compressed-tensors' values under those publishers' keys and configs.
 """
 
-import json
-
 import pytest
 import torch
 import transformers
-from compressed_tensors.compressors import BaseCompressor
-from compressed_tensors.quantization import preset_name_to_scheme
-from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import lora_bridge
 from lora_bridge import LoraBridgeError, refit
 from tests.checkpoints import load_checkpoint, save_checkpoint
+from tests.judges.compressed import PRESETS, Compressed
 from tests.judges.peft_training import train
 from tests.judges.tiny_models import CONFIGS
 from tests.support import DEVICES, assert_identical, edit_json, read_json, renamed, without
 
 SIZES = {"hidden_size": 256, "head_dim": 64, "num_experts": 2, "moe_intermediate_size": 128}
 TARGETS = {"target_modules": ["q_proj", "o_proj"], "target_parameters": ["experts.gate_up_proj"]}
-# preset: the format, and the error of a new rounding as a share of the weights' norm
-PRESETS = {
-    "W4A16": ("pack-quantized", 0.15),
-    "W8A16": ("pack-quantized", 0.01),
-    "NVFP4A16": ("nvfp4-pack-quantized", 0.12),
-    "MXFP4A16": ("mxfp4-pack-quantized", 0.15),
-    "FP8_DYNAMIC": ("float-quantized", 0.04),
-    "FP8_BLOCK": ("float-quantized", 0.04),
-}
 
 
 @pytest.fixture(scope="module")
@@ -47,45 +34,15 @@ def update(run):
     return {key: after[key] - before[key] for key in before}
 
 
-class Compressed:
-    """compressed-tensors' own code for one of its presets."""
-
-    def __init__(self, preset):
-        self.scheme, (self.format, self.error) = preset_name_to_scheme(preset, ["Linear"]), PRESETS[preset]
-        self.compressor = BaseCompressor.get_value_from_registry(self.format)
-        groups = {"group_0": json.loads(self.scheme.model_dump_json())}
-        self.config = {"quant_method": "compressed-tensors", "format": self.format, "config_groups": groups}
-
-    def compress(self, tensors):
-        found, arguments = dict(tensors), self.scheme.weights
-        for key in (key for key in tensors if key.endswith("_proj.weight")):
-            weight, state = found.pop(key), {}
-            rows, columns = arguments.block_structure or (1, arguments.group_size or weight.shape[1])
-            groups = weight.unflatten(0, (-1, rows)).unflatten(2, (-1, columns))
-            if "nvfp4" in self.format:
-                state["weight_global_scale"] = generate_gparam(weight.min(), weight.max())
-            ends = groups.amin((1, 3)), groups.amax((1, 3))
-            state["weight_scale"], _ = calculate_qparams(*ends, arguments, state.get("weight_global_scale"))
-            packed = self.compressor.compress(state | {"weight": weight}, self.scheme)
-            found |= {key.removesuffix("weight") + name: value.contiguous() for name, value in packed.items()}
-        return found
-
-    def decompress(self, tensors):
-        found = without(tensors, "_proj.weight")
-        for module in {key.rpartition(".")[0] for key in tensors if key.endswith("_proj.weight_scale")}:
-            state = {key.rpartition(".")[2]: value for key, value in tensors.items() if key.startswith(f"{module}.")}
-            found[f"{module}.weight"] = self.compressor.decompress(state, self.scheme)["weight"].float()
-        return found
-
-
 def assert_near(found, expected, tolerance):
     assert found.keys() == expected.keys()
     for key, value in expected.items():
         assert (found[key].float() - value).norm() <= tolerance * value.norm(), key
 
 
+@pytest.mark.parametrize("rounding", ["dithered", "nearest"])
 @pytest.mark.parametrize("preset", PRESETS)
-def test_compressed_tensors_decodes_the_merge(preset, run, update, tmp_path, monkeypatch):
+def test_compressed_tensors_decodes_the_merge(preset, rounding, run, update, tmp_path, monkeypatch):
     monkeypatch.setattr("lora_bridge.adapter.dense.TILE_ELEMENTS", 5000)
     owner = Compressed(preset)
     before = owner.compress(load_checkpoint(run.base))
@@ -96,21 +53,26 @@ def test_compressed_tensors_decodes_the_merge(preset, run, update, tmp_path, mon
     assert_near(load_checkpoint(plain.path), exact, 2**-8)  # it decodes FP4 in bfloat16
     assert not any(run.load(plain.path)[1].values())
 
-    done = lora_bridge.merge(run.adapter, tmp_path / "out", model=base)
+    done = lora_bridge.merge(run.adapter, tmp_path / "out", model=base, rounding=rounding)
     after = load_checkpoint(done.path)
     untouched = r"q_proj|o_proj|experts\.\d\.(gate|up)_proj"
     assert_identical(without(after, untouched), without(before, untouched))
     decoded = owner.decompress(after)
-    assert_near(decoded, exact, owner.error)
+    assert_near(decoded, exact, owner.error * (1.6 if rounding == "dithered" else 1))
     gaps, sizes = (
         [values[key].norm() for key in exact] for values in ({k: decoded[k] - exact[k] for k in exact}, update)
     )
     assert done.lost == pytest.approx(float(torch.stack(gaps).norm() / torch.stack(sizes).norm()), rel=0.05)
-    assert done.lost < 0.9  # so it is nearer than the base
+    if rounding == "dithered":
+        assert done.share_kept == pytest.approx(1, abs=0.02)
+    else:
+        assert done.lost < 0.9  # so it is nearer than the base
 
     edit_json(run.adapter / "adapter_config.json", lora_alpha=1e-20)
     try:
-        same = load_checkpoint(lora_bridge.merge(run.adapter, tmp_path / "same", model=base).path)
+        same = load_checkpoint(
+            lora_bridge.merge(run.adapter, tmp_path / "same", model=base, rounding=rounding, lossy=True).path
+        )
     finally:
         edit_json(run.adapter / "adapter_config.json", lora_alpha=5)
     assert_near(owner.decompress(same), owner.decompress(before), 1e-6)
@@ -206,8 +168,8 @@ def test_transformers_decodes_a_merge_into_gpt_oss(tmp_path):
         load_checkpoint(lora_bridge.merge(run.adapter, tmp_path / "plain", model=base, dtype="fp32").path), exact, 1e-6
     )
     done = lora_bridge.merge(run.adapter, tmp_path / "out", model=base)
-    assert_near(decoded(done.path), exact, 0.15)
-    assert 0.01 < done.lost < 0.3
+    assert_near(decoded(done.path), exact, 0.2)
+    assert 0.01 < done.lost < 0.4 and done.share_kept == pytest.approx(1, abs=0.02)
     after = load_checkpoint(done.path)
     assert_identical(
         without(after, "q_proj|o_proj|gate_up_proj_[bs][lc]"), without(before, "q_proj|o_proj|gate_up_proj_[bs][lc]")

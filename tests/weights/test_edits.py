@@ -213,14 +213,26 @@ def test_a_bias_that_the_model_lacks_is_refused_and_so_are_two_replacements(tmp_
         lora_bridge.merge([run.adapter, run.adapter], tmp_path / "merged")
 
 
-def test_a_second_merge_is_noticed_in_any_format(tmp_path):
+def test_a_second_merge_is_refused_in_any_format(tmp_path):
     run = train(MODELS["qwen2_moe"], tmp_path)
     other = train(MODELS["qwen2_moe"], tmp_path / "other", lora_alpha=7).adapter
     shards = lora_bridge.convert(run.adapter, tmp_path / "shards", to="megatron", tp=2, rank=8).path
     once = lora_bridge.merge(run.adapter, tmp_path / "once")
     both = lora_bridge.merge(other, tmp_path / "both", model=once.path)
     assert not once.notes and not both.notes
-    assert "counts twice" in lora_bridge.merge(shards, tmp_path / "twice", model=both.path).notes[0]
+    for use in (
+        lambda: lora_bridge.merge(shards, tmp_path / "twice", model=both.path),
+        lambda: lora_bridge.convert(shards, to="vllm", model=both.path),
+        lambda: refit.WeightStream(both.path, shards),
+    ):
+        with pytest.raises(LoraBridgeError, match=r"(?s)count twice.*already-merged"):
+            use()
+    assert not lora_bridge.check(shards, model=both.path).ok
+    twice = lora_bridge.merge(shards, tmp_path / "twice", model=once.path, allow=["already-merged"]).path
+    before, first, second = map(load_checkpoint, (run.base, once.path, twice))
+    torch.testing.assert_close({key: 2 * first[key] - before[key] for key in before}, second)
+    undone = lora_bridge.combine(shards, tmp_path / "minus", to="peft", weights=[-1], model=once.path).path
+    torch.testing.assert_close(load_checkpoint(lora_bridge.merge(undone, tmp_path / "undone").path), before)
 
 
 def test_a_split_serves_what_the_server_can_and_loses_nothing(tmp_path, cli):
@@ -297,8 +309,8 @@ def test_a_dtype_keeps_the_update_that_bfloat16_loses(tmp_path):
     run = train(MODELS["qwen2"], tmp_path)
     run.load(run.base, dtype=torch.bfloat16)[0].save_pretrained(tmp_path / "narrow")
     edit_json(run.adapter / CONFIG, lora_alpha=0.05)
-    rounded = lora_bridge.merge(run.adapter, tmp_path / "rounded", model=tmp_path / "narrow")
-    assert rounded.lost > 0.1 and 'dtype="float32"' in rounded.notes[0]
+    rounded = lora_bridge.merge(run.adapter, tmp_path / "rounded", model=tmp_path / "narrow", rounding="nearest")
+    assert rounded.share_kept < 0.9 and "rounding keeps" in rounded.notes[0]
     wide = lora_bridge.merge(run.adapter, tmp_path / "wide", model=tmp_path / "narrow", dtype="fp32")
     assert wide.lost < 1e-3 and not wide.notes
     assert run.load(wide.path, dtype="auto")[0].dtype == torch.float32

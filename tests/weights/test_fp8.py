@@ -78,8 +78,8 @@ def test_dequantise_add_requantise(found, block, tmp_path, monkeypatch):
         turned = found is TURNED and delta.ndim == 3
         exact = dequantised(before, key, block, turned) + (delta.mT if turned else delta)
         assert after[key].dtype == FP8
-        torch.testing.assert_close(dequantised(after, key, block, turned), exact, rtol=1 / 16, atol=1e-5)
-    assert 0.001 < done.lost < 0.2
+        torch.testing.assert_close(dequantised(after, key, block, turned), exact, rtol=1 / 8, atol=1e-4)
+    assert 0.001 < done.lost < 0.3
 
 
 def test_transformers_dequantises_the_result_to_the_same_values(tmp_path):

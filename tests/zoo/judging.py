@@ -7,6 +7,7 @@ import warnings
 from dataclasses import dataclass, field
 
 import peft
+import pytest
 import torch
 from peft.tuners.tuners_utils import _check_lora_target_modules_mamba
 from peft.utils import transformers_weight_conversion as conversion
@@ -172,14 +173,18 @@ def judge_conversion(trained, folder):
     assert report.ok, report.findings
     shards = lora_bridge.convert(trained.adapter, folder / "shards", to="megatron").path
     assert_pairs_of_experts(trained, shards)
-    back = lora_bridge.convert(shards, folder / "back", to="peft").path
+    facts = models()[trained.model.config.model_type]
+    loses_some = bool(facts.misnames) and not facts.finds_stored_names
+    if loses_some:
+        with pytest.raises(LoraBridgeError, match="partial-load"):
+            lora_bridge.convert(shards, to="peft")
+    back = lora_bridge.convert(shards, folder / "back", to="peft", allow=["partial-load"] * loses_some).path
     assert lora_bridge.diff(trained.adapter, back).same
-    misnames = models()[trained.model.config.model_type].misnames
-    if misnames:  # no file can help that, so ours must be as PEFT's own
+    if loses_some:  # no file can help that, so ours must be as PEFT's own
         assert_identical(load_file(back / WEIGHTS), load_file(trained.adapter / WEIGHTS))
     else:
         assert_weights(merged_by_peft(trained.model, back), trained)
-    for adapter, is_applied in ((back, not misnames), (trained.adapter, loads_its_own(trained))):
+    for adapter, is_applied in ((back, not loses_some), (trained.adapter, loads_its_own(trained))):
         report = lora_bridge.check(adapter, consumer="peft", shapes_only=True)
         assert report.ok == is_applied, (adapter.name, report.findings)
 
@@ -189,6 +194,17 @@ def loads_its_own(trained):
     try:
         assert_weights(merged_by_peft(trained.model, trained.adapter), trained)
     except (AssertionError, RuntimeError, ValueError):
+        return False
+    return True
+
+
+def finds_stored_names(trained, facts, folder):
+    """Whether PEFT loads all of an adapter in which the modules that it misnames have a checkpoint's names."""
+    models()[trained.model.config.model_type] = PeftFacts(**facts, finds_stored_names=True)
+    try:
+        renamed = lora_bridge.convert(trained.adapter, folder / "renamed", to="peft").path
+        assert_weights(merged_by_peft(trained.model, renamed), trained)
+    except (AssertionError, RuntimeError, ValueError, LoraBridgeError):
         return False
     return True
 
@@ -206,6 +222,8 @@ def judge(model_type, folder):
         except Exception as error:
             raise CannotRun(f"{type(error).__name__}: {error}") from error
         result = Result(facts_of(trained))
+        if result.facts["misnames"]:
+            result.facts["finds_stored_names"] = finds_stored_names(trained, result.facts, folder)
         models()[model_type] = PeftFacts(**result.facts)  # so that the verdict is judged before it is on record
         for fact, run in (("converts", judge_conversion), ("merges", judge_merge)):
             try:

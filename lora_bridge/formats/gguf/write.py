@@ -13,7 +13,7 @@ from ...common.text import is_printable
 from ...conversion import marker
 from ...conversion.options import WriteOptions
 from ...conversion.plan import Output, Plan
-from ...conversion.side_files import CHAT_TEMPLATE, has_tokenizer, side_files
+from ...conversion.side_files import has_tokenizer, side_files
 from ...conversion.slots import Slot, at_one_rank, slots_of
 from ...conversion.unsupported import refuse_unsupported
 from ...conversion.verdict import Problem
@@ -21,6 +21,7 @@ from ...errors import LoraBridgeError
 from ...models.site import Site
 from ...models.spec import ModelSpec
 from ...storage.blocks import Block, Stack
+from ...storage.file_kinds import CHAT_TEMPLATE
 from ...storage.gguf_writer import ARCHITECTURE, GGML_TYPES, write_gguf
 from ...storage.staging import Stage
 from ...storage.tasks import Progress

@@ -6,13 +6,14 @@ from ...adapter import Adapter
 from ...common import shell
 from ...common.spelling import operation
 from ...conversion import marker
-from ...conversion.base_model import base_argument
+from ...conversion.base_model import base_argument, naming_here
 from ...conversion.options import WriteOptions
 from ...conversion.plan import Output, Plan, SafetensorsFolder
-from ...conversion.side_files import CHAT_TEMPLATE, has_tokenizer, side_files
+from ...conversion.side_files import has_tokenizer, side_files
 from ...conversion.slots import Slot, at_one_rank, slots_of
 from ...conversion.unsupported import refuse_unsupported
 from ...storage.blocks import Stack
+from ...storage.file_kinds import CHAT_TEMPLATE
 from ...storage.tensors import Info
 from .model_types import caveats, require_known, unsupported
 from .names import WEIGHTS_FILE, A, B, factor_shapes, module_name
@@ -36,7 +37,7 @@ def plan(adapter: Adapter, options: WriteOptions) -> Plan:
     notes, own_files = caveats(spec), side_files(adapter)
     if has_tokenizer(own_files) or CHAT_TEMPLATE in own_files:
         notes.append("mlx-lm takes the base's tokenizer and chat template, and not those saved with this adapter")
-    base = "MODEL" if config["revision"] else base_argument(adapter.config)  # it has no flag for a revision
+    base = "MODEL" if naming_here(adapter)["revision"] else base_argument(adapter)  # it has no flag for a revision
     return Plan(
         adapter,
         {slot: _outputs(slot, module) for slot, module in modules.items()},

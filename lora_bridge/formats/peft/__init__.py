@@ -8,7 +8,7 @@ from .write import plan
 
 FORMAT = Format(
     plan=plan,
-    write_options=("peft_version", "transformers_version"),
+    write_options=("peft_version", "transformers_version", "model_class"),
     reader=Reader(find_weights, read, "adapter_model.safetensors or .bin", hub_files=("adapter_*",)),
     predict=predict,
     carries_edits=True,

@@ -4,14 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from ...common.text import listing
 from ...conversion.reading import Reading
+from ...errors import FindingKind
 from ...models.site import Site
 from .names import in_model
 from .settings import Settings
 
 
-def gaps(reading: Reading, settings: Settings) -> Iterator[str]:
-    """Targeted modules with no tensors, though other layers have them: the mark of a lost pipeline stage."""
+def refuse_gaps(reading: Reading, settings: Settings) -> None:
+    """Refuse targeted modules with no tensors, though other layers have them: the mark of a lost pipeline stage."""
+    if not reading.findings.all() and (lost := list(_gaps(reading, settings))):
+        reading.refuse_unless(
+            "missing-layers",
+            FindingKind.COVERAGE,
+            f"the adapter lacks {listing(lost, 2)}, though its config targets them and other layers have them",
+            "A pipeline stage was probably not saved. Save the adapter again, from all ranks.",
+        )
+
+
+def _gaps(reading: Reading, settings: Settings) -> Iterator[str]:
     adapted = {
         site: {part for piece in pieces for part in piece.layout.parts} for site, pieces in reading.pieces.items()
     }
@@ -21,7 +33,7 @@ def gaps(reading: Reading, settings: Settings) -> Iterator[str]:
             is_gap = (site.tower, site.role, rows.parts[0]) in somewhere and rows.parts[0] not in adapted.get(site, ())
             if is_gap and _is_targeted(reading, settings, site, leaf):
                 name = reading.spec.names.name(site, leaf)
-                if not reading.excluded(name):
+                if not reading.leaves_out(site, rows):
                     yield name
 
 

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...adapter.adapter import Evidence, ExpertPacking, Orientation
+from ...common import limits
 from ...common.spelling import option
-from ...common.versions import parse_version
+from ...common.versions import Version, installed_transformers, parse_version
 from ...conversion import marker as markers
 from ...conversion.reading import Reading
 from ...errors import FindingKind
+from ...storage.documents import read_bounded
 from .fused_layout import orientation_of
 from .settings import Settings
 
+_SINCE_5 = ("gemma4", "qwen3_5")
+_MODEL_CARD = "README.md"
+_TRANSFORMERS_IN_A_CARD = re.compile(rb"^- Transformers:? ([45])\.\d", re.MULTILINE)  # as Trainer and TRL list it
 _UNSLOTH_PACKINGS = {"rank_major": "rank-major", "grouped_by_expert": "by-expert"}
 
 
@@ -47,9 +53,22 @@ def settle_orientation(
     elif proved:
         against = "" if stamped in (None, proved) else f", against the stamp {stamp}"
         orientation, why = proved, f"proved by the shape of {witnesses[proved]}{against}"
-    elif stamped:
-        orientation, why = stamped, f"taken from the stamp {stamp} on transformers 5: every shape is square"
-        reading.note(lambda: f"the orientation {stamped} is {why}. If that is not so, pass {option('orientation')}")
+    elif version:
+        found = _by_writer(reading, version)
+        if found is None:
+            choices = (
+                f"{option('orientation', orientation_of(version, reading.spec.storage, major))} if it was trained on "
+                f"transformers {major}"
+                for major in (5, 4)
+            )
+            reading.findings.add(
+                FindingKind.ORIENTATION,
+                f"nothing settles the orientation of {next(iter(allowed))}: it is square, and PEFT {stamp} turns it "
+                "another way on each release of transformers",
+                f"Pass {', or '.join(choices)}.",
+            )
+            return None
+        orientation, why = found[0], f"every shape is square, and PEFT {stamp} writes that {found[1]}"
     else:
         oldest = orientation_of((0, 17, 0), reading.spec.storage, transformers=4)
         reading.findings.add(
@@ -61,6 +80,22 @@ def settle_orientation(
         return None
     reading.stored.orientation, reading.evidence["orientation"] = orientation, Evidence(str(orientation), why)
     return orientation
+
+
+def _by_writer(reading: Reading, peft: Version) -> tuple[Orientation, str] | None:
+    """What this PEFT wrote, if that is the same on each transformers that it may have run on, and which those are."""
+    storage, folder = reading.spec.storage, reading.origin.folder
+    majors, why = [4, 5], "on transformers 4 and 5 alike"
+    if reading.origin.live_config is not None:
+        majors, why = [installed_transformers()], "on the installed transformers"
+    elif storage.separate_in_v4 or reading.spec.source != "family" or reading.spec.family.startswith(_SINCE_5):
+        majors, why = [5], "on transformers 5, the first to fuse these experts"
+    elif folder and (folder / _MODEL_CARD).is_file():
+        card = read_bounded(folder / _MODEL_CARD, limits.CONFIG_BYTES)
+        if named := {int(major) for major in _TRANSFORMERS_IN_A_CARD.findall(card)}:
+            majors, why = sorted(named), f"on transformers {min(named)}, which {_MODEL_CARD} names"
+    found = {orientation_of(peft, storage, major) for major in majors}
+    return (found.pop(), why) if len(found) == 1 else None
 
 
 def settle_packing(

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, Protocol, TypeGuard
 
@@ -13,8 +14,12 @@ from ...conversion.base_model import as_dict, find_base
 from ...conversion.options import ConfigLike, ReadOptions
 from ...conversion.reading import Reading
 from ...errors import LoraBridgeError
+from ...models.names import without_wrappers
 from ...storage.tensors import MemoryTensors, Tensors
 from .read import read_tensors
+
+_OF_PEFT = re.compile(r"\.(lora_|modules_to_save\.|original_module\.|trainable_tokens_)")
+_B = re.compile(r"(.+)\.lora_(?:B\.weight|B\.bias|embedding_B)")
 
 
 class PeftModelLike(Protocol):
@@ -27,6 +32,9 @@ class PeftModelLike(Protocol):
     @property
     def peft_config(self) -> Mapping[str, Any]:
         """The config of each of its adapters."""
+
+    def named_modules(self) -> Iterable[tuple[str, Any]]:
+        """As for any torch module."""
 
     def get_base_model(self) -> Any:
         """The model that it wraps."""
@@ -43,6 +51,7 @@ def read_state_dict(
     options: ReadOptions,
     one_of_several: bool = False,
     read: Callable[[Reading, Tensors, Mapping[str, Any], Mapping[str, Any]], Adapter] = read_tensors,
+    live_config: Mapping[str, Any] | None = None,
 ) -> Adapter:
     """Read tensors in memory as an adapter, without copying them. Another writer's have their own `read`."""
     if config is None:
@@ -50,13 +59,17 @@ def read_state_dict(
         raise LoraBridgeError("a state dict needs its adapter config", advice)
     fields, in_memory = as_dict(config), MemoryTensors(tensors)
     base = find_base(options.model, fields)
-    origin = Origin(model_folder=base.folder, device=next((value.device for value in tensors.values()), None))
+    device = next((value.device for value in tensors.values()), None)
+    origin = Origin(model_folder=base.folder, device=device, live_config=live_config)
     reading = Reading(base, options, origin, one_of_several)
     return read(reading, in_memory, fields, marker.read(fields, "the config"))
 
 
 def read_peft_model(model: PeftModelLike, options: ReadOptions, one_of_several: bool) -> Adapter:
-    """What its `save_pretrained` would write, held against its own config unless the options name a model."""
+    """What its `save_pretrained` would write, at its present scale, and any weights of the base that it trains.
+
+    It is held against its own config, unless the options name a model.
+    """
     import peft
 
     if len(model.active_adapters) != 1:
@@ -66,5 +79,46 @@ def read_peft_model(model: PeftModelLike, options: ReadOptions, one_of_several: 
     # The config may be from a file of an older release, but in memory the experts are as this one holds them.
     config = as_dict(model.peft_config[name]) | {"peft_version": peft.__version__}
     config["base_model_name_or_path"] = config.get("base_model_name_or_path") or base_config.name_or_path
-    tensors = peft.get_peft_model_state_dict(model, adapter_name=name)
-    return read_state_dict(tensors, config, replace(options, model=options.model or base_config), one_of_several)
+    state = _state_dict(model)
+    tensors = peft.get_peft_model_state_dict(model, state, adapter_name=name)
+    tensors = _unfrozen(model, state) | _at_present_scale(model, name, tensors, config)
+    options = replace(options, model=options.model or base_config)
+    return read_state_dict(tensors, config, options, one_of_several, live_config=as_dict(base_config))
+
+
+def _state_dict(model: Any) -> dict[str, torch.Tensor]:
+    """With the values that accelerate has offloaded, of all that is trained."""
+    state: dict[str, torch.Tensor] = model.state_dict()
+    for name, module in model.named_modules():
+        offloaded = getattr(getattr(module, "_hf_hook", None), "weights_map", None)
+        for leaf, parameter in module.named_parameters(recurse=False) if offloaded is not None else ():
+            if offloaded is not None and parameter.is_meta and (parameter.requires_grad or _OF_PEFT.search(name)):
+                state[f"{name}.{leaf}"] = offloaded[leaf]
+    return state
+
+
+def _unfrozen(model: Any, state: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Parameters of the base that are trained, and that PEFT would not save."""
+    names = {without_wrappers(name) for name, parameter in model.named_parameters() if parameter.requires_grad}
+    return {key: value for key, value in state.items() if without_wrappers(key) in names and not _OF_PEFT.search(key)}
+
+
+def _at_present_scale(
+    model: PeftModelLike, adapter: str, tensors: dict[str, torch.Tensor], config: dict[str, Any]
+) -> dict[str, torch.Tensor]:
+    """`set_scale` and its like change a layer, and not the config. One factor for all goes into the config's alphas."""
+    factors = {}
+    for name, layer in model.named_modules():
+        if isinstance(scaling := getattr(layer, "scaling", None), dict) and adapter in scaling:
+            rank = layer.r[adapter] ** 0.5 if config.get("use_rslora") else layer.r[adapter]
+            factors[without_wrappers(name)] = round(float(scaling[adapter] * rank / layer.lora_alpha[adapter]), 12)
+    if len(distinct := set(factors.values())) == 1 and (factor := distinct.pop()):
+        patterns = config.get("alpha_pattern") or {}
+        if factor != 1:
+            config["lora_alpha"] *= factor
+            config["alpha_pattern"] = {pattern: alpha * factor for pattern, alpha in patterns.items()}
+        return tensors
+    for key, values in tensors.items():
+        if (b := _B.fullmatch(without_wrappers(key))) and (factor := factors.get(b[1], 1)) != 1:
+            tensors[key] = values.to(torch.promote_types(values.dtype, torch.float32)) * factor
+    return tensors

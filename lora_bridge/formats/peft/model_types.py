@@ -9,6 +9,7 @@ from pathlib import Path
 import msgspec
 
 from ...conversion.format import Support
+from ...models.site import Site
 from ...models.spec import ModelSpec
 
 RECORD = Path(__file__).with_suffix(".json")
@@ -24,6 +25,7 @@ class PeftFacts(msgspec.Struct, frozen=True, omit_defaults=True):
         rewrites_targets: It takes a config to be from when each expert was a module, and rewrites its targets.
         refuses: Modules that it will not adapt.
         misnames: Modules whose keys it renames as it loads them, and so loses, even from its own save.
+        finds_stored_names: It loads those under the names that a checkpoint has for them.
         converts: Our round trip through Megatron's shards gave PEFT's update.
         merges: Our merge gave PEFT's own.
     """
@@ -34,6 +36,7 @@ class PeftFacts(msgspec.Struct, frozen=True, omit_defaults=True):
     rewrites_targets: bool = False
     refuses: tuple[str, ...] = ()
     misnames: tuple[str, ...] = ()
+    finds_stored_names: bool = False
     converts: bool = True
     merges: bool = True
 
@@ -52,13 +55,20 @@ def round_trip_support(model_type: str) -> Support:
 
 def support(model_type: str) -> Support:
     """The same, and whether PEFT then loaded it all."""
-    return "in part" if models().get(model_type, PeftFacts()).misnames else round_trip_support(model_type)
+    facts = models().get(model_type, PeftFacts())
+    return "in part" if facts.misnames and not facts.finds_stored_names else round_trip_support(model_type)
 
 
 def is_misnamed(spec: ModelSpec, module: str) -> bool:
     """Whether PEFT loses the module of this full name as it loads it."""
     facts = facts_of(spec)
     return facts is not None and any(fnmatchcase(module, pattern) for pattern in facts.misnames)
+
+
+def keeps_stored_name(spec: ModelSpec, site: Site, leaf: str) -> bool:
+    """Whether PEFT loses the module under its own name, and finds it under the one that a checkpoint has."""
+    facts = facts_of(spec)
+    return facts is not None and facts.finds_stored_names and is_misnamed(spec, spec.names.name(site, leaf))
 
 
 def facts_of(spec: ModelSpec) -> PeftFacts | None:

@@ -17,7 +17,7 @@ from .config_faults import config_faults
 from .fused_layout import CURRENT_VERSION, orientation_of
 from .injection import Injection, inject
 from .model_class import class_name, wrapped_spec
-from .model_types import facts_of, is_misnamed
+from .model_types import facts_of, is_misnamed, keeps_stored_name
 from .names import INNER, PREFIX, has_adapter_name, in_model
 from .read import WEIGHTS_FILES
 from .read_extras import peft_key
@@ -44,6 +44,8 @@ def predict(adapter: Adapter, options: WriteOptions) -> Verdict:
         verdict.add("refused", f"{field} in {CONFIG_FILE}", reason)
     for reason in injection.refusals:
         verdict.add("refused", CONFIG_FILE, reason)
+    if adapter.config.get("lora_bias") and any(site.is_embedding for site in adapter.pieces):
+        verdict.add("refused", f"lora_bias in {CONFIG_FILE}", "it cannot go with an adapter of an embedding")
     for extra in tensors:
         verdict.add_problem(extra.name, _extra_problem(adapter, extra))
     for site, piece in adapter.each_piece():
@@ -75,6 +77,10 @@ def _key_problem(adapter: Adapter, site: Site, piece: Piece) -> Problem | None:
     spec, fused = adapter.spec, piece.form == "fused"
     fusable = piece.form == "per-expert" and spec.storage.separate_in_v4 and len(piece.layout.parts) == 1
     current = PREFIX + spec.names.name(site, site.leaf if fused else piece.leaf)
+    if keeps_stored_name(spec, site, piece.leaf) and piece.name == PREFIX + spec.names.name(
+        site, piece.leaf, legacy=True
+    ):
+        return None
     if spec.source != "family" and (
         piece.form == "per-expert" or not current.startswith(piece.name.removesuffix(INNER))
     ):

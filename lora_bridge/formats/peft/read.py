@@ -21,8 +21,9 @@ from ...models.site import Site
 from ...storage.safetensors import SafetensorsFile
 from ...storage.tensors import Tensors, read_pickled
 from ..megatron import names as megatron
-from .coverage import gaps, strays
-from .names import Pair, is_megatron_trainers_key
+from .coverage import refuse_gaps, strays
+from .names import PREFIX, Pair, is_megatron_trainers_key
+from .old_writers import undo_old_embedding_scale, undo_torchtunes_row_order
 from .read_pairs import read_pairs
 from .settings import Settings
 
@@ -34,11 +35,11 @@ def find_weights(path: Path) -> Path | None:
     return next((path / name for name in WEIGHTS_FILES if (path / name).exists()), None)
 
 
-def read(source: Source) -> Adapter:
-    """A weights file, with the config beside it."""
+def read(source: Source, lists_its_layers: bool = True) -> Adapter:
+    """A weights file, with the config beside it. Unless that `lists_its_layers`, it cannot show that some are lost."""
     with source.adapter_config() as config:
         reading, (tensors, marker) = source.start_reading(config), open_weights(source.found, config)
-        return read_tensors(reading, tensors, config, marker)
+        return read_tensors(reading, tensors, config, marker, lists_its_layers=lists_its_layers)
 
 
 def open_weights(path: Path, config: Mapping[str, Any]) -> tuple[Tensors, Mapping[str, Any]]:
@@ -56,6 +57,7 @@ def read_tensors(
     config: Mapping[str, Any],
     marker: Mapping[str, Any],
     implied: Mapping[str, Any] | None = None,
+    lists_its_layers: bool = True,
 ) -> Adapter:
     """Read PEFT-like tensors as an adapter. Its format is the one that the marker names, if it has one.
 
@@ -90,8 +92,27 @@ def read_tensors(
         return in_megatron if reading.stored.row_order == "megatron" else rows
 
     read_pairs(reading, tensors, settings, stored_rows, marker)
-    if not marker and (lost := list(gaps(reading, settings))):
-        reading.note(f"the config targets {listing(lost, 2)}, but the file has nothing there: is it whole?")
+    is_pefts = marker.get("format") == "peft" if marker else settings.is_pefts_own
+    reading.stored.saved_by_peft = is_pefts and _has_pefts_modules(reading)
+    if lists_its_layers and not marker:
+        refuse_gaps(reading, settings)
+    if not marker:
+        undo_old_embedding_scale(reading, settings)
+        undo_torchtunes_row_order(reading, settings)
     if not marker and (unlisted := list(strays(reading, settings))):
         reading.note(f"the config does not target {listing(unlisted, 2)}: PEFT skips these, and we keep them")
     return reading.finish(str(marker.get("format", "peft")), config)
+
+
+def _has_pefts_modules(reading: Reading) -> bool:
+    """Other trainers borrow its config too, but have modules and forms of their own."""
+    return all(
+        piece.name.startswith(PREFIX)
+        and (
+            piece.form == "fused"
+            or (piece.form == "per-expert" and reading.spec.storage.separate_in_v4)
+            or (piece.form == "plain" and piece.leaf in site.modules)
+        )
+        for site, pieces in reading.pieces.items()
+        for piece in pieces
+    )

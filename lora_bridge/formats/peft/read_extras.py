@@ -15,7 +15,7 @@ from ...common.spelling import option
 from ...conversion.reading import Reading, finite
 from ...errors import FindingKind, wrong_model
 from ...models.names import ParsedName, is_task_head
-from ...models.parameters import Shape, matrix_named, shape_of
+from ...models.parameters import Shape, is_tensor_of, matrix_named, shape_of
 from ...models.site import EMBEDDINGS
 from ...models.spec import ModelSpec
 from ...storage.tensors import Tensors
@@ -65,9 +65,9 @@ def read_extra(reading: Reading, tensors: Tensors, settings: Settings, key: str)
     if edit is None:
         reading.findings.add(
             FindingKind.UNKNOWN_KEY,
-            f"{key} is no LoRA factor",
-            "Is this a whole model's state dict? PEFT's get_peft_model_state_dict gives the adapter's alone.",
-            f"To drop the tensor on purpose, name it in {option('exclude')}.",
+            f"{key} is no LoRA factor, and no tensor of this {reading.spec.family} model",
+            "It may be a head that the trainer added, or the scales of a quantised base.",
+            f"If the result can do without it, name it in {option('exclude')}.",
         )
         return
     reading.extras.append(edit)
@@ -88,6 +88,11 @@ def peft_key(extra: ExtraTensor) -> str:
     if match := _OF_A_MODULE.fullmatch(name):
         return f"{PREFIX}{match[1]}.{_AS_PEFT_SAVES.get(match[2], match[2])}"
     return PREFIX + _NAMED_COPY.sub("", name)
+
+
+def tensor_named(key: str) -> str:
+    """The model's tensor that a key is about."""
+    return _tensor_and_leaf(key)[0]
 
 
 def _tensor_and_leaf(key: str) -> tuple[str, str | None]:
@@ -128,6 +133,8 @@ def _edit(
     owner = module or spec.names.parse(name.removesuffix(".bias"))
     if "original_module" in segments or (owner and owner.site.role in EMBEDDINGS):
         return Replacement(kind=ExtraKind.BASE_COPY, exclude=".".join(segments[-2:]), **common)
+    if is_tensor_of(spec, name):
+        return Replacement(kind=ExtraKind.BASE_WEIGHT, exclude=".".join(segments[-2:]), **common)
     return None
 
 

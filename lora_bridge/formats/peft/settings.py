@@ -48,6 +48,7 @@ class Settings:
 
     Attributes:
         fields: Those that are not null.
+        is_pefts_own: PEFT wrote it. Other writers give it only the fields that they need.
         rank, alpha, rslora: What holds for a module that no pattern matches.
         ranks, alphas: `rank_pattern` and `alpha_pattern`.
         modules, parameters, saved_modules: `target_modules`, `target_parameters` and `modules_to_save`.
@@ -60,6 +61,7 @@ class Settings:
             return is_alpha(value) or (zero_alpha and value == 0)
 
         self.fields = {key: value for key, value in document.items() if value is not None}
+        self.is_pefts_own = "auto_mapping" in document or "peft_version" in self.fields
         if alpha is not None:
             self.fields["lora_alpha"] = alpha
         kind = self.fields.get("peft_type", "LORA")

@@ -7,6 +7,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from ...adapter import Adapter, Extra, ExtraKind, ExtraTensor, Piece
+from ...adapter.extras import is_under_a_pair
 from ...conversion.consumer_files import add_if_not_utf8, add_if_not_whole
 from ...conversion.options import WriteOptions, is_alpha
 from ...conversion.unsupported import add_unsupported
@@ -100,8 +101,7 @@ def _add_targets(verdict: Verdict, adapter: Adapter, settings: Settings) -> set[
 def _add_extra(verdict: Verdict, extra: Extra, targets: Collection[str]) -> None:
     if not isinstance(extra, ExtraTensor):
         is_fatal = extra.kind is ExtraKind.DORA
-    elif extra.under_lora:
-        verdict.notes.append(f"SGLang ignores {extra.name}, which is right unless it was trained")
+    elif is_under_a_pair(extra):  # `check` holds it against the base's
         return
     else:
         # In an enabled module, it takes any other tensor for lora_B. Only a bias comes early enough to be overwritten.

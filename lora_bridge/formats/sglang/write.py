@@ -33,7 +33,7 @@ def plan(adapter: Adapter, options: WriteOptions) -> Plan:
     entries = [entry_for(slot.leaf) for slot in slots]
     targets = targets_named(entries)
     flags = f"--enable-lora {NO_FUSION_FLAG}" if needs_unfused_shared_expert(spec, targets) else "--enable-lora"
-    serve = f"python -m sglang.launch_server --model-path {base_argument(adapter.config)} {flags} --lora-paths"
+    serve = f"python -m sglang.launch_server --model-path {base_argument(adapter)} {flags} --lora-paths"
     notes = caveats(spec, targets)
     if spec.family not in MODELS:
         notes.append(unproved_note("SGLang", spec, sglang_class(spec)))

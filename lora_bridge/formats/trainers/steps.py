@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import filecmp
 import re
 from collections.abc import Collection, Sequence
 from pathlib import Path, PurePath
 from typing import NamedTuple, TypeVar
 
 from ...errors import LoraBridgeError
-from ...storage.documents import read_bounded
+from ...storage.documents import read_bounded, read_table
 
 # A trainer writes one of these once a step is whole. It has the step's number, or its folder's name.
 POINTERS = (
@@ -23,6 +24,8 @@ POINTERS = (
 UNFINISHED = "-unfinished"
 
 STEPS_FOLDER = "checkpoints"  # some trainers keep their steps in this, and not in the run's root
+TRAINER_RECORD = "trainer_state.json"
+_WEIGHTS = "adapter_model.safetensors"
 ROLES = ("actor", "policy")  # the folders in a step that have the model that is trained
 STEP_DEPTH = 4  # the deepest folder in any trainer's step is verl's actor/model/huggingface/adapter
 
@@ -116,6 +119,23 @@ def latest_step(run: PurePath, folders: Collection[str], pointer: Pointer | None
     if unfinished:
         return Step(name, f"took {name}, which {why}; {unfinished[-1]} is still being written")
     return Step(name, f"of {len(others) + 1} steps, took {name}, which {why}" if others else None)
+
+
+def is_after_root(run: Path, step: Path) -> bool | None:
+    """Whether this step was trained after the adapter in the run's root, if Trainer's records tell.
+
+    They outlast a copy, which the files' times do not.
+    """
+    of_root, of_step = (
+        read_table(folder / TRAINER_RECORD) if (folder / TRAINER_RECORD).is_file() else {} for folder in (run, step)
+    )
+    if type(root_step := of_root.get("global_step")) is int:
+        return (step_number(step) or 0) > root_step
+    has_ended = of_step.get("global_step", 0) == of_step.get("max_steps")
+    best = run / Path(str(of_step.get("best_model_checkpoint"))).name / _WEIGHTS
+    if has_ended and best.is_file() and (run / _WEIGHTS).is_file() and filecmp.cmp(best, run / _WEIGHTS, shallow=False):
+        return False  # load_best_model_at_end
+    return None
 
 
 def _unfinished(step: object, sign: str) -> LoraBridgeError:

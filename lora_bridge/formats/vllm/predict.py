@@ -5,7 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
-from ...adapter import Adapter, Extra, ExtraKind, ExtraTensor, Piece
+from ...adapter import Adapter, Extra, ExtraTensor, Piece
+from ...adapter.extras import is_under_a_pair
 from ...conversion.consumer_files import add_if_another_file, add_if_not_utf8, add_if_not_whole
 from ...conversion.options import WriteOptions
 from ...conversion.source import CONFIG_FILE
@@ -72,14 +73,16 @@ def predict(adapter: Adapter, options: WriteOptions) -> Verdict:
 
 
 def _add_extra(verdict: Verdict, extra: Extra) -> None:
-    if isinstance(extra, ExtraTensor) and extra.kind is ExtraKind.BASE_COPY and extra.under_lora:
-        verdict.notes.append(f"vLLM ignores {extra.name}, which is right unless it was trained")
-    elif isinstance(extra, ExtraTensor):
+    if is_under_a_pair(extra):  # `check` holds it against the base's
+        return
+    if isinstance(extra, ExtraTensor):
         verdict.add("refused", extra.name, f"it does not take {extra.kind.value}")
     elif KNOWN_VARIANTS.isdisjoint(extra.settings):
         verdict.add("misread", extra.name, f"it does not know {extra.kind.value}, and runs a plain LoRA")
     elif "init_lora_weights" in extra.settings and verdict.outcome != "refused":
-        verdict.notes.append(f"with {extra.name}, training may have changed the base: serve the base as it left it")
+        verdict.add(
+            "misread", extra.name, "training has changed the base, and it adds the pairs to the one that it has"
+        )
 
 
 def _add_piece(verdict: Verdict, adapter: Adapter, site: Site, piece: Piece, settings: VllmSettings) -> None:
@@ -133,10 +136,10 @@ def _layout_problem(adapter: Adapter, site: Site, piece: Piece) -> Problem | Non
         return "refused", "every expert of a layer needs gate, up and down"
     if piece.form == "fused" and stored.packing == "by-expert" and piece.rank > 1:
         return "misread", "its B is packed by expert"
-    if piece.rotary_reordered:
+    if piece.rotary_reordered and vllm_reorders(spec, site, piece.layout):
         return None
     if adapter.is_stored_in_other_order(site, piece):
-        return "misread", "its rows are in Megatron's order"
+        return "misread", "its rows are not in transformers' order"
     if vllm_reorders(spec, site, piece.layout):
         return "misread", "it reorders the base rows of q and k, but not the adapter's"
     return None

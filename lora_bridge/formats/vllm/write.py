@@ -46,7 +46,7 @@ def plan(adapter: Adapter, options: WriteOptions) -> Plan:
             b = b._replace(take=partial(to_vllm_order, spec, slot.site))
         outputs[slot] = [a, b]
         targets.append(FUSED_EXPERTS_TARGET if is_fused else slot.leaf)
-    serve = f"vllm serve {base_argument(adapter.config)} {serve_flags(adapter, rank)} --lora-modules"
+    serve = f"vllm serve {base_argument(adapter)} {serve_flags(adapter, rank)} --lora-modules"
     head = head_tensors(adapter)
     return Plan(
         adapter,

@@ -11,7 +11,7 @@ from ...adapter.adapter import ExpertPacking, LayerNumbering, Orientation, RowOr
 from ...common.spelling import operation, option
 from ...common.text import listing
 from ...conversion.options import ExpertFc2, ModelLike, ReadOptions
-from ...errors import Finding, LoraBridgeError, explain_os_errors, warn
+from ...errors import Allowance, Finding, LoraBridgeError, explain_os_errors, warn
 from ...formats.opening import AdapterLike, open_one
 from ...servers import connect
 from ...servers.bases import require_same_base
@@ -90,6 +90,7 @@ def verify(
     source_etp: int | None = None,
     expert_fc2: ExpertFc2 | None = None,
     layer_numbering: LayerNumbering | None = None,
+    allow: Sequence[Allowance] | None = None,
 ) -> Verification:
     """Say whether a running vLLM or SGLang server applies this adapter, by the log-probabilities of a few prompts.
 
@@ -105,7 +106,7 @@ def verify(
             a fresh copy of the adapter to compare with, and each kind of module alone.
         same_base, timeout: As for `push`.
         model, exclude, include, orientation, packing, row_order, source_alpha, source_tp, source_etp, expert_fc2,
-        layer_numbering:
+        layer_numbering, allow:
             As for `open_adapter`.
 
     Raises:

@@ -16,6 +16,7 @@ import msgspec
 from ...adapter import Adapter
 from ...common.lazy import torch
 from ...common.spelling import option
+from ...conversion.base_model import naming_here
 from ...errors import LoraBridgeError
 from ...models.config import Config
 from ...models.spec import ModelSpec
@@ -69,14 +70,14 @@ def from_peft(adapter: Adapter, prompts: Sequence[Sequence[int]]) -> Reference:
     except ImportError:
         advice = f"Run pip install 'lora-bridge[peft]', or give {option('against')} a file that the trainer saved."
         raise LoraBridgeError("the reference needs PEFT and transformers", advice) from None
-    base, advice = adapter.config.get("base_model_name_or_path"), f"Pass {option('model')}: a folder or a hub id."
+    (base, revision), advice = naming_here(adapter).values(), f"Pass {option('model')}: a folder or a hub id."
     if not base:
         raise LoraBridgeError("the reference needs the base's weights, and the adapter does not name them", advice)
     architecture = next(iter(adapter.spec.config.get("architectures") or ()), "")
     model_class = getattr(transformers, str(architecture), transformers.AutoModelForCausalLM)
     settings = {"experts_implementation": "eager"} if adapter.spec.experts else {}  # the one that takes any size
     try:
-        model = model_class.from_pretrained(base, revision=adapter.config.get("revision"), dtype="auto", **settings)
+        model = model_class.from_pretrained(base, revision=revision, dtype="auto", **settings)
     except Exception as error:  # its errors have no common base
         raise LoraBridgeError(f"transformers did not load {base}: {error}", advice) from error
     bare = _log_probabilities(model, prompts)

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
 
 from ...errors import LoraBridgeError
+from ..file_kinds import MODEL_CONFIG
 from . import destination as checks
 from .locking import only_writer
-from .publishing import publisher_for
+from .publishing import Publisher, publisher_for
 from .syncing import kept_synced, sync
 
 
@@ -25,11 +27,21 @@ class Stage:
     def create(self, name: str, data: bytes = b"") -> Path:
         """Start a file. Later writes must open it without creating it."""
         path = self.folder / name
-        if path.parent != self.folder:
-            path.parent.mkdir(exist_ok=True)
+        self._make_folders_for(path)
         path.write_bytes(data)
         self._files.append(path)
         return path
+
+    def keep(self, folder: Path, name: PurePosixPath) -> None:
+        """Link to a file of the folder that this one will replace, unless it has one of that name itself."""
+        if not os.path.lexists(self.folder / name):
+            self._make_folders_for(self.folder / name)
+            os.link(folder / name, self.folder / name, follow_symlinks=False)
+
+    def _make_folders_for(self, path: Path) -> None:
+        """Never the stage's own: that would hide that it was removed."""
+        for parent in reversed(path.relative_to(self.folder).parents[:-1]):
+            (self.folder / parent).mkdir(exist_ok=True)
 
     def clear(self) -> None:
         """Remove what was written so far."""
@@ -52,6 +64,67 @@ def staged(destination: Path, force: bool, sources: Iterable[Path], keep: Iterab
 
     The destination may not overlap any of `sources`, nor hold any of `keep`.
     """
+    with _replacing(destination, force, sources, keep) as output:
+        with _being_written(output.stage):
+            yield output.stage
+        output.finish()
+        output.publish()
+
+
+@contextmanager
+def staged_with_base(
+    adapter: Path, base: Path, force: bool, sources: Collection[Path], keep: Collection[Path]
+) -> Iterator[tuple[Stage, Stage]]:
+    """As `staged`, for an adapter and the base that it is for. The new base is never seen beside the old adapter."""
+    with (
+        _replacing(adapter, force, [*sources, base], keep) as of_adapter,
+        _replacing(base, force, [*sources, *keep], ()) as of_base,
+    ):
+        with _being_written(of_adapter.stage), _being_written(of_base.stage):
+            yield of_adapter.stage, of_base.stage
+        of_adapter.finish()
+        of_base.finish()
+        config, withdrawn = (of_adapter.destination / name for name in ("adapter_config.json", checks.WITHDRAWN_CONFIG))
+        new_config = (of_base.stage.folder / MODEL_CONFIG).stat()
+        try:
+            if config.exists():  # two folders cannot be replaced in one step, so no reader may take the old one
+                config.rename(withdrawn)
+                sync(of_adapter.destination)
+            of_base.publish()
+            of_adapter.publish()
+            withdrawn.unlink(missing_ok=True)
+        except BaseException:
+            in_base = of_base.destination / MODEL_CONFIG
+            is_base_old = in_base.exists() and not os.path.samestat(in_base.stat(), new_config)
+            if withdrawn.exists() and not config.exists() and is_base_old:
+                withdrawn.rename(config)
+            raise
+
+
+@dataclass(frozen=True)
+class _Output:
+    """A destination that is locked, and its stage."""
+
+    destination: Path
+    force: bool
+    stage: Stage
+    publisher: Publisher
+
+    def finish(self) -> None:
+        """Check again what may have changed during the work, and take over the user's own files."""
+        self.stage.require_whole()
+        checks.require_replaceable(self.destination, self.force)
+        for name in checks.users_files(self.destination):
+            self.stage.keep(self.destination, name)
+
+    def publish(self) -> None:
+        """Put the stage in the destination's place."""
+        self.publisher.publish(self.stage.folder)
+        sync(self.stage.folder.parent)
+
+
+@contextmanager
+def _replacing(destination: Path, force: bool, sources: Iterable[Path], keep: Iterable[Path]) -> Iterator[_Output]:
     destination = Path(os.path.realpath(destination))
     checks.refuse_overlap(destination, sources, keep)
     destination.parent.mkdir(parents=True, exist_ok=True)
@@ -63,15 +136,16 @@ def staged(destination: Path, force: bool, sources: Iterable[Path], keep: Iterab
         stage = Stage(publisher.new_stage())
         try:
             publisher.prepare(stage.folder)
-            with kept_synced(stage.folder):
-                try:
-                    yield stage
-                except (OSError, LoraBridgeError):
-                    stage.require_whole()  # the better explanation, if it applies
-                    raise
-            stage.require_whole()
-            checks.require_replaceable(destination, force)
-            publisher.publish(stage.folder)
-            sync(stage.folder.parent)
+            yield _Output(destination, force, stage, publisher)
         finally:
             shutil.rmtree(stage.folder, ignore_errors=True)
+
+
+@contextmanager
+def _being_written(stage: Stage) -> Iterator[None]:
+    with kept_synced(stage.folder):
+        try:
+            yield
+        except (OSError, LoraBridgeError):
+            stage.require_whole()  # the better explanation, if it applies
+            raise

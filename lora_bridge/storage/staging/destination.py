@@ -4,26 +4,38 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from ...common.spelling import option
 from ...errors import LoraBridgeError
+from ..documents import read_config, read_yaml
+from ..file_kinds import MERGE_RECORD, SIDE_FILES, TENSOR_FILES, VALUE_HEADS, is_named
+from ..paths import files_under
 
 HIDDEN = ".lora-bridge"  # in the name of everything that we keep beside or inside a destination
 # No reader takes a folder without one of these, so they arrive last and leave first.
 KEY_FILES = ("adapter_config.json", "config.json", "latest_checkpointed_iteration.txt")
 
-TEMPLATES_FOLDER = "additional_chat_templates"  # part of a tokenizer
+WITHDRAWN_CONFIG = f"{HIDDEN}-withdrawn"  # an adapter's config, while the base that it is for is replaced
 
 # A folder may be replaced if it matches every pattern of one row.
 _REPLACEABLE = (
     ("adapter_config.json", "adapter_model*"),
     ("adapter_config.json", "adapters.safetensors"),
+    (WITHDRAWN_CONFIG,),
     ("adapter_model.gguf",),
     ("config.json", "model*.safetensors"),
     ("latest_checkpointed_iteration.txt", "iter_*/run_config.yaml"),
 )
 _MODEL_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin", "consolidated*")
+_KINDS_THAT_WE_WRITE = (
+    *KEY_FILES,
+    *SIDE_FILES,
+    *("adapter_model*.safetensors", "adapter_model.gguf", "adapters.safetensors", "adapter_manifest-*.json"),
+    *("model*.safetensors", "model.safetensors.index.json", "hf_quant_config.json", MERGE_RECORD, *VALUE_HEADS),
+)
+_ITERATION = "iter_0000001"
+_HUB_METADATA = ".cache"
 
 
 def contents(folder: Path) -> list[Path]:
@@ -85,13 +97,35 @@ def _obstacle(destination: Path) -> str | None:
     """Why not even `force` removes it."""
     if not (destination.is_dir() and any(all(any(destination.glob(name)) for name in row) for row in _REPLACEABLE)):
         return "holds a whole model" if _holds_model(destination) else "is neither an adapter nor a model"
-    folders = [
-        path.name for path in contents(destination) if path.is_dir() and path.name not in (".cache", TEMPLATES_FOLDER)
-    ]
-    if folders and not (len(folders) == 1 and folders[0].startswith("iter_")):
-        held = "a whole model" if _holds_model(destination) else "an adapter"
-        return f"holds the folder {folders[0]} beside {held}"
+    held = "a whole model" if _holds_model(destination) else "an adapter"
+    for file in users_files(destination):
+        if file.parent.name and file.parts[0] != _HUB_METADATA:
+            return f"holds the folder {file.parts[0]} beside {held}"
+        if is_named(file.name, (*TENSOR_FILES, "trainer_state.json")):  # these would then go with other weights
+            return f"holds {file}, which is from training and could not be written again"
     return None
+
+
+def users_files(destination: Path) -> list[PurePosixPath]:
+    """Those that are of no kind that we write. They stay when the destination is replaced."""
+    written = _listed_as_ours(destination)
+    return [
+        file
+        for file in files_under(destination)
+        if not file.parts[0].startswith((HIDDEN, "lost+found"))
+        and str(file) not in written
+        and not is_named(file, (kind for kind in _KINDS_THAT_WE_WRITE if kind.count("/") == len(file.parts) - 1))
+    ]
+
+
+def _listed_as_ours(destination: Path) -> set[str]:
+    """The files that a merge has copied from its base, and those of a checkpoint that has our marker."""
+    record, run_config = destination / MERGE_RECORD, destination / _ITERATION / "run_config.yaml"
+    if record.is_file() and isinstance(listed := read_config(record).get("files"), list):
+        return set(map(str, listed))
+    if run_config.is_file() and "lora_bridge" in read_yaml(run_config):
+        return {f"{_ITERATION}/{file}" for file in files_under(run_config.parent)}
+    return set()
 
 
 def _read_only(folder: Path) -> LoraBridgeError:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from ...common.lazy import torch
+from ..rounding import to_dtype
 
 WAY_OUT = "Merge into the unquantised model, and quantise the result."
 
@@ -29,8 +30,13 @@ class Codec(Protocol):
     def decode(self, parts: Sequence[torch.Tensor]) -> torch.Tensor:
         """The values, in float32 or wider."""
 
-    def encode(self, values: torch.Tensor, before: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-        """The parts that are nearest to these values, with the scales that they had wherever those still do."""
+    def encode(
+        self, values: torch.Tensor, before: Sequence[torch.Tensor], bits: torch.Tensor | None
+    ) -> Sequence[torch.Tensor]:
+        """The parts for these values: dithered by these random bits, or else the nearest.
+
+        A scale stays as it was `before` wherever the values still fit.
+        """
 
 
 @dataclass(frozen=True)
@@ -44,6 +50,8 @@ class Plain:
         """They may be the part itself."""
         return parts[0].to(torch.promote_types(parts[0].dtype, torch.float32))
 
-    def encode(self, values: torch.Tensor, before: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    def encode(
+        self, values: torch.Tensor, before: Sequence[torch.Tensor], bits: torch.Tensor | None
+    ) -> Sequence[torch.Tensor]:
         """Rounded once."""
-        return [values.to(self.dtype)]
+        return [to_dtype(values, self.dtype, bits)]

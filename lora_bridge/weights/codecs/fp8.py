@@ -11,8 +11,9 @@ from ...common import dtypes
 from ...common.lazy import torch
 from ...errors import LoraBridgeError
 from ...storage.tensors import Info
+from ..rounding import Grid, ScaledCodes
 from .codec import WAY_OUT, Part
-from .scales import from_scale, to_scale
+from .scales import from_scale, power_of_two_of_at_least, to_scale
 from .scheme import Scheme
 
 SCALE_SUFFIXES = ("_scale_inv", "_scale")
@@ -57,12 +58,15 @@ class Scales:
         rows, columns = (torch.arange(n, device=grid.device) // size for n, size in zip(shape, self.cell, strict=True))
         return from_scale(grid)[:, columns][rows]
 
-    def encode(self, values: torch.Tensor, before: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+    def encode(
+        self, values: torch.Tensor, before: Sequence[torch.Tensor], bits: torch.Tensor | None
+    ) -> Sequence[torch.Tensor]:
         """A cell keeps its scale while its values fit. A new one would round every weight in it afresh."""
+        return self._nearest(values, before) if bits is None else self._dithered(values.float(), before, bits)
+
+    def _nearest(self, values: torch.Tensor, before: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         dtype, grid = before[0].dtype, from_scale(before[1])
-        top = torch.finfo(dtype).max
-        cell = [min(size, n) for size, n in zip(self.cell, values.shape, strict=True)]
-        peaks = torch.nn.functional.max_pool2d(values.abs()[None], cell, ceil_mode=True)[0]
+        top, peaks = torch.finfo(dtype).max, self._largest_in_each_cell(values.abs())
         needed = peaks / top
         mantissa, _ = torch.frexp(needed)
         # Kernels may rely on powers of two, and not every config says that it has them.
@@ -71,6 +75,23 @@ class Scales:
         grid = to_scale(torch.where(peaks > grid * top, needed, grid), before[1].dtype)
         scales = self._spread(grid, values.shape)
         return torch.where(scales == 0, 0, values / scales).clamp_(-top, top).to(dtype), grid
+
+    def _dithered(
+        self, values: torch.Tensor, before: Sequence[torch.Tensor], bits: torch.Tensor
+    ) -> Sequence[torch.Tensor]:
+        """A scale grows only by a power of two, which leaves every weight in its cell on a code, but the tiniest."""
+        dtype, grid = before[0].dtype, from_scale(before[1])
+        top, scales = torch.finfo(dtype).max, self._spread(before[1], values.shape)
+        scaled = ScaledCodes(values, before[0].float(), scales, Grid.of(dtype), (-top, top), bits)
+        needed = self._largest_in_each_cell(scaled.values.abs() * scaled.overflows) / top
+        unit = torch.where(grid > 0, torch.frexp(grid).mantissa, 0.5)
+        larger = unit * power_of_two_of_at_least(needed / unit)
+        new_grid = to_scale(torch.where(needed > 0, larger, grid), before[1].dtype)
+        return scaled.codes(self._spread(new_grid, values.shape)).to(dtype), new_grid
+
+    def _largest_in_each_cell(self, values: torch.Tensor) -> torch.Tensor:
+        cell = [min(size, n) for size, n in zip(self.cell, values.shape, strict=True)]
+        return torch.nn.functional.max_pool2d(values[None], cell, ceil_mode=True)[0]
 
 
 def scale_keys(key: str, infos: Mapping[str, Info]) -> list[str]:

@@ -11,11 +11,13 @@ from einops import rearrange
 from ...common.lazy import torch
 from ...errors import LoraBridgeError
 from ...storage.tensors import Info, Tensors
+from ..rounding import Grid, ScaledCodes
 from .codec import WAY_OUT, Part
 from .scales import from_scale, scale_of_at_least
 from .scheme import Scheme
 
 _FP4 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # the fourth bit is the sign
+_FP4_GRID = Grid(mantissa_bits=1, least_normal=1.0)
 
 
 class _Spelling(NamedTuple):
@@ -115,35 +117,63 @@ class Packed:
     in_full: Callable[[torch.Tensor], torch.Tensor]
 
     def decode(self, parts: Sequence[torch.Tensor]) -> torch.Tensor:
-        """The first code of a word is in its lowest bits."""
+        """The values, in float32."""
         words, scales = parts
-        codes = (words[..., None] >> self._shifts(words)) & (2**self.weight.bits - 1)
-        levels = self._levels(words.device).index_select(0, codes.flatten().int())
-        return self._as_held(levels.view(-1, self.group).mul_(self._steps(scales)))
+        return self._as_held(self._values(self._unpacked(words)).mul_(self._steps(scales)))
 
-    def encode(self, values: torch.Tensor, before: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-        """A group keeps its scale unless a larger one is nearer: a new one rounds every weight in it afresh."""
+    def encode(
+        self, values: torch.Tensor, before: Sequence[torch.Tensor], bits: torch.Tensor | None
+    ) -> Sequence[torch.Tensor]:
+        """A group keeps its scale where it can: a new one rounds every weight in it afresh."""
         (words, scales), groups = before, self._by_group(values.float())
-        top = self._levels(words.device).max()
-        needed = groups.abs().amax(1) / top / self.in_full(groups.new_ones(1))
-        larger = scale_of_at_least(torch.maximum(needed, from_scale(scales).flatten().abs()), scales.dtype)
-        (kept, kept_gap), (moved, moved_gap) = (self._nearest(groups, own) for own in (scales, larger))
-        keeps = kept_gap <= moved_gap
-        codes = torch.where(keeps[:, None], kept, moved).to(words.dtype).view(*words.shape, -1)
-        scales = torch.where(keeps, scales.flatten().float(), larger.float()).to(scales.dtype).view(scales.shape)
+        if bits is None:
+            codes, scales = self._nearest(groups, scales)
+        else:
+            codes, scales = self._dithered(groups, words, scales, self._by_group(bits))
+        codes = codes.to(words.dtype).view(*words.shape, -1)
         return [(codes << self._shifts(words)).sum(-1, dtype=words.dtype), scales]
 
     def _nearest(self, groups: torch.Tensor, scales: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """The codes, and each group's squared error."""
-        steps, levels = self._steps(scales), self._levels(groups.device)
-        ratios = (groups / steps).nan_to_num_(0, 0, 0)
+        """The codes and the scales. A group gets a larger scale only if that is nearer."""
+        larger, tries = self._scales_for(groups, scales), []
+        for steps in (self._steps(scales), self._steps(larger)):
+            codes = self._codes((groups / steps).nan_to_num_(0, 0, 0))
+            tries.append((codes, self._values(codes).mul_(steps).sub_(groups).square_().sum(1)))
+        (kept, kept_gap), (moved, moved_gap) = tries
+        keeps = kept_gap <= moved_gap
+        return torch.where(keeps[:, None], kept, moved), _chosen(keeps, scales, larger)
+
+    def _dithered(
+        self, groups: torch.Tensor, words: torch.Tensor, scales: torch.Tensor, bits: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """The codes and the scales."""
+        levels, width = self._levels(groups.device), self.weight.bits
+        grid = Grid(width, 2.0**width) if self.weight.is_integer else _FP4_GRID
+        limits = float(levels.min()), float(levels.max())
+        scaled = ScaledCodes(groups, self._values(self._unpacked(words)), self._steps(scales), grid, limits, bits)
+        scales = _chosen(~scaled.overflows.any(1), scales, self._scales_for(scaled.values, scales))
+        return self._codes(scaled.codes(self._steps(scales))), scales
+
+    def _scales_for(self, groups: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+        """Scales under which every value fits, and that are no smaller than these."""
+        needed = groups.abs().amax(1) / self._levels(groups.device).max() / self.in_full(groups.new_ones(1))
+        return scale_of_at_least(torch.maximum(needed, from_scale(scales).flatten().abs()), scales.dtype)
+
+    def _unpacked(self, words: torch.Tensor) -> torch.Tensor:
+        """The codes, by group. The first of a word is in its lowest bits."""
+        codes: torch.Tensor = (words[..., None] >> self._shifts(words)) & (2**self.weight.bits - 1)
+        return codes.view(-1, self.group)
+
+    def _values(self, codes: torch.Tensor) -> torch.Tensor:
+        return self._levels(codes.device).index_select(0, codes.flatten().int()).view_as(codes)
+
+    def _codes(self, ratios: torch.Tensor) -> torch.Tensor:
+        """Those whose values are nearest."""
+        levels = self._levels(ratios.device)
         if self.weight.is_integer:
-            codes = ratios.round_().sub_(levels[0]).clamp_(0, len(levels) - 1).int()
-        else:
-            between = (levels[1 : len(_FP4)] + levels[: len(_FP4) - 1]) / 2
-            codes = torch.bucketize(ratios.abs(), between, out_int32=True).add_(ratios.signbit(), alpha=len(_FP4))
-        decoded = levels.index_select(0, codes.flatten()).view_as(groups)
-        return codes, decoded.mul_(steps).sub_(groups).square_().sum(1)
+            return ratios.round_().sub_(levels[0]).clamp_(0, len(levels) - 1).int()
+        between = (levels[1 : len(_FP4)] + levels[: len(_FP4) - 1]) / 2
+        return torch.bucketize(ratios.abs(), between, out_int32=True).add_(ratios.signbit(), alpha=len(_FP4))
 
     def _levels(self, device: torch.device) -> torch.Tensor:
         half = 2 ** (self.weight.bits - 1)
@@ -157,8 +187,12 @@ class Packed:
         return self.in_full(from_scale(scales).reshape(-1, 1))
 
     def _by_group(self, values: torch.Tensor) -> torch.Tensor:
-        return (values.T if self.weight.spelling is _GPT_OSS else values).reshape(-1, self.group)
+        return (values.T if self.weight.spelling is _GPT_OSS else values).reshape(-1, self.group).contiguous()
 
     def _as_held(self, groups: torch.Tensor) -> torch.Tensor:
         held = "(n group) out" if self.weight.spelling is _GPT_OSS else "out (n group)"
         return rearrange(groups, f"(out n) group -> {held}", n=self.weight.shape[1] // self.group)
+
+
+def _chosen(keeps: torch.Tensor, scales: torch.Tensor, larger: torch.Tensor) -> torch.Tensor:
+    return torch.where(keeps, scales.flatten().float(), larger.float()).to(scales.dtype).view(scales.shape)

@@ -25,3 +25,9 @@ def scale_of_at_least(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
         return to_scale(torch.where(torch.frexp(values).mantissa > 0.5, 2 * values, values), dtype)
     limits = torch.finfo(dtype)
     return (values * (1 + limits.eps / 2)).clamp(max=limits.max).to(dtype)
+
+
+def power_of_two_of_at_least(values: torch.Tensor) -> torch.Tensor:
+    """The least that is no smaller than each of these positive values."""
+    mantissa = torch.frexp(values).mantissa
+    return torch.where(mantissa > 0.5, values / mantissa, values)

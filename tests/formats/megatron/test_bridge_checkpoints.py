@@ -70,7 +70,7 @@ def test_with_no_run_config_alpha_needs_a_flag_and_the_chunks_show_the_tp(name, 
     (iteration_copy(name, tmp_path / "source") / "run_config.yaml").unlink()
     with pytest.raises(LoraBridgeError, match="source_alpha"):
         lora_bridge.open_adapter(tmp_path / "source", model=config_of(name))
-    assert error_of(name, tmp_path / "source", tmp_path / "out", source_alpha=12) < 1e-4
+    assert error_of(name, tmp_path / "source", tmp_path / "out", source_alpha=12, expert_fc2="as-stored") < 1e-4
 
 
 def test_the_numbering_is_proved_by_the_run_config_or_by_the_keys(tmp_path):
@@ -81,8 +81,9 @@ def test_the_numbering_is_proved_by_the_run_config_or_by_the_keys(tmp_path):
 
     assert numbering(RUNS / name) == {"value": "hybrid", "evidence": "stated by run_config.yaml"}
     (iteration_copy(name, tmp_path / "bare") / "run_config.yaml").unlink()
-    assert numbering(tmp_path / "bare", source_alpha=12) == {"value": "hybrid", "evidence": "proved by the keys"}
-    assert error_of(name, tmp_path / "bare", tmp_path / "out", source_alpha=12) < 1e-4
+    stated = {"source_alpha": 12, "expert_fc2": "as-stored"}
+    assert numbering(tmp_path / "bare", **stated) == {"value": "hybrid", "evidence": "proved by the keys"}
+    assert error_of(name, tmp_path / "bare", tmp_path / "out", **stated) < 1e-4
 
 
 def test_keys_that_fit_both_numberings_are_never_guessed(tmp_path):

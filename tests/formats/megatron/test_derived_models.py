@@ -17,7 +17,7 @@ B = "decoder.layers.0.mixer.in_proj.adapter.linear_out.weight"
 def adapter_on(module, rows, model, folder):
     key = f"base_model.model.model.layers.0.{module}.lora_"
     tensors = {f"{key}A.weight": torch.randn(2, 24), f"{key}B.weight": torch.randn(rows, 2)}
-    config = {"peft_type": "LORA", "r": 2, "lora_alpha": 5, "target_modules": [module.rpartition(".")[2]]}
+    config = {"peft_type": "LORA", "r": 2, "lora_alpha": 5, "target_modules": [f"layers.0.{module}"]}
     return lora_bridge.open_adapter(save_adapter(folder / "adapter", tensors, config), model=model)
 
 

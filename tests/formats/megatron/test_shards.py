@@ -88,10 +88,12 @@ def test_a_stale_file(ep, tmp_path):
         lora_bridge.open_adapter(new)
 
 
-def test_an_unmarked_file_that_is_much_older_gets_a_note(tmp_path):
+def test_an_unmarked_file_that_is_much_older_is_refused(tmp_path):
     folder = foreign(tmp_path / "out", ep=2)
     os.utime(folder / "adapter_model-02-of-02.safetensors", (0, 0))
-    assert "02-of-02" in lora_bridge.open_adapter(folder).notes[0]
+    with pytest.raises(LoraBridgeError, match=r"(?s)02-of-02.* older.*stale-files"):
+        lora_bridge.open_adapter(folder)
+    assert lora_bridge.diff(folder, foreign(tmp_path / "fresh", ep=2), allow=["stale-files"]).same
 
 
 @pytest.mark.parametrize(
@@ -99,7 +101,7 @@ def test_an_unmarked_file_that_is_much_older_gets_a_note(tmp_path):
     [
         ({"ep": 2}, ".", r"experts\.2\.\w+ is missing"),
         ({"tp": 2}, "o_proj", r"o_proj.lora_A.weight is cut 2 ways"),
-        ({"pp": 2}, ".", r"no shard has model\.layers\.1\."),
+        ({"pp": 2}, ".", r"lacks model\.layers\.1\."),
     ],
 )
 def test_a_rank_that_saved_too_little(layout, lost, message, tmp_path):

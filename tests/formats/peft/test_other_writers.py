@@ -28,7 +28,8 @@ QWEN, HYBRID, OSS = case("qwen3_moe-all"), case("qwen3_5_moe_vl-all"), case("gpt
 
 
 def assert_reads_as(found, source, **hints):
-    assert_identical(lora_bridge.convert(source, to="peft", **hints).tensors, found.tensors)
+    wrapped = "multimodal" if any("language_model" in key for key in found.tensors) else "text"
+    assert_identical(lora_bridge.convert(source, to="peft", model_class=wrapped, **hints).tensors, found.tensors)
 
 
 def stacked(found):
@@ -114,7 +115,8 @@ def test_tinker_with_shared_factors_placeholders_and_its_name_for_the_head(tmp_p
     tensors |= {f"{parent}.w3.lora_{factor}.weight": torch.empty(0) for factor in "AB"}
     head = "base_model.model.model.unembed_tokens"
     tensors |= {f"{head}.lora_A.weight": torch.ones(3, 24), f"{head}.lora_B.weight": torch.arange(192.0).view(64, 3)}
-    lora_bridge.convert(QWEN.copy(tmp_path / "source", tensors), tmp_path / "out", to="peft")
+    source = QWEN.copy(tmp_path / "source", tensors, target_modules=[], target_parameters=None)
+    lora_bridge.convert(source, tmp_path / "out", to="peft")
     gate, down, lm_head = (
         scale * tensors[f"{module}.lora_B.weight"] @ tensors[f"{module}.lora_A.weight"]
         for module in (f"{parent}.w1", f"{parent}.w2", head)

@@ -110,7 +110,7 @@ def test_peft_output_keeps_each_modules_rank_and_scale(variant, tmp_path):
 
 def test_gate_and_up_with_their_own_a_fuse_at_twice_the_rank(tmp_path):
     found = case("qwen3_moe-per_expert-peft0.18.1-tf4.57.6")
-    done = lora_bridge.convert(found, tmp_path / "out", to="peft", model=found.base)
+    done = lora_bridge.convert(found, tmp_path / "out", to="peft", model=found.base, transformers_version=5)
     rank = found.config["r"]
     shapes = {key.split("layers.0.")[-1]: len(value) for key, value in load_file(tmp_path / "out" / WEIGHTS).items()}
     assert shapes["mlp.experts.base_layer.lora_A.weight"] == 4 * 2 * rank
@@ -168,8 +168,10 @@ def test_shapes_outrank_the_stamp_and_squares_fall_back_on_it(tmp_path, caplog):
     assert "against the stamp" in orientation["evidence"]
     assert not caplog.text
     square = case("olmoe-gate_up-peft0.18.1-tf5.6.2")
-    lora_bridge.open_adapter(square, model=square.base)
-    assert "taken from the stamp 0.18.1" in caplog.text
+    assert (
+        "PEFT 0.18.1"
+        in lora_bridge.open_adapter(square, model=square.base).describe()["layout"]["orientation"]["evidence"]
+    )
 
 
 def test_our_marker_settles_squares_whatever_the_stamp_says(tmp_path, caplog):
@@ -247,7 +249,7 @@ def test_diff_finds_one_changed_expert(tmp_path):
     tensors = found.tensors
     tensors["base_model.model.model.layers.1.mlp.experts.lora_B.weight"][:, 2::4] *= 1.01
     changed = save_adapter(tmp_path / "changed", without(tensors, r"layers\.0.*o_proj"), found.config)
-    result = lora_bridge.diff(found, changed, model=found.base)
+    result = lora_bridge.diff(found, changed, model=found.base, allow=["missing-layers"])
     assert not result.same
     assert [(m.module, m.expert, m.only_in, round(m.error, 4)) for m in result.modules] == [
         ("layers.0.self_attn.o_proj", None, "first", 1),

@@ -1,10 +1,15 @@
 """Which step of a run a path stands for. Each step here is an adapter that PEFT saved, with its number as alpha."""
 
+import json
+import os
+import time
+
 import pytest
 
 import lora_bridge
 from lora_bridge import LoraBridgeError
-from tests.support import case
+from lora_bridge.operations.watch import _latest
+from tests.support import WEIGHTS, case
 
 NEMO = "llama--val_loss={}-step={}-consumed_samples=80.0"
 
@@ -103,3 +108,35 @@ def test_a_link_back_to_the_run_ends(tmp_path):
     (tmp_path / "step_1").symlink_to(".")
     with pytest.raises(LoraBridgeError, match="holds no adapter"):
         taken(tmp_path)
+
+
+def continued_run(folder):
+    """A first training ended with its adapter in the root, a day before the second saved a step."""
+    llama = case("llama-all")
+    for old in (llama.copy(folder, lora_alpha=100), llama.copy(folder / "checkpoint-100", lora_alpha=100)):
+        os.utime(old / WEIGHTS, (time.time() - 86400,) * 2)
+    llama.copy(folder / "checkpoint-200", {key: 2 * value for key, value in llama.tensors.items()}, lora_alpha=200)
+    (folder / "checkpoint-300").mkdir()  # still being written
+    return folder
+
+
+def alpha_in(path):
+    return lora_bridge.convert(path, to="peft").config["lora_alpha"]
+
+
+def test_a_later_step_wins_over_the_adapter_in_the_root(tmp_path):
+    run = continued_run(tmp_path)
+    assert (alpha_in(run), alpha_in(run / WEIGHTS)) == (200, 100)
+    assert _latest(run).folder == run / "checkpoint-200"
+    os.utime(run / WEIGHTS, (time.time() + 1,) * 2)
+    assert alpha_in(run) == 100
+
+
+def test_trainers_records_outrank_the_times_of_a_copied_run(tmp_path):
+    run = continued_run(tmp_path)
+    ended = {"global_step": 200, "max_steps": 200, "best_model_checkpoint": "/elsewhere/checkpoint-100"}
+    (run / "checkpoint-200/trainer_state.json").write_text(json.dumps(ended))
+    assert alpha_in(run) == 100  # it loaded the best step at the end
+    os.utime(run / WEIGHTS, (time.time() + 1,) * 2)
+    (run / "trainer_state.json").write_text('{"global_step": 100}')
+    assert alpha_in(run) == 200

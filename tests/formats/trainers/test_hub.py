@@ -2,8 +2,12 @@
 
 import shutil
 
+import httpx2
+import huggingface_hub
 import pytest
 import torch
+from huggingface_hub.errors import OfflineModeIsEnabled
+from safetensors.torch import save_file
 
 import lora_bridge
 from lora_bridge import LoraBridgeError
@@ -154,9 +158,13 @@ def test_steps_that_are_not_whole(hub, tmp_path):
         taken(hub.upload(RUN, run))
 
 
-def test_with_no_network_the_cache_serves_and_that_is_said(hub, tmp_path):
+def test_the_cache_serves_only_a_user_who_works_offline(hub, tmp_path):
     taken(f"{hub.upload(RUN, steps(tmp_path / 'run', 9, 10))}/checkpoint-9")
-    hub.is_up = False
+    for failure in (httpx2.ConnectError("down"), 401, 403, 404, 429, 503):
+        hub.failure = failure
+        with pytest.raises(LoraBridgeError, match="HF_HUB_OFFLINE=1"):
+            taken(f"{RUN}/checkpoint-9")
+    hub.failure = OfflineModeIsEnabled("as the client's own hook raises")
     assert taken(f"{RUN}/checkpoint-9") == (9, "")
     assert "the run may have a later step" in taken(RUN)[1]
     with pytest.raises(LoraBridgeError, match="checkpoint-10 is not in the cache"):
@@ -187,6 +195,40 @@ def test_a_bases_weights_are_fetched_by_its_index(hub, tmp_path):
     assert done.next_step.startswith("vllm serve MODEL ")  # it takes no subfolder
     assert_identical(load_checkpoint(lora_bridge.merge(done.path, tmp_path / "merged").path), expected)
     torch.testing.assert_close(dict(WeightStream(name, QWEN, keep_stacked=True)), expected)
-    assert hub.fetched == wanted
+    assert hub.fetched == {*wanted, "bf16/original/config.json"}
     with pytest.raises(LoraBridgeError, match=r"someone/base/fp8@v1 has no config\.json"):
         lora_bridge.open_adapter(QWEN, model="someone/base/fp8@v1")
+
+
+def test_a_failure_after_the_listing_does_not_give_the_old_upload(hub, tmp_path, monkeypatch):
+    hub.upload(RUN, QWEN.copy(tmp_path / "old"))
+    lora_bridge.open_adapter(RUN)
+    hub.upload(RUN, QWEN.copy(tmp_path / "new", lora_alpha=50))
+    answer, asked = hub.answer, []
+
+    def fail_when_fetching(request):
+        asked.append(request.url.path)
+        return httpx2.Response(503) if any("/tree/" in path for path in asked[:-1]) else answer(request)
+
+    monkeypatch.setattr("time.sleep", lambda seconds: None)
+    huggingface_hub.set_client_factory(lambda: httpx2.Client(transport=httpx2.MockTransport(fail_when_fetching)))
+    with pytest.raises(LoraBridgeError, match="Hub"):
+        lora_bridge.open_adapter(RUN)
+    huggingface_hub.set_client_factory(lambda: httpx2.Client(transport=httpx2.MockTransport(answer)))
+    assert lora_bridge.diff(RUN, tmp_path / "new").same
+
+
+def test_what_lies_beside_an_adapter_is_fetched_with_it(hub, tmp_path):
+    folder = QWEN.copy(tmp_path / "adapter")
+    save_file({"v_head.summary.weight": torch.ones(1, 24)}, folder / "value_head.safetensors")
+    add(folder, "optimizer.pt")
+    done = lora_bridge.convert(hub.upload(RUN, folder), tmp_path / "out", to="peft")
+    assert (done.path / "value_head.safetensors").read_bytes() == (folder / "value_head.safetensors").read_bytes()
+    assert "optimizer.pt" not in hub.fetched
+
+
+def test_trainers_record_tells_that_a_step_is_later_than_the_root(hub, tmp_path):
+    run = QWEN.copy(steps(tmp_path / "run", 9, 10), lora_alpha=9)
+    for ended_at, expected in ((10, 9), (9, 10)):
+        (run / "trainer_state.json").write_text(f'{{"global_step": {ended_at}}}')
+        assert taken(hub.upload(RUN, run))[0] == expected

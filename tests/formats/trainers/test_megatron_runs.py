@@ -221,7 +221,8 @@ def test_skyrl_with_no_trainer_state(run_of):
     run = run_of("skyrl_hybrid_tp2_pp2")
     (run / "global_step_3/trainer_state.pt").unlink()
     run.refuses("trainer_state.pt is missing.*source_alpha")
-    assert run.error(source_alpha=12) < 1e-4
+    run.refuses("nothing says whether moe_shared_expert_overlap was on", source_alpha=12)
+    assert run.error(source_alpha=12, expert_fc2="as-stored") < 1e-4
     run.refuses("do not fit", source_alpha=12, layer_numbering="hf")
     for path in (run / POLICY).glob("*_pp1_*"):
         path.unlink()

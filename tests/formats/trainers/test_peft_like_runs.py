@@ -6,7 +6,9 @@ Each fixture's about.json says which code wrote it.
 import json
 import os
 import shutil
+import zipfile
 
+import numpy
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -18,7 +20,7 @@ import lora_bridge
 from lora_bridge import LoraBridgeError
 from lora_bridge.storage import torch_save
 from tests.judges import peft_loader, tiny_models
-from tests.support import FIXTURES, assert_identical, case, edit_json, read_json, save_adapter, without
+from tests.support import FIXTURES, assert_identical, case, copy_tree, edit_json, read_json, save_adapter, without
 
 RUNS = FIXTURES / "runs"
 VERL = ["verl_fsdp2", "verl_fsdp2_ddp", "verl_fsdp1", "verl_fsdp1_sharded_tensors"]
@@ -341,3 +343,20 @@ def test_a_shared_factor_does_not_hide_a_missing_expert(tmp_path):
     folder = save_adapter(tmp_path, tensors, read_json(fixture / "run/adapter_config.json"), fixture)
     with pytest.raises(LoraBridgeError, match=r"experts\.1\.up_proj is missing"):
         lora_bridge.open_adapter(folder)
+
+
+def test_a_ranks_file_from_another_save(tmp_path):
+    replicated, plain = (
+        copy_tree(FIXTURES / "runs" / name / "run", tmp_path / name) for name in ("verl_fsdp2_ddp", "verl_fsdp2")
+    )
+    file = next(replicated.rglob("*_rank_0.pt"))
+    with zipfile.ZipFile(file) as archive:
+        members = {name: archive.read(name) for name in archive.namelist()}
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, data in members.items():
+            archive.writestr(name, (numpy.frombuffer(data, "float32") * 2).tobytes() if "/data/" in name else data)
+    with pytest.raises(LoraBridgeError, match=r"replicas of .* disagree"):
+        lora_bridge.convert(replicated, to="peft")
+    os.utime(next(plain.rglob("*_rank_0.pt")), (0, 0))  # with no replica, only its age tells
+    with pytest.raises(LoraBridgeError, match="stale-files"):
+        lora_bridge.open_adapter(plain)

@@ -33,7 +33,6 @@ from .releases import ALPHA
 from .view import ArtTensors
 
 _IGNORED = ("use_rslora", "alpha_pattern")
-_CUSTOM_TENSORS = "custom_tensors.safetensors"
 _EXPORT = "Export it with art.trainer_rank.materialize_lora(checkpoint, folder), and give that folder."
 
 
@@ -54,8 +53,6 @@ def read(source: Source) -> Adapter:
         reading = source.start_reading(config)
         file, marker = open_weights(source.found, {})  # a marker in the config may just have been copied forward
         saved_as = _format_in(source.folder) or config.get(FORMAT_FIELD)
-        if saved_as == CHECKPOINT and (source.folder / _CUSTOM_TENSORS).exists():
-            reading.note(f"{_CUSTOM_TENSORS} holds tensors that were trained beside the adapter, and is not read")
         return _read_saved(reading, file, config, marker, saved_as)
 
 

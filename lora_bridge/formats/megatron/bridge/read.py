@@ -103,11 +103,16 @@ def read_checkpoint(reading: Reading, saved: Checkpoint, run: Run) -> Adapter:
         lambda own, keys: _CheckpointReader(own, checkpoint, run, alpha, names).read({k: pairs[k] for k in keys}),
         spelled=names.with_transformers_layer,
     )
-    may_share = reading.spec.experts and run.peft.get("share_expert_adapters") is not False
-    exception = "unless the experts share one adapter, " if may_share else ""
-    reading.note_copies(dict.fromkeys(checkpoint.files, 0), exception)
+    if not _shares_experts(reading, run):
+        reading.refuse_copies(dict.fromkeys(checkpoint.files, 0))
+    reading.refuse_stale([file.path for file in checkpoint.files])
     reading.stored.kind, reading.stored.expert_rows_swapped = "checkpoint", expert_rows.KEY in run.marker
     return reading.finish("megatron-bridge", run.naming)
+
+
+def _shares_experts(reading: Reading, run: Run) -> bool:
+    """Whether experts may have one adapter, which two ranks then each save."""
+    return any(site.experts for site in reading.pieces) and run.peft.get("share_expert_adapters") is not False
 
 
 def _alpha(reading: Reading, run: Run) -> float:
@@ -216,8 +221,10 @@ class _CheckpointReader:
         if overlaps is None and overlaps_by_default(self._reading.spec):
             overlaps = True
         if overlaps is None and choice is None and site.role is Role.SHARED_EXPERT_OUT and ranks > 1:
-            self._reading.note(
-                lambda: f"nothing says whether {OVERLAP} was on. If it was, pass {option('expert_fc2', 'as-trained')}"
+            raise LoraBridgeError(
+                f"nothing says whether {OVERLAP} was on, with which Bridge scales the shared expert by {ranks}",
+                f"Pass {option('expert_fc2', 'as-trained')} if it was, or {option('expert_fc2', 'as-stored')} if not.",
+                kind=FindingKind.PARALLELISM,
             )
         return follows_fc2_fault(site, ranks, choice is not None if overlaps is None else bool(overlaps), choice)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,7 +18,6 @@ from ....storage.safetensors import SafetensorsFile
 
 _NAME = re.compile(r"adapter_(?:(model)-(\d{1,9})-of-(\d{1,9})\.safetensors|manifest-(\d{1,9})-of-(\d{1,9})\.json)")
 _STALE = "Remove the files of the older save, or save again into an empty folder."
-_SUSPICIOUS_SECONDS = 600
 
 
 @dataclass(frozen=True)
@@ -53,7 +51,7 @@ def find_shard(path: Path) -> Path | None:
     return next(filter(is_shard, sorted(path.iterdir()) if path.is_dir() else [path]), None)
 
 
-def open_shards(folder: Path, note: Callable[[str], None]) -> tuple[list[Shard], dict[str, Any]]:
+def open_shards(folder: Path) -> tuple[list[Shard], dict[str, Any]]:
     """The shards in rank order, and their marker."""
     weights, manifests = _list(folder)
     shards, tensors = [], 0
@@ -71,9 +69,6 @@ def open_shards(folder: Path, note: Callable[[str], None]) -> tuple[list[Shard],
     for path, other in zip(weights, markers, strict=True):
         if other != markers[0]:
             raise LoraBridgeError(f"{path.name} and {weights[0].name} are from different saves: one is stale", _STALE)
-    by_age = sorted((path.stat().st_mtime, path.name) for path in weights)
-    if not markers[0] and (gap := by_age[-1][0] - by_age[0][0]) > _SUSPICIOUS_SECONDS:
-        note(f"{by_age[0][1]} is {gap / 60:.0f} minutes older than {by_age[-1][1]}: is it from an earlier step?")
     return shards, markers[0]
 
 

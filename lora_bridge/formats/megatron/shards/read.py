@@ -7,13 +7,12 @@ from functools import partial
 from ....adapter import Adapter
 from ....adapter.adapter import Evidence
 from ....algebra.layout import Layout
-from ....common.spelling import option
 from ....conversion.options import CHECKPOINT_OPTIONS, LAYOUT_OPTIONS
 from ....conversion.reading import Reading
 from ....conversion.source import Source
 from ....errors import FindingKind, wrong_model
 from ....models.site import Site
-from ...peft.coverage import gaps
+from ...peft.coverage import refuse_gaps
 from ...peft.names import Pair
 from ...peft.read_pairs import read_pairs
 from ...peft.settings import Settings
@@ -28,18 +27,14 @@ def read(source: Source) -> Adapter:
         reading = source.start_reading(config, of_one_file=False)
         reading.note_unused((*LAYOUT_OPTIONS, *CHECKPOINT_OPTIONS), "shards")
         settings = Settings(config, reading.alpha(config.get("lora_alpha"), "the config"))
-        shards, marker = open_shards(source.folder, reading.note)
+        shards, marker = open_shards(source.folder)
+        if not marker:  # ours share a tag
+            reading.refuse_stale([shard.file.path for shard in shards])
         tensors = JoinedShards(reading, shards)
         read_pairs(reading, tensors, settings, partial(_stored_rows, reading, tensors), {})
-        reading.note_copies({file.file: file.data_start for file in tensors.files()})
-    if not marker and len(shards) > 1 and not reading.findings.all():
-        for name in gaps(reading, settings):
-            reading.findings.add(
-                FindingKind.COVERAGE,
-                f"no shard has {name}, though the config targets it and other layers have it",
-                "A pipeline stage's files are empty or stale.",
-                f"If the gap is on purpose, name it in {option('exclude')}.",
-            )
+        reading.refuse_copies({file.file: file.data_start for file in tensors.files()})
+    if not marker:
+        refuse_gaps(reading, settings)
     manifests = "their manifests" if shards[0].manifest is not None else "the model's sizes, as there are no manifests"
     reading.stored.kind, reading.stored.row_order = "shards", "megatron"
     reading.evidence["shards"] = Evidence(str(len(shards)), f"all present, and joined by {manifests}")

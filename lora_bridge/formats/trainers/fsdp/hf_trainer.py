@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from ....adapter import Adapter
 from ....common.arrays import as_torch
@@ -23,8 +24,8 @@ _PREFIX = "model."  # accelerate nests the state dict under this
 class _AdapterTensors:
     """The adapter's part of the checkpoint. It is a `Tensors`."""
 
-    def __init__(self, checkpoint: TorchDist) -> None:
-        keys = adapter_keys([key.removeprefix(_PREFIX) for key in checkpoint.infos if key.startswith(_PREFIX)])
+    def __init__(self, checkpoint: TorchDist, config: Mapping[str, Any] | None) -> None:
+        keys = adapter_keys([key.removeprefix(_PREFIX) for key in checkpoint.infos if key.startswith(_PREFIX)], config)
         self._checkpoint, self.infos = checkpoint, {key: checkpoint.infos[_PREFIX + key] for key in keys}
         for key in keys:
             checkpoint.grid(_PREFIX + key)
@@ -52,9 +53,11 @@ def read(source: Source) -> Adapter:
         raise LoraBridgeError(f"{folder} has no {METADATA}", advice)
     run = [] if step_number(step) is None else [step.parent]
     with peft_config(source, [folder, step, *run]) as config:
-        tensors = _AdapterTensors(TorchDist(folder))
+        checkpoint = TorchDist(folder)
+        tensors = _AdapterTensors(checkpoint, config)
     require_lora(tensors, folder)
     reading = source.start_reading(config or {}, of_one_file=False)
+    reading.refuse_stale([file.path for file in checkpoint.files])
     if config is None:
         return read_without_config(reading, tensors, {}, step, "Trainer saves no config with a sharded state dict")
     if source.config is None and not any((place / CONFIG_FILE).exists() for place in (folder, step)):

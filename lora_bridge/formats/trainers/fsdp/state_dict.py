@@ -25,9 +25,10 @@ from ...peft.settings import Settings
 _OF_THE_ADAPTER = re.compile(r"\.(lora_\w+|modules_to_save|trainable_tokens_delta)(\.|$)")
 
 
-def adapter_keys(keys: Collection[str]) -> list[str]:
+def adapter_keys(keys: Collection[str], config: Mapping[str, Any] | None) -> list[str]:
     """Those that are not the frozen base's. Where PEFT has made the choice, and so dropped `.default`, that is all."""
-    own = list(filter(_OF_THE_ADAPTER.search, keys))
+    trains_biases = (config or {}).get("bias") in ("all", "lora_only")
+    own = [key for key in keys if _OF_THE_ADAPTER.search(key) or (trains_biases and key.endswith("bias"))]
     is_raw = all(has_adapter_name(key) for key in own if ".lora_A." in key)
     return own if is_raw else list(keys)
 

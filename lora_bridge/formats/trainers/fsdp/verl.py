@@ -5,6 +5,7 @@ from __future__ import annotations
 import glob
 import os
 import re
+from functools import partial
 from pathlib import Path
 
 from ....adapter import Adapter
@@ -41,9 +42,12 @@ def read(source: Source) -> Adapter:
     """Join the adapter's shards. The base's weights, which lie between them, are not read."""
     folder = source.folder
     with peft_config(source, [folder, folder / EXPORT]) as config:
-        tensors = FsdpShards(_rank_files(folder), adapter_keys)
+        files = _rank_files(folder)
+        tensors = FsdpShards(files, partial(adapter_keys, config=config))
     require_lora(tensors, folder)
     reading = start_reading(source, config or {}, folder, of_one_file=False)
+    if not tensors.is_replicated:
+        reading.refuse_stale(files)
     if config is not None:
         return read_with_config(reading, tensors, config)
     no_alpha = f"it has no {_LORA_CONFIG}, as when the step is still being written"

@@ -34,7 +34,7 @@ def read_export(
 ) -> Adapter:
     """The export always holds `B A`. Where Bridge may have computed something else, `read_own` can give that."""
     source, choice = with_base(source, run), source.options.expert_fc2
-    adapter = read_peft(replace(source, options=replace(source.options, expert_fc2=None)))
+    adapter = read_peft(replace(source, options=replace(source.options, expert_fc2=None)), lists_its_layers=False)
     if sites := [site for site in adapter.pieces if site.role in FC2_ROLES]:
         sizes, overlaps = sizes_of(adapter.spec), run.model.get(OVERLAP, overlaps_by_default(adapter.spec))
         if any(follows_fc2_fault(site, sizes.of(site), bool(overlaps), choice) for site in sites):

@@ -13,7 +13,7 @@ from tests.support import case, cases
 @pytest.mark.parametrize("found", cases("*-peft0.18.1-tf4.57.6"), ids=str)
 def test_an_adapter_comes_back_from_todays_form(found, tmp_path):
     assert (peft.__version__, transformers.__version__) == ("0.18.1", "4.57.6")
-    lora_bridge.convert(found, tmp_path / "today", to="peft", model=found.base)
+    lora_bridge.convert(found, tmp_path / "today", to="peft", model=found.base, transformers_version=5)
     lora_bridge.convert(tmp_path / "today", tmp_path / "old", to="peft", transformers_version=4)
     expected = tiny_models.logits(peft_loader.load(found.base, found.folder, strict=False))
     torch.testing.assert_close(tiny_models.logits(peft_loader.load(found.base, tmp_path / "old")), expected)
@@ -33,3 +33,15 @@ def test_todays_fused_adapters_load_onto_modules(variant, tmp_path):
             )
         torch.testing.assert_close(held if delta.ndim == 3 else updates.pop(name), delta)
     assert not updates
+
+
+@pytest.mark.parametrize(
+    "found", [*cases("*-peft0.18.1-tf4.57.6"), case("qwen3_moe-all"), case("gpt_oss-all")], ids=str
+)
+def test_by_default_it_is_written_for_the_installed_releases(found, tmp_path):
+    stated = lora_bridge.convert(found, tmp_path / "stated", to="peft", model=found.base, transformers_version=4)
+    shards = lora_bridge.convert(found, tmp_path / "shards", to="megatron", model=found.base).path
+    expected = tiny_models.logits(peft_loader.load(found.about["model"], stated.path))
+    for name, source in (("direct", found), ("through shards", shards)):
+        done = lora_bridge.convert(source, tmp_path / name, to="peft", model=found.base)
+        torch.testing.assert_close(tiny_models.logits(peft_loader.load(found.about["model"], done.path)), expected)
