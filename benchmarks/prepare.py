@@ -17,7 +17,7 @@ if which == "yardstick":
     lora_bridge.convert(folder / "fused", folder / "per expert", to="megatron")
     lora_bridge.convert(folder / "fused", folder / "art", to="art")
     lora_bridge.convert(folder / "with attention", folder / "shards", to="art", tp=2, ep=8)
-    lora_bridge.convert(folder / "fused", folder / "bridge", to="megatron-bridge")
+    lora_bridge.convert(folder / "fused", folder / "bridge", to="megatron-bridge", bridge_version="0.8")
 elif which == "small":
     case("qwen3_moe-all").copy(folder / "fused")
 elif which == "merge":

@@ -5,6 +5,7 @@ from .adapter import Adapter
 from .errors import Finding, LoraBridgeError
 from .live.gather import from_megatron
 from .live.load import Loading, load_into_megatron
+from .live.recipe import set_up_recipe
 from .operations.check import Report, check
 from .operations.combine import combine
 from .operations.convert import Conversion, convert
@@ -42,5 +43,6 @@ __all__ = [
     "peft_to_megatron",
     "push",
     "refit",
+    "set_up_recipe",
     "verify",
 ]

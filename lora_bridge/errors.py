@@ -16,7 +16,13 @@ R = TypeVar("R")
 
 # The refusals that a user may knowingly override. docs/commands.md explains each.
 Allowance = Literal[
-    "already-merged", "identical-files", "missing-layers", "partial-load", "stale-files", "unexplained-files"
+    "already-merged",
+    "identical-files",
+    "missing-layers",
+    "mixed-tokens",
+    "partial-load",
+    "stale-files",
+    "unexplained-files",
 ]
 ALLOWANCES: tuple[Allowance, ...] = get_args(Allowance)
 
@@ -25,6 +31,7 @@ class FindingKind(StrEnum):
     """What sort of problem a finding is."""
 
     OTHER = ""
+    RELEASE = "release"  # of another tool, which nothing tells
     # A tensor that does not fit the model.
     SHAPE = "shape"
     RANK = "rank"

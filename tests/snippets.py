@@ -28,7 +28,7 @@ def furnish(folder):
     found = case("qwen3_moe-all")
     save_checkpoint(folder / "base", published_tensors(found), found.base)
     edit_json(found.copy(folder / "adapter") / "adapter_config.json", base_model_name_or_path=str(folder / "base"))
-    lora_bridge.convert(folder / "adapter", folder / "run", to="megatron-bridge")
+    lora_bridge.convert(folder / "adapter", folder / "run", to="megatron-bridge", bridge_version="0.8")
     return found
 
 

@@ -175,3 +175,8 @@ def deepened(found, folder):
 def restore_ctrl_c():
     """For a child process. Tests that a shell runs in the background would pass on an order to ignore it."""
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+
+def release_for(format):
+    """The options that stand for a Bridge which is not installed here."""
+    return {"bridge_version": "0.8"} if format == "megatron-bridge" else {}

@@ -117,6 +117,7 @@ class Adapter:
     changes: frozenset[Change] = frozenset()  # what reading and compacting did to its values
     origin: Origin = Origin()
     base: str | None = None  # the folder or hub id from which this machine gets its base
+    is_base_new: bool = False  # that base is being written with it, and so is not what a recipe names
     allowed: frozenset[Allowance] = frozenset()  # the refusals that the user has overridden
     reopen: Callable[[], Adapter] | None = None  # reads its source again, as that is by then
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from ..common.spelling import operation, option
 from ..models.names import ParsedName
 from ..models.site import EMBEDDINGS, Role, Site
 from .adapter import Adapter
@@ -19,6 +20,28 @@ class Replacement(ExtraTensor):
     def is_copy(self) -> bool:
         """Whether it is the base's own parameter, and no copy that PEFT made to train. Then a tie holds for it."""
         return self.kind in BASE_WEIGHTS
+
+
+@dataclass(frozen=True, kw_only=True)
+class RouterBias(Replacement):
+    """The bias by which a router balances its experts. Megatron moves it at each step, even under LoRA.
+
+    Attributes:
+        router: Whose it is.
+        is_frozen: The run's settings say that training did not move it.
+    """
+
+    router: Site
+    is_frozen: bool = False
+
+    @property
+    def way_out(self) -> str:
+        """Only the base's own bias can show that it has not moved."""
+        return (
+            f"Megatron moves it unless moe_router_bias_update_rate is 0. Merged weights keep it ({operation('merge')})"
+            f", and it is dropped if {option('model')} is a folder whose weights have the same. With "
+            f"{option('exclude', self.exclude)}, the model picks other experts than it did in training."
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

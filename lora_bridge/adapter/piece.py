@@ -26,6 +26,7 @@ Change = Literal[
     "padded",
     "rescaled",
     "rows made low-rank",
+    "spare rank seeded",
     "start subtracted",
     "trimmed",
     "truncated",

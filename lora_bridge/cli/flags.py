@@ -86,7 +86,11 @@ WRITING = _panel(
     layer_keys=(str, "Whether a Bridge checkpoint has one key for all layers. By default, if they are alike."),
 )
 MERGE_REST = Flag(
-    "merge_rest", str, "For a server: merge what it cannot apply into a new base there.", "Writing", metavar="FOLDER"
+    "merge_rest",
+    str,
+    "Merge what a server or a trainer cannot apply into a new base there.",
+    "Writing",
+    metavar="FOLDER",
 )
 MERGED_DTYPE = Flag(
     "dtype", str, "Write a model that is not quantised, in float32, bfloat16 or float16.", metavar="DTYPE"
@@ -98,8 +102,11 @@ NOISY = Flag("lossy", bool, "Merge even where rounding's noise drowns the update
 JOBS = Flag("jobs", int, "How many threads work. By default, one for each core, within about 4 GB.")
 RELEASES = _panel(
     "The trainer's release",
-    bridge_version=(str, "The Megatron-Bridge release that is to load it, such as 0.8.0."),
-    art_version=(str, "The ART release that is to load it, such as 0.5.23."),
+    bridge_version=(
+        str,
+        "The Megatron-Bridge release that is to load it, such as 0.8.0. By default, the installed one.",
+    ),
+    art_version=(str, "The ART release that is to load it, such as 0.5.23. By default, the installed one."),
 )
 
 

@@ -68,7 +68,7 @@ def of_conversion(done: Conversion, seconds: float) -> Iterator[str]:
     yield f"kept: {done.kept} ({', '.join(details)})" if details else f"kept: {done.kept}"
     if done.next_step:
         yield "next:"
-        yield from (f"  {line}" for line in done.next_step.split("\n"))
+        yield from done.next_step.split("\n")  # not indented, since some are Python
 
 
 def of_difference(difference: Difference) -> Iterator[str]:

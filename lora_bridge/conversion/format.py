@@ -39,27 +39,36 @@ class Reader:
 
 
 @dataclass(frozen=True)
-class Server:
-    """A server.
+class Consumer:
+    """A server or a trainer, which applies only some of what an adapter can have.
 
     Attributes:
         name: For messages.
-        families: The model types that it has been run on.
         unsupported: The modules that it cannot adapt.
-        tokenizer_flag: What names a tokenizer's folder on its command line.
         holds: Those of an adapter's extras that it takes beside the pairs.
     """
 
     name: str
-    families: Collection[str]
     unsupported: Unsupported
-    tokenizer_flag: str
     holds: Callable[[Adapter], Sequence[Extra]] = lambda _: ()
 
     def unheld(self, adapter: Adapter) -> list[Extra]:
         """The extras that it has no place for."""
         held = self.holds(adapter)
         return [extra for extra in adapter.extras if extra not in held]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Server(Consumer):
+    """A server.
+
+    Attributes:
+        families: The model types that it has been run on.
+        tokenizer_flag: What names a tokenizer's folder on its command line.
+    """
+
+    families: Collection[str]
+    tokenizer_flag: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,7 +84,10 @@ class Format:
         on_invalid: What that consumer does with a file that we refuse, by the kind of finding.
         for_training: What is written is for a trainer to start from.
         carries_edits: It holds whatever an adapter has besides its pairs.
+        carries_mtp: It has a place for the pairs of MTP layers.
         server: Given if its consumer is one.
+        trainer: Given if its consumer is one. What that takes depends on the release and the layout in the options.
+        needs_router_biases: With these options, its consumer loads each router's bias from the checkpoint.
         support: How far it goes on the model type of this name.
     """
 
@@ -87,5 +99,12 @@ class Format:
     on_invalid: Mapping[FindingKind, Outcome] = field(default_factory=dict)
     for_training: bool = False
     carries_edits: bool = False
+    carries_mtp: bool = False
     server: Server | None = None
+    trainer: Callable[[WriteOptions], Consumer] | None = None
+    needs_router_biases: Callable[[WriteOptions], bool] = lambda _: False
     support: Callable[[str], Support] = lambda _: "unproved"
+
+    def consumer(self, options: WriteOptions) -> Consumer | None:
+        """Its server or its trainer."""
+        return self.trainer(options) if self.trainer else self.server

@@ -26,6 +26,7 @@ from .fidelity import Fidelity
 from .fit import fit
 from .slots import Slot
 from .source import CONFIG_FILE, WEIGHTS_FILE
+from .spare_rank import seeded
 
 
 class Output(NamedTuple):
@@ -85,8 +86,10 @@ class Plan:
         copies: Tensors that pass through as they are.
         notes: For the user.
         next_step: What to run or paste, given the destination.
+        next_step_file: The name under which the output has that too.
         marks_config: With no file, the marker goes into the config. False if the consumer takes no unknown field.
         only_moves: Its outputs do no arithmetic, and so take factors in numpy as well as in torch.
+        seeds_spare_rank: It is to be trained, so no rank may be zero in both factors.
     """
 
     adapter: Adapter
@@ -97,8 +100,10 @@ class Plan:
     copies: Sequence[Block] = ()
     notes: Sequence[str] = ()
     next_step: Callable[[str], str] | None = None
+    next_step_file: str | None = None
     marks_config: bool = True
     only_moves: bool = False
+    seeds_spare_rank: bool = False
 
     def blocks(self, fidelity: Fidelity) -> list[Block]:
         """One for each site. Computing them fills in `fidelity`."""
@@ -134,6 +139,9 @@ class Plan:
         updates = [Update(piece.layout, piece.read(range(site.batch))) for piece in self.adapter.pieces.get(site, ())]
         devices = (update.lora.a.device for update in updates if not is_numpy(update.lora.a))
         fitted = fit(updates, slots, fidelity, next(devices, self.adapter.origin.device))
-        for slot, lora in zip(slots, fitted, strict=True):
+        for slot, exact in zip(slots, fitted, strict=True):
+            lora = seeded(exact, slot) if self.seeds_spare_rank else exact
+            if lora is not exact:
+                fidelity.changes.add("spare rank seeded")
             for output in self.outputs[slot]:
                 yield output.take((lora if self.only_moves else lora.in_torch()).expand(site.batch))

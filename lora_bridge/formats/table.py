@@ -14,6 +14,7 @@ FORMATS: dict[str, Format] = {
     "megatron": shards.FORMAT,
     "art": art.FORMAT,
     "megatron-bridge": bridge.FORMAT,
+    "verl": bridge.FOR_VERL,
     "vllm": vllm.FORMAT,
     "sglang": sglang.FORMAT,
     "gguf": gguf.FORMAT,
@@ -24,8 +25,8 @@ FORMATS: dict[str, Format] = {
 TRAINERS: tuple[Reader, ...] = (*fsdp.TRAINERS, *megatron.TRAINERS, art.TRAINER)
 
 # For type checkers, which cannot read the table. A test holds these against it.
-FormatName = Literal["peft", "megatron", "art", "megatron-bridge", "vllm", "sglang", "gguf", "mlx"]
-ConsumerName = Literal["peft", "art", "megatron-bridge", "vllm", "sglang"]
+FormatName = Literal["peft", "megatron", "art", "megatron-bridge", "verl", "vllm", "sglang", "gguf", "mlx"]
+ConsumerName = Literal["peft", "art", "megatron-bridge", "verl", "vllm", "sglang"]
 
 
 def readers() -> list[Reader]:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from ..adapter import Adapter, LeftOut, Piece
+from ..adapter.edits import RouterBias
 from ..adapter.piece import in_model_order
 from ..algebra.lora import Lora
 from ..common import dtypes
@@ -19,9 +21,10 @@ from ..conversion.base_model import BaseModel, find_base
 from ..conversion.exclusions import Exclusions
 from ..conversion.options import ExpertFc2, ModelLike, ReadOptions
 from ..conversion.reading import finite
-from ..errors import LoraBridgeError, warn
-from ..formats.megatron.bridge.modules import EXPERT_BIAS_NOTE, as_trained, mixing_note
-from ..formats.megatron.names import MegatronNames
+from ..errors import Allowance, LoraBridgeError, warn
+from ..formats.megatron.bridge.modules import BIAS_RATE, as_trained, mixing_advice, mixing_problem, router_bias
+from ..formats.megatron.names import EXPERT_BIAS, MegatronNames
+from ..models.mtp import MTP
 from ..models.site import Site
 from ..models.spec import ModelSpec
 from ..ranks import Ranks
@@ -58,7 +61,8 @@ class _Inventory:
 
     slices: dict[_FactorSlice, _Replica]
     pipeline: PipelineShare
-    has_expert_bias: bool
+    biases: dict[Site, list[float]]
+    bias_rate: float | None
     excluded: dict[str, str]
 
 
@@ -70,6 +74,7 @@ def from_megatron(
     dst: int = 0,
     expert_fc2: ExpertFc2 | None = None,
     exclude: Sequence[str] = (),
+    allow: Sequence[Allowance] = (),
     group: Any = None,
 ) -> Adapter | None:
     """Gather the adapter of a running Megatron model onto one rank's CPU. Every rank of the group must call it.
@@ -81,6 +86,7 @@ def from_megatron(
         dst: The global rank that gets the adapter. The others get None.
         expert_fc2: As for `open_adapter`.
         exclude: Patterns for LoRA modules to leave out, by Megatron's names.
+        allow: As for `open_adapter`.
         group: A torch.distributed group that spans the model. By default, all ranks.
 
     >>> adapter = lora_bridge.from_megatron(chunks, model="base")
@@ -92,7 +98,7 @@ def from_megatron(
         if dst not in ranks.members:
             raise LoraBridgeError(f"dst is {dst}, which is no rank of the group")
         found = ranks.each(lambda: _find_base(chunks, model))
-        options = ranks.each(lambda: ReadOptions(expert_fc2=expert_fc2, exclude=exclude))
+        options = ranks.each(lambda: ReadOptions(expert_fc2=expert_fc2, exclude=exclude, allow=allow))
         inventory, values = ranks.each(lambda: _take_inventory(chunks, found.spec, options))
         inventories = dict(zip(ranks.members, ranks.together(lambda: inventory), strict=True))
         _require_whole_pipeline(found.spec, [inventory.pipeline for inventory in inventories.values()])
@@ -138,17 +144,24 @@ def _take_inventory(
     local, excluded = LocalModel(chunks, spec), Exclusions(options.exclude)
     modules, foreign = find_lora_modules(local, options.expert_fc2)
     if foreign := [name for name in foreign if not excluded(name)]:
-        advice = f"Name it in {option('exclude')}."
-        raise LoraBridgeError(f"{listing(foreign, 3)}: LoRA outside the language model", advice)
+        advice = f"Naming it in {option('exclude')} gathers the rest, but loses what was trained there."
+        raise LoraBridgeError(f"{listing(foreign, 3)}: LoRA on a module that lora-bridge does not know", advice)
     slices, values = {}, {}
     for module in (module for module in modules if not excluded(module.name)):
+        if module.signature.mixes_tokens and "mixed-tokens" not in (options.allow or ()):
+            site, way_out = module.signature.site, f"To take it as B A, pass {option('allow', 'mixed-tokens')}."
+            raise LoraBridgeError(mixing_problem(site), mixing_advice(site), way_out)
         factors: dict[FactorName, Any] = {"A": module.a, "B": module.b}
         for name, factor in factors.items():
             experts = None if factor.shared else module.experts
             own = _FactorSlice(module.signature, name, experts, factor.slice, dtypes.name_of(factor.values.dtype))
             slices[own] = _Replica(module.name, zlib.crc32(bytes_of(finite(factor.values, [module.name]))))
             values[own] = factor.values
-    return _Inventory(slices, local.pipeline_share(), local.has_expert_bias(), excluded.matched), values
+    biases = {
+        own.site: bias.tolist() for own, bias in local.router_biases() if not excluded(f"{own.name}.{EXPERT_BIAS}")
+    }
+    rate = getattr(local.config, BIAS_RATE, None)
+    return _Inventory(slices, local.pipeline_share(), biases, rate, excluded.matched), values
 
 
 def _require_whole_pipeline(spec: ModelSpec, shares: Sequence[PipelineShare]) -> None:
@@ -222,17 +235,30 @@ def _adapter(base: BaseModel, wholes: Wholes, inventories: Sequence[_Inventory],
     for inventory in inventories:
         excluded.matched |= inventory.excluded
     notes = excluded.notes()
-    notes += dict.fromkeys(mixing_note(module.site) for module, _ in wholes if module.mixes_tokens)
-    if any(inventory.has_expert_bias for inventory in inventories):
-        notes.append(f"the model {EXPERT_BIAS_NOTE}")
+    notes += {f"as allowed, {mixing_problem(module.site)}": None for module, _ in wholes if module.mixes_tokens}
     warn(notes)
+    biases = {site: values for inventory in inventories for site, values in inventory.biases.items()}
+    in_mtp = sorted({site for site in (*pieces, *biases) if site.tower == MTP}, key=lambda site: site.name(site.leaf))
+    spec = replace(base.spec, sites=(*base.spec.sites, *in_mtp))
     return Adapter(
         format="live",
-        spec=base.spec,
-        pieces=in_model_order(base.spec, pieces),
+        spec=spec,
+        pieces=in_model_order(spec, pieces),
+        extras=_as_edits(spec, biases, inventories[0].bias_rate),
         config=base.naming,
         base=base.location,
         notes=notes,
         notes_with_flags=notes,
         left_out=LeftOut(unmeasured=bool(excluded.matched)),  # those modules stayed on their ranks
     )
+
+
+def _as_edits(spec: ModelSpec, biases: Mapping[Site, list[float]], rate: float | None) -> list[RouterBias]:
+    if not biases:
+        return []
+    names = MegatronNames(spec)
+    return [
+        router_bias(names, site, names.bias_key(site, False), partial(torch.tensor, biases[site], device="cpu"), rate)
+        for site in spec.sites
+        if site in biases
+    ]

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Literal
 
 from ..adapter import Adapter, ExtraKind
 from ..adapter.compact import compact_site
-from ..adapter.edits import files_of
+from ..adapter.edits import RouterBias, files_of
 from ..adapter.extras import refuse_extras
 from ..adapter.left_out import Omission, measure_omission
+from ..adapter.mtp import without_mtp
 from ..common.lazy import torch
 from ..common.spelling import option, through_open_adapter
 from ..common.text import listing
@@ -19,7 +21,7 @@ from ..conversion.base_model import find_base
 from ..conversion.fidelity import Fidelity, Kept
 from ..conversion.options import OPEN_ADAPTER_OPTIONS, ExpertFc2, MergeOptions, ModelLike, ReadOptions, Rounding
 from ..errors import FindingKind, Findings, LoraBridgeError, warn
-from ..formats.megatron.names import module_name
+from ..formats.megatron.names import EXPERT_BIAS, module_name
 from ..formats.opening import AdapterLike, open_one
 from ..models.site import Site
 from ..ranks import Ranks
@@ -91,12 +93,15 @@ def load_into_megatron(
     merging = MergeOptions(rounding=rounding, lossy=lossy) if fold else None
     with torch.no_grad():
         with ranks.explaining("The model is untouched on every rank."):
-            opened = ranks.each(lambda: _open(adapter, model, fold))
-            plan, foreign = ranks.each(lambda: _plan(chunks, opened, merging, ReadOptions(expert_fc2=expert_fc2)))
+            opened = ranks.each(lambda: open_for_loading(adapter, model, fold))
+            local = ranks.each(lambda: LocalModel(chunks, opened.spec))
+            plan, foreign = ranks.each(lambda: _plan(local, opened, merging, ReadOptions(expert_fc2=expert_fc2)))
             writes = _finish_folding(plan, ranks) if isinstance(plan, Folding) else plan
-            writes.report.unfilled += [f"{name} (outside the language model, and left as it is)" for name in foreign]
+            writes.report.unfilled += [f"{name} (not known, and left as it is)" for name in foreign]
+            ranks.each(lambda: _plan_router_biases(local, opened, writes))
             reports = ranks.together(lambda: writes.report)
-            ranks.together(lambda: _require_a_place_for_all(opened, reports, fold))
+            placed = without_mtp(opened, {site for report in reports for site, _ in report.places}.__contains__)
+            ranks.together(lambda: _require_a_place_for_all(placed, reports, fold))
             if merging and merging.must_keep_update:
                 cost = RoundingCost.total(folded.cost for folded in _folded_slices(reports).values())
                 cost.require_update_above_noise("Load it into LoRA modules, or fold it into a model in float32.")
@@ -104,13 +109,14 @@ def load_into_megatron(
         with ranks.explaining("The model is partly written: load it again."):
             ranks.together(writes.run)
     known_bases[chunks_of(chunks)[0]] = find_base(opened.spec.config, opened.config)._replace(location=opened.base)
-    loading = _summarise(opened, reports, omission, fold)
+    loading = _summarise(placed, reports, omission, fold)
     if ranks.index == 0:
         warn(loading.notes[len(opened.notes) :])
     return loading
 
 
-def _open(source: AdapterLike, model: ModelLike | None, fold: bool) -> Adapter:
+def open_for_loading(source: AdapterLike, model: ModelLike | None, fold: bool) -> Adapter:
+    """It raises if the adapter has something that a running model cannot be given."""
     with through_open_adapter(OPEN_ADAPTER_OPTIONS):
         opened = open_one(source, ReadOptions(model=model))
         adapter = simplified(opened, most_rows=0) if fold else simplified(opened)
@@ -118,19 +124,31 @@ def _open(source: AdapterLike, model: ModelLike | None, fold: bool) -> Adapter:
         unheld = [
             e for e in adapter.extras if not fold or e.kind is ExtraKind.DECOMPOSING_INIT or e in files_of(adapter)
         ]
-        refuse_extras(unheld, "Megatron")
+        refuse_extras((extra for extra in unheld if not isinstance(extra, RouterBias)), "Megatron")
         require_unmerged(adapter)
     return adapter
 
 
 def _plan(
-    chunks: Any, adapter: Adapter, merging: MergeOptions | None, options: ReadOptions
+    local: LocalModel, adapter: Adapter, merging: MergeOptions | None, options: ReadOptions
 ) -> tuple[Folding | Writes, Sequence[str]]:
-    local = LocalModel(chunks, adapter.spec)
+    adapter = _without_router_biases(adapter)
     modules, foreign = find_lora_modules(local, options.expert_fc2)
     if merging and (modules or foreign):
         raise LoraBridgeError("the model has LoRA modules, and fold=True would go around them", "Drop fold=True.")
     return Folding(adapter, local, merging.rounding) if merging else plan_fill(adapter, modules), foreign
+
+
+def _without_router_biases(adapter: Adapter) -> Adapter:
+    return replace(adapter, extras=[extra for extra in adapter.extras if not isinstance(extra, RouterBias)])
+
+
+def _plan_router_biases(local: LocalModel, adapter: Adapter, writes: Writes) -> None:
+    edits = {extra.router: extra for extra in adapter.extras if isinstance(extra, RouterBias)}
+    for place, bias in local.router_biases() if edits else ():
+        if edit := edits.get(place.site):
+            writes.report.add_place(place.site, [EXPERT_BIAS], place.experts)
+            writes.steps.append(partial(bias.copy_, edit.load(None)))
 
 
 def _finish_folding(folding: Folding, ranks: Ranks) -> Writes:
@@ -160,7 +178,10 @@ def _require_a_place_for_all(adapter: Adapter, reports: Sequence[RankReport], fo
                 f"{option('exclude', site.name_in_layer(leaf))}.",
                 group=(site.role, leaf),
             )
-    require_edits_placed(adapter, everyone, findings)
+    for extra in adapter.extras:
+        if isinstance(extra, RouterBias) and (extra.router, EXPERT_BIAS) not in everyone.places:
+            findings.add(FindingKind.COVERAGE, f"the model has no place for {extra.name}", "Pass every pipeline chunk.")
+    require_edits_placed(_without_router_biases(adapter), everyone, findings)
     findings.raise_any()
 
 

@@ -20,7 +20,7 @@ from ..formats.megatron.names import (
     parse_live,
     routes_to_experts,
 )
-from ..models.site import Site
+from ..models.site import Role, Site
 from ..models.spec import ModelSpec
 from ..ranks import is_distributed
 
@@ -95,7 +95,8 @@ class LocalModel:
         for chunk, name, module in self.modules:
             parsed = parse_live(name)
             layer = chunk.get_submodule(parsed.layer) if parsed.layer else None
-            site = names.parse(None if layer is None else _position_of(layer), parsed.module)
+            position = _position_of(layer) if layer is not None and parsed.depth is None else parsed.depth
+            site = names.parse(position, parsed.module)
             if site is None:
                 continue
             experts = range(1)
@@ -115,9 +116,12 @@ class LocalModel:
             any(root.post_process for root in self._roots),
         )
 
-    def has_expert_bias(self) -> bool:
-        """Whether a router balances its load by a bias, which training moves outside the optimizer."""
-        return any(getattr(module, EXPERT_BIAS, None) is not None for _, _, module in self.modules)
+    def router_biases(self) -> Iterator[tuple[Place, torch.Tensor]]:
+        """The biases by which routers balance their experts. Training moves them outside the optimizer."""
+        if any(getattr(module, EXPERT_BIAS, None) is not None for _, _, module in self.modules):
+            for place in (place for place in self.places() if place.site.role is Role.ROUTER):
+                if (bias := getattr(getattr(place.module, "to_wrap", place.module), EXPERT_BIAS, None)) is not None:
+                    yield place, bias
 
     def tensor_group(self, site: Site) -> TensorGroup:
         """That of tensor parallelism, or for experts that of expert tensor parallelism."""

@@ -11,6 +11,7 @@ from ..algebra.layout import Layout
 from .site import Role, Site, Stored
 
 EMBEDDING, HEAD = "embed_tokens", "lm_head"
+ROUTER_BIAS = "e_score_correction_bias"
 LAYERS, EXPERTS = "layers", "experts"  # what comes before a layer's number, and an expert's
 _TASK_HEADS = ("score", "classifier", "pre_classifier", "classification_head", "qa_outputs")
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from .config import Config
-from .names import LAYERS, ParsedName, is_task_head, other_tower, split_expert
+from .names import LAYERS, ROUTER_BIAS, ParsedName, is_task_head, other_tower, split_expert
 from .site import Role, Site
 from .spec import ModelSpec
 
@@ -19,7 +19,7 @@ def shape_of(spec: ModelSpec, key: str) -> Shape | None:
     """The shape of the tensor of this name, with any prefix. None if it is not known."""
     parent, _, leaf = key.rpartition(".")
     if module := spec.names.parse(parent):
-        if leaf in ("bias", "e_score_correction_bias"):
+        if leaf in ("bias", ROUTER_BIAS):
             return (module.rows.rows,)
         if leaf == "weight":
             rows = module.rows.rows
@@ -116,3 +116,10 @@ def _in_layer(spec: ModelSpec, config: Config, layer: str) -> dict[str, Shape]:
     if site_of("router.proj"):
         shapes |= {"router.scale": (config.hidden,), "router.per_expert_scale": (spec.experts,)}
     return shapes
+
+
+def router_of_bias(spec: ModelSpec, tensor: str) -> Site | None:
+    """The router, if this is the bias by which one balances its experts. That is in it, or beside it."""
+    parent, _, leaf = tensor.rpartition(".")
+    module = spec.names.parse(parent) or spec.names.parse(f"{parent}.gate") if leaf == ROUTER_BIAS else None
+    return module.site if module and module.site.role is Role.ROUTER else None

@@ -90,6 +90,7 @@ class Site:
         groups: How many key-value heads its parts are divided among.
         transposed: transformers holds its weights as `[in, out]`.
         tower: The module outside the language model that it is in, such as "visual".
+        tower_layer: Its layer's number within that tower, where that is known.
         kernel: A convolution's. Its `inputs` are the channels times this.
         shares_weights: Another module has the same weight, as a tied head has the embedding's.
         stored: The tensors in which checkpoints and transformers 4 have its rows, by their full names without an
@@ -107,6 +108,7 @@ class Site:
     groups: int = 1
     transposed: bool = False
     tower: str | None = None
+    tower_layer: int | None = field(default=None, compare=False)
     kernel: tuple[int, ...] = ()
     shares_weights: bool = field(default=False, compare=False)
     stored: Mapping[str, Stored] = field(default_factory=dict, compare=False)

@@ -1,18 +1,43 @@
-"""What is better learnt before a training run than after it."""
+"""What a trainer needs beside the pairs, and what is better learnt before its run than after."""
 
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator
+from dataclasses import replace
+from functools import partial
 
 from ..adapter import Adapter
+from ..adapter.edits import RouterBias
 from ..algebra.layout import Layout
-from ..common.spelling import operation
-from ..common.text import listing, percent
+from ..common.spelling import operation, option
+from ..common.text import listing
 from ..conversion.plan import Plan
 from ..conversion.slots import Slot
+from ..errors import LoraBridgeError
+from ..formats.megatron.bridge.modules import router_bias
+from ..formats.megatron.bridge.recipe import has_router_biases
+from ..formats.megatron.names import MegatronNames
 from ..formats.table import FORMATS
-from ..models.site import Site
+from ..models.mtp import MTP
+from ..models.site import Role, Site
 from ..models.spec import ModelSpec
+from ..weights.simplifying import base_at_hand
+
+
+def with_router_biases(adapter: Adapter, source: Adapter) -> Adapter:
+    """For a trainer that loads every router's bias. If the adapter has none, they are those of the source's base."""
+    if not has_router_biases(adapter.spec) or any(isinstance(extra, RouterBias) for extra in adapter.extras):
+        return adapter
+    base, names, biases = base_at_hand(source, may_fetch=False), MegatronNames(adapter.spec), []
+    for router in (site for site in adapter.spec.sites if site.role is Role.ROUTER and not site.tower):
+        name = names.bias_in_transformers(router)
+        if base is None or (key := base.key_of(name)) is None:
+            raise LoraBridgeError(
+                f"this trainer needs the base's {name} in the checkpoint",
+                f"Pass the folder of the base's weights as {option('model')}.",
+            )
+        biases.append(router_bias(names, router, name, partial(base.tensors.read, key), rate=0))
+    return replace(adapter, extras=[*adapter.extras, *biases])
 
 
 def training_notes(plan: Plan) -> list[str]:
@@ -23,7 +48,9 @@ def training_notes(plan: Plan) -> list[str]:
 
 def serving_notes(spec: ModelSpec, trained: Iterable[tuple[Site, Layout]]) -> Iterator[str]:
     """A note for each server that could not apply some of these rows, once they are trained."""
-    modules = {site.pattern(leaf): (site, leaf) for site, rows in trained for leaf in site.leaves(rows)}
+    modules = {
+        site.pattern(leaf): (site, leaf) for site, rows in trained if site.tower != MTP for leaf in site.leaves(rows)
+    }
     for server in (format.server for format in FORMATS.values()):
         if server is None or spec.family not in server.families:
             continue
@@ -45,17 +72,6 @@ def _rank_notes(adapter: Adapter, slots: Collection[Slot]) -> Iterator[str]:
         yield (
             f"rank {before} became {fused.rank}{_on_experts(slots, fused)}: {fused.site.name_in_layer(fused.leaf)} "
             f"is one matrix there, and the ranks of its {len(pieces[fused])} pairs add up"
-        )
-    total = padding = 0
-    for slot in slots:
-        used = sum(piece.rank * (slot.site.batch - piece.absent_experts) for piece in pieces[slot])
-        width = slot.site.inputs + slot.layout.rows
-        total += slot.site.batch * slot.rank * width
-        padding += max(slot.site.batch * slot.rank - used, 0) * width
-    if padding:
-        yield (
-            f"{percent(padding / total)} of the parameters are padding, which is zero in both A and B and so can "
-            "never learn. load_into_megatron keeps the model's own A there, and then it can"
         )
 
 

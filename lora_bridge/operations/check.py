@@ -11,6 +11,7 @@ from ..adapter import Adapter, ExtraTensor
 from ..adapter.adapter import ExpertPacking, LayerNumbering, Orientation, RowOrder
 from ..adapter.edits import files_of
 from ..adapter.extras import BASE_WEIGHTS, is_under_a_pair, report_extras
+from ..adapter.mtp import without_mtp
 from ..common import shell
 from ..common.spelling import flag, option
 from ..common.text import listing
@@ -102,6 +103,7 @@ def check(
         if predict:
             is_part = options.exclude or options.include
             whole = open_one(adapter, replace(options, exclude=None, include=None)) if is_part else opened
+            whole = whole if consumer and FORMATS[consumer].carries_mtp else without_mtp(whole)
             verdict = predict(replace(whole, extras=[extra for extra in whole.extras if not extra.file]), release)
             _add_unread(verdict, whole, is_server=bool(consumer and FORMATS[consumer].server))
         if not shapes_only:
@@ -150,13 +152,14 @@ def _add_unread(verdict: Verdict, adapter: Adapter, is_server: bool) -> None:
 
 def _require_taken_by(consumer: str | None, release: WriteOptions) -> None:
     for keyword in release.given():
-        taker = next(name for name, format in FORMATS.items() if keyword in format.write_options)
-        if taker != consumer:
-            raise LoraBridgeError(f"{option(keyword)} has no meaning without {option('consumer', taker)}")
+        takers = [name for name, format in FORMATS.items() if keyword in format.write_options]
+        if consumer not in takers:
+            raise LoraBridgeError(f"{option(keyword)} has no meaning without {option('consumer', takers[0])}")
 
 
 def _verdict_on_invalid(consumer: str, error: LoraBridgeError) -> Outcome | Literal["invalid"]:
-    known: dict[FindingKind, Outcome] = {FindingKind.REFUSED: "refused", **FORMATS[consumer].on_invalid}
+    known: dict[FindingKind, Outcome] = {FindingKind.REFUSED: "refused", FindingKind.RELEASE: "unproved"}
+    known |= FORMATS[consumer].on_invalid
     if any(finding.kind not in known for finding in error.findings):
         return "invalid"
     return worst(known[finding.kind] for finding in error.findings)
@@ -168,10 +171,10 @@ def _mending_command(
     given = adapter.origin.given
     if verdict.outcome == "applied" or not verdict.mendable or not given:
         return None
-    server, in_the_way = FORMATS[consumer].server, []
+    taker, in_the_way = FORMATS[consumer].consumer(release), []
     if not FORMATS[consumer].carries_edits:
         simple = simplified(adapter) if adapter.extras else adapter  # a conversion mends that much by itself
-        in_the_way = [extra.exclude for extra in (server.unheld(simple) if server else simple.extras)]
+        in_the_way = [extra.exclude for extra in (taker.unheld(simple) if taker else simple.extras)]
     if None in in_the_way or (FORMATS[consumer].carries_edits and files_of(adapter)):
         return None
     destination = f"{os.path.abspath(given if given.is_dir() else given.parent)}-{consumer}"

@@ -16,6 +16,7 @@ from ..adapter.compact import SampleMisled, compact
 from ..adapter.edits import files_of
 from ..adapter.extras import BASE_WEIGHTS, refuse_extras
 from ..adapter.left_out import measure_omission, squared_norm
+from ..adapter.mtp import without_mtp
 from ..common import dtypes, limits, shell
 from ..common.lazy import torch
 from ..common.spelling import operation, option
@@ -48,7 +49,7 @@ from ..storage.tasks import Progress
 from ..weights.fingerprint import require_unmerged
 from ..weights.rounding_cost import RoundingCost
 from ..weights.simplifying import simplified
-from .before_training import training_notes
+from .before_training import training_notes, with_router_biases
 from .merge import MergeJob
 from .spectrum import least_rank
 from .split import can_split, split
@@ -138,7 +139,7 @@ def convert(
         ep: The expert parallel size, likewise.
         pp: The pipeline parallel size, likewise.
         etp: The expert tensor parallel size, likewise.
-        rank: Pad with zeros to this rank or, with `lossy`, lower it.
+        rank: Pad to this rank or, with `lossy`, lower it.
         alpha: Write this alpha, and fold the change of scale into B.
         dtype: Cast to this. By default, each module keeps its own.
         lossy: Allow a `rank` that is too low to be exact, and a `merge_rest` whose rounding drowns the update.
@@ -148,11 +149,12 @@ def convert(
             them. By default they stay as PEFT saved them, if the installed transformers loads that.
         model_class: For "peft": whether PEFT is to wrap the "multimodal" class, the "text" one, or AutoModel's, which
             is "headless". By default, the one that it wrapped in training, or else the one in the model's config.
-        layer_keys: For "megatron-bridge": whether one key has all layers. By default, if they are all alike.
-        bridge_version: For "megatron-bridge": the release that is to load it, such as "0.8.0". By default, 0.6.
-        art_version: For "art": the release that is to load it, such as "0.5.23". By default, 0.5.18.
-        merge_rest: For a server: write a base into this folder, with all that the server cannot apply merged into it.
-            The result is then the other modules, as an adapter of that base.
+        layer_keys: For "megatron-bridge" and "verl": whether one key has all layers. By default, if they are all alike.
+        bridge_version: For those two: the release of Bridge that is to load it, such as "0.8.0". By default the
+            installed one, or else the newest that is tested. For "verl", the one that verl has.
+        art_version: For "art": likewise, such as "0.5.23".
+        merge_rest: For a server or a trainer: write a base into this folder, with all that it cannot apply merged into
+            that. The result is then the other modules, as an adapter of that base.
         rounding: For `merge_rest`, as for `merge`.
         model, exclude, include, orientation, packing, row_order, source_alpha, source_tp, source_etp, expert_fc2,
         layer_numbering, allow:
@@ -169,9 +171,10 @@ def convert(
     """
     reading, writing = ReadOptions.pick(locals()), WriteOptions.pick(locals())
     require_taken(to, writing)
-    server, merging = FORMATS[to].server, MergeOptions.pick({"rounding": rounding, "lossy": lossy})
-    if merge_rest and not (server and destination):
-        raise LoraBridgeError(f"{option('merge_rest')} needs a server's format, and a destination")
+    server, consumer = FORMATS[to].server, FORMATS[to].consumer(writing)
+    merging = MergeOptions.pick({"rounding": rounding, "lossy": lossy})
+    if merge_rest and not (consumer and destination):
+        raise LoraBridgeError(f"{option('merge_rest')} needs a server's or a trainer's format, and a destination")
     if rounding and not merge_rest:
         raise LoraBridgeError(f"{option('rounding')} has no meaning without {option('merge_rest')}")
     if destination is None:
@@ -179,21 +182,23 @@ def convert(
     path, new_base = local_path(destination), local_path(merge_rest) if merge_rest else None
     opened = open_one(source, reading)
     adapter = simplified_for(opened, to, writing)
-    adapter, rest = split(adapter, server, new_base) if server and new_base else (adapter, None)
+    adapter, rest = split(adapter, consumer, new_base) if consumer and new_base else (adapter, None)
+    if FORMATS[to].needs_router_biases(writing):
+        adapter = with_router_biases(adapter, opened)
     sources = [folder for folder in (opened.origin.folder, *opened.origin.other_folders) if folder]
     keep = [opened.origin.model_folder] if opened.origin.model_folder else []
     if new_base and rest:
         job = MergeJob([rest], None, merging)
         with staged_with_base(path, new_base, force, sources, [*keep, *job.sources]) as (stage, base_stage):
-            plan, done = _write(adapter, to, writing, stage, progress)
+            plan, done = _write(adapter, to, writing, stage, path, progress)
             job.output.create(base_stage)
             job.output.write(base_stage.folder, 0, 1, None, progress)
             done = _with_merge(done, adapter, job, new_base, merging)
     else:
         with staged(path, force, sources, keep) as stage:
-            plan, done = _write(adapter, to, writing, stage, progress)
+            plan, done = _write(adapter, to, writing, stage, path, progress)
         if new_base:
-            done = replace(done, notes=(*done.notes, f"the server applies it all, so {new_base} is not written"))
+            done = replace(done, notes=(*done.notes, f"{to} takes it all, so {new_base} is not written"))
     warn(done.notes[len(opened.notes) :])
     next_step = plan.next_step(os.path.abspath(path)) if plan.next_step else None
     if server and next_step:
@@ -202,7 +207,7 @@ def convert(
 
 
 def _write(
-    adapter: Adapter, to: FormatName, options: WriteOptions, stage: Stage, progress: Progress | None
+    adapter: Adapter, to: FormatName, options: WriteOptions, stage: Stage, path: Path, progress: Progress | None
 ) -> tuple[Plan, Conversion]:
     try:
         plan, fidelity = _save(compact(adapter, trust_sample=True), to, options, stage, progress)
@@ -211,13 +216,15 @@ def _write(
         plan, fidelity = _save(compact(adapter), to, options, stage, progress)
     for name, file in side_files(adapter).items():
         stage.create(name, read_bounded(file, limits.DOCUMENT_BYTES))
+    if plan.next_step and plan.next_step_file:
+        stage.create(plan.next_step_file, f"{plan.next_step(os.path.abspath(path))}\n".encode())
     for extra in files_of(plan.adapter):
         shutil.copyfile(extra.path, stage.create(extra.name))
     return plan, _summarise(adapter, plan, fidelity, to)  # it may read the source, and so may still fail
 
 
 def _with_merge(done: Conversion, served: Adapter, job: MergeJob, base: Path, options: MergeOptions) -> Conversion:
-    """What the server applies is exact, and so counts towards the update that the noise is held against."""
+    """What stays an adapter is exact, and so counts towards the update that the noise is held against."""
     merged, exact = job.summary(base, job.plan.costs), RoundingCost(squared_norm(served), 0, 0)
     if options.must_keep_update:
         way_out = f"Merge it all into a wider dtype, with {operation('merge')} and its {option('dtype')}."
@@ -270,6 +277,7 @@ def require_taken(to: str, options: WriteOptions) -> None:
 def simplified_for(adapter: Adapter, to: str, options: WriteOptions) -> Adapter:
     """The adapter with as few edits as this format needs. It raises if the base holds the adapter already."""
     require_unmerged(adapter)
+    adapter = adapter if FORMATS[to].carries_mtp else without_mtp(adapter)
     if not FORMATS[to].carries_edits:
         return simplified(adapter)
     kinds = [*BASE_WEIGHTS]
@@ -289,12 +297,16 @@ def _save(
 
 
 def _plan(adapter: Adapter, to: FormatName, options: WriteOptions) -> Plan:
+    return replace(_plan_at_least_rank(adapter, to, options), seeds_spare_rank=FORMATS[to].for_training)
+
+
+def _plan_at_least_rank(adapter: Adapter, to: FormatName, options: WriteOptions) -> Plan:
     try:
         plan = FORMATS[to].plan(adapter, options)
     except LoraBridgeError as error:
         *others, last = error.findings
-        server = FORMATS[to].server
-        if not (server and last.kind is FindingKind.UNSUPPORTED and can_split(adapter, server)):
+        consumer = FORMATS[to].consumer(options)
+        if not (consumer and last.kind is FindingKind.UNSUPPORTED and can_split(adapter, consumer)):
             raise
         advice = f"To lose nothing, pass {option('merge_rest', 'FOLDER')}: it merges just these into a new base."
         raise LoraBridgeError([*others, replace(last, advice=(*last.advice, advice))]) from None

@@ -11,6 +11,7 @@ from ..adapter import Adapter, ExtraKind, ExtraSetting, ExtraTensor, load_update
 from ..adapter.adapter import ExpertPacking, LayerNumbering, Orientation, RowOrder
 from ..adapter.edits import BiasUpdate, Replacement, SetRows, edits_of, files_of
 from ..adapter.extras import refuse_extras
+from ..adapter.mtp import adapts_mtp, without_mtp
 from ..algebra.distance import explained_rounding, relative_error
 from ..algebra.regroup import Update
 from ..common import dtypes
@@ -107,6 +108,8 @@ def diff(
     one, other = open_several([first, second], options)
     if not one.spec.is_same_model(other.spec):
         raise LoraBridgeError("the two adapters are for different models", f"Pass one {option('model')} for both.")
+    if not (adapts_mtp(one) and adapts_mtp(other)):
+        one, other = without_mtp(one), without_mtp(other)
     if _edits_by_name(one).keys() != _edits_by_name(other).keys() or _settings(one) != _settings(other):
         one, other = simplified(one), simplified(other)
     if _settings(one) != _settings(other):

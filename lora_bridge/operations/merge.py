@@ -28,7 +28,7 @@ from ..storage.tasks import Progress
 from ..weights.base import BaseWeights
 from ..weights.fingerprint import require_unmerged
 from ..weights.merged_folder import MergedFolder
-from ..weights.plan import WeightPlan
+from ..weights.plan import WeightPlan, for_this_base
 from ..weights.rounding_cost import RoundingCost, shares_by_kind
 from ..weights.simplifying import without_edits
 
@@ -144,7 +144,7 @@ class MergeJob:
         weights = BaseWeights(base, find_base(base.folder).spec.with_towers_of(one.spec for one in adapters))
         for adapter in adapters:
             require_unmerged(adapter, base.folder)
-        adapters = [without_edits(one, weights, BASE_WEIGHTS, 0) for one in adapters]
+        adapters = [without_edits(for_this_base(one, weights), weights, BASE_WEIGHTS, 0) for one in adapters]
         self.plan = WeightPlan(weights, adapters, options.rounding, dtype)
         self.output = MergedFolder(base, self.plan, adapters, dtype)
         self.sources = [base.folder, *filter(None, (one.origin.folder for one in adapters))]

@@ -11,6 +11,7 @@ from ..errors import LoraBridgeError
 
 MODEL_CONFIG = "config.json"
 MERGE_RECORD = "lora_bridge_merges.json"
+RECIPE_LINES, VERL_OVERRIDES = "recipe_lines.py", "verl_overrides.txt"  # what starts a trainer from our checkpoint
 TOKENIZER_CONFIG = "tokenizer_config.json"
 GENERATION_CONFIG = "generation_config.json"
 CHAT_TEMPLATE = "chat_template.jinja"

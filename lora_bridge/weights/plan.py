@@ -14,6 +14,7 @@ from operator import add
 from ..adapter import Adapter
 from ..adapter.dense import SiteUpdates, row_bands
 from ..adapter.edits import BiasUpdate, Replacement
+from ..adapter.mtp import without_mtp
 from ..common import dtypes
 from ..common.arrays import all_finite
 from ..common.lazy import torch
@@ -39,6 +40,11 @@ _ALL = slice(None)
 _SITES_KEPT = 2  # by each thread: a checkpoint may alternate between an expert's matrices
 
 
+def for_this_base(adapter: Adapter, base: BaseWeights) -> Adapter:
+    """Without the MTP layers that the base has no weights for. transformers saves a model without them."""
+    return without_mtp(adapter, has_place=lambda site: bool(base.matrices_of(site)))
+
+
 class WeightPlan:
     """The merged weights. Making it checks everything, from headers. With a `dtype`, none of them is quantised.
 
@@ -53,7 +59,7 @@ class WeightPlan:
         self, base: BaseWeights, adapters: Sequence[Adapter], rounding: Rounding, dtype: str | None = None
     ) -> None:
         self.base, self._weights, self._dtype, self._dithers = base.tensors, base, dtype, rounding == "dithered"
-        self._adapters = [without_start(adapter, self._weights) for adapter in adapters]
+        self._adapters = [without_start(for_this_base(adapter, base), base) for adapter in adapters]
         self.model = TrainedModel(self._weights, self._adapters)
         if dtype and self._weights.scheme.undecoded:
             raise self._weights.scheme.refusal("checkpoint")

@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 
 from ..adapter import Adapter, Extra, ExtraKind, ExtraTensor, Piece, load_updates
-from ..adapter.edits import BiasUpdate, Replacement, SetRows, edits_of
+from ..adapter.edits import BiasUpdate, Replacement, RouterBias, SetRows, edits_of
 from ..adapter.extras import BASE_WEIGHTS
 from ..adapter.piece import in_model_order
 from ..algebra.lora import Lora
@@ -36,6 +36,31 @@ ALL_KINDS = (
 def simplified(adapter: Adapter, kinds: Collection[ExtraKind] = ALL_KINDS, most_rows: int = FEW_ROWS) -> Adapter:
     """Without what changes nothing. PiSSA becomes a plain LoRA, and so do a few changed rows. Other `kinds` stay."""
     adapter = _without_untrained_towers(adapter)
+    biases = [extra for extra in adapter.extras if isinstance(extra, RouterBias)]
+    if not biases:
+        return _with_fewer_edits(adapter, kinds, most_rows)
+    others = replace(adapter, extras=[extra for extra in adapter.extras if not isinstance(extra, RouterBias)])
+    simple = _with_fewer_edits(others, kinds, most_rows)
+    return replace(simple, extras=[*simple.extras, *biases]) if _have_moved(adapter, biases) else simple
+
+
+def _have_moved(adapter: Adapter, biases: Sequence[RouterBias]) -> bool:
+    """They lie in every file of a base, so that is not fetched for them alone. The run's settings then decide."""
+    has_other_weights = sum(extra.kind is ExtraKind.BASE_WEIGHT for extra in adapter.extras) > len(biases)
+    base = base_at_hand(adapter, may_fetch=has_other_weights)
+    if base is None:
+        return not all(bias.is_frozen for bias in biases)
+    compared = [bias for bias in biases if bias.router.tower is None or base.key_of(bias.tensor)]
+    return not all(_is_as_in(base, bias) or _is_frozen_cast(base, bias) for bias in compared)
+
+
+def _is_frozen_cast(base: BaseWeights, bias: RouterBias) -> bool:
+    """A trainer in bfloat16 may have rounded what it then never moved."""
+    key = base.key_of(bias.tensor)
+    return bool(bias.is_frozen and key and base.tensors.read(key).bfloat16().equal(bias.load(None).cpu().bfloat16()))
+
+
+def _with_fewer_edits(adapter: Adapter, kinds: Collection[ExtraKind], most_rows: int) -> Adapter:
     needs_base = any(extra.kind in kinds for extra in adapter.extras)
     try:
         base = base_at_hand(adapter, may_fetch=not set(kinds) <= set(BASE_WEIGHTS)) if needs_base else None

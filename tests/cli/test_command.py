@@ -13,7 +13,7 @@ from PIL import Image
 
 import lora_bridge
 from tests.checkpoints import published_tensors, save_checkpoint
-from tests.support import FIXTURES, ROOT, case
+from tests.support import FIXTURES, ROOT, case, release_for
 
 QWEN = case("qwen3_moe-all")
 COMMAND = [sys.executable, "-m", "lora_bridge"]
@@ -60,7 +60,9 @@ def test_a_conversion_ends_with_a_summary(source, tmp_path, cli):
 
 @pytest.mark.parametrize("format", ["peft", "megatron", "megatron-bridge"])
 def test_what_needs_no_values_imports_no_torch(format, source, tmp_path):
-    lora_bridge.convert(source, tmp_path / "out", to=format, **({} if format == "peft" else {"tp": 2}))
+    lora_bridge.convert(
+        source, tmp_path / "out", to=format, **release_for(format), **({} if format == "peft" else {"tp": 2})
+    )
     for words in (["--help"], ["inspect", tmp_path / "out"], ["check", tmp_path / "out", "--shapes-only"]):
         done = run(*words, env=os.environ | {"PYTHONPROFILEIMPORTTIME": "1"})
         imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
@@ -174,7 +176,7 @@ def test_streams_that_are_full_or_closed(words, status, complaint, source):
 @pytest.mark.parametrize("odd", ["sparse", "pipe", "loop"])
 def test_odd_files_are_refused_in_json(odd, source, tmp_path, cli):
     if odd == "loop":
-        source = lora_bridge.convert(source, tmp_path / "loop", to="megatron-bridge").path
+        source = lora_bridge.convert(source, tmp_path / "loop", to="megatron-bridge", bridge_version="0.8").path
         (data,) = source.glob("*/*.distcp")
         data.unlink()
         data.symlink_to(data.name)

@@ -20,7 +20,9 @@ def test_moving_values_imports_no_torch(tmp_path):
         source = case(name).copy(tmp_path / name)
         lines += [f"{source} {source}-{to} {to}" for to in ("vllm", "peft")]
         lines += [f"{source} {source}-shards megatron --tp 2", f"{source}-shards {source}-back vllm --rank 16"]
-    lora_bridge.convert(tmp_path / "qwen3_moe-all", tmp_path / "bridge", to="megatron-bridge", tp=2, ep=2)
+    lora_bridge.convert(
+        tmp_path / "qwen3_moe-all", tmp_path / "bridge", to="megatron-bridge", bridge_version="0.8", tp=2, ep=2
+    )
     lines.append(f"{tmp_path}/bridge {tmp_path}/of-bridge vllm")
     done = subprocess.run([sys.executable, "-c", SCRIPT, *lines], capture_output=True, text=True)
     assert done.stdout.endswith("imported:\n"), done.stdout[-100:] + done.stderr

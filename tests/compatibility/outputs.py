@@ -35,10 +35,12 @@ EXCLUDED = {
     "megatron": [*ONLY_IN_PEFT, *VOCABULARY],
     "art": [*ONLY_IN_PEFT, *VOCABULARY, *ROUTERS, "shared_expert", "in_proj_a", "in_proj_b"],
     "megatron-bridge": [*ONLY_IN_PEFT, *VOCABULARY, *ROUTERS],
+    "verl": [*ONLY_IN_PEFT, *VOCABULARY, *ROUTERS],
     "vllm": [*ONLY_IN_PEFT, *VOCABULARY, *ROUTERS, "kv_b_proj", "feed_forward.experts"],
     "sglang": [*ONLY_IN_PEFT, *VOCABULARY, *ROUTERS, "linear_attn", "q_proj", "k_proj", "v_proj", "kv_a_proj_with_mqa"],
 }
 
+NEEDED = {"megatron-bridge": {"bridge_version": "0.8", "tp": 1}, "verl": {"tp": 1}}
 AMBIGUOUS_FC2 = ("sequential_etp2", "shared_etp2", "per_expert_etp2", "shared_expert_overlap_tp2")
 WRITTEN_FROM = {
     "art": "qwen3_moe-all",
@@ -56,9 +58,11 @@ OPTIONS = [
     {"to": "megatron", "tp": 2, "ep": 2, "pp": 2},
     {"to": "megatron", "tp": 2, "etp": 2},
     {"to": "art", "tp": 2, "ep": 2},
-    {"to": "megatron-bridge", "tp": 2, "ep": 2, "pp": 2},
-    {"to": "megatron-bridge", "layer_keys": "stacked"},
-    {"to": "megatron-bridge", "layer_keys": "separate"},
+    {"to": "art", "art_version": "0.5.23"},
+    *({"to": "megatron-bridge", "tp": 2, "ep": 2, "pp": 2, "bridge_version": line} for line in ("0.5", "0.6", "0.8")),
+    {"to": "megatron-bridge", "tp": 1, "bridge_version": "0.6", "layer_keys": "stacked"},
+    {"to": "megatron-bridge", "tp": 1, "bridge_version": "0.6", "layer_keys": "separate"},
+    {"to": "verl", "tp": 2},
     {"to": "peft", "rank": 32},
     {"to": "peft", "alpha": 7},
     {"to": "peft", "dtype": "bfloat16"},
@@ -112,6 +116,7 @@ def hash_conversion(source, **options):
         destination = Path(scratch).resolve() / "out"
         done = lora_bridge.convert(source, destination, **options)
         written = {name: _SAVE_TAG.sub(rb"\1", data) for name, data in files(destination).items()}
+    written = {name: data.replace(bytes(destination), b"DESTINATION") for name, data in written.items()}
     next_step = done.next_step and done.next_step.replace(str(destination), "DESTINATION")
     return short_hash([written, done.kept, done.changes, next_step])
 
@@ -132,7 +137,7 @@ def in_every_format(source, **flags):
     adapter = lora_bridge.open_adapter(source, **flags)  # once, for speed
     found = {"describe": short_hash(adapter.describe())}
     for to in EXCLUDED:
-        found |= hash_conversions(to, adapter, source, flags, to=to)
+        found |= hash_conversions(to, adapter, source, flags, to=to, **NEEDED.get(to, {}))
     # A consumer gets the whole file, which an adapter that was opened with exclusions no longer is.
     check = partial(lora_bridge.check, source, **flags) if "exclude" in flags else partial(lora_bridge.check, adapter)
     return found | {f"for {consumer}": check(consumer=consumer, shapes_only=True).verdict for consumer in CONSUMERS}

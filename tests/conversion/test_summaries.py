@@ -8,7 +8,7 @@ import torch
 
 import lora_bridge
 from tests.judges import tiny_models
-from tests.support import FIXTURES, case, copy_tree
+from tests.support import FIXTURES, case, copy_tree, release_for
 
 LLAMA, QWEN = case("llama-all"), case("qwen3_moe-all")
 SEPARATE = case("qwen3_moe-per_expert-peft0.18.1-tf4.57.6")
@@ -38,7 +38,11 @@ def share(update, part):
     ids=["router", "k_proj", "experts", "layer", "half of a fused pair"],
 )
 def test_an_exclusion_is_lossy_by_its_share_of_the_norm(found, pattern, part, through, tmp_path):
-    source = lora_bridge.convert(found, tmp_path / "in", to=through, model=found.base).path if through else found
+    source = (
+        lora_bridge.convert(found, tmp_path / "in", to=through, model=found.base, **release_for(through)).path
+        if through
+        else found
+    )
     done = lora_bridge.convert(source, tmp_path / "out", to="peft", model=found.base, exclude=[pattern])
     assert (done.kept, done.error) == (
         "lossy",
@@ -113,7 +117,8 @@ def test_what_reading_changes_is_not_called_bit_exact():
 @pytest.mark.parametrize("to", ["peft", "megatron", "megatron-bridge", "sglang"])
 @pytest.mark.parametrize("found", [LLAMA, QWEN, SEPARATE, case("qwen3_moe-bf16")], ids=str)
 def test_at_tolerance_0_a_padded_or_fused_copy_is_the_same(found, to, rank, tmp_path):
-    lora_bridge.convert(found, tmp_path, to=to, model=found.base, rank=rank)
+    layout = {"tp": 1} if to == "megatron-bridge" else {}
+    lora_bridge.convert(found, tmp_path, to=to, model=found.base, rank=rank, **release_for(to), **layout)
     assert lora_bridge.diff(found, tmp_path, model=found.base, tolerance=0).error == 0
 
 

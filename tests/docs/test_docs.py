@@ -20,7 +20,8 @@ from tests.support import ROOT
 
 DOCS = ROOT / "docs"
 QUICKSTART = DOCS / "quickstart.md"
-WITH_SNIPPETS = [page for page in PAGES if page != QUICKSTART and blocks(page, "(?:bash|python)")]
+WALK_THROUGH = DOCS / "walk-through.md"  # tests/live/bridge runs it
+WITH_SNIPPETS = [page for page in PAGES if page not in (QUICKSTART, WALK_THROUGH) and blocks(page, "(?:bash|python)")]
 
 
 @pytest.fixture

@@ -26,6 +26,6 @@ def test_train_with_peft(tmp_path):
 
 def test_shards_to_vllm(tmp_path):
     lines = run("examples/shards_to_vllm.sh", tmp_path)
-    assert any(line.startswith("  vllm serve ") and line.endswith(f"adapter={tmp_path}/vllm") for line in lines)
+    assert any(line.startswith("vllm serve ") and line.endswith(f"adapter={tmp_path}/vllm") for line in lines)
     assert "verdict for vllm: applied" in lines
     assert lines[-1].startswith("same update in all")

@@ -121,7 +121,7 @@ def converting(source, out, **hints):
     def use(rng):
         lora_bridge.check(source, consumer=rng.choice(["peft", "vllm", "sglang", "art"]), shapes_only=True, **hints)
         json.dumps(lora_bridge.open_adapter(source, **hints).describe())
-        lora_bridge.convert(source, out, to=rng.choice(["peft", "megatron", "vllm", "megatron-bridge"]), **hints)
+        lora_bridge.convert(source, out, to=rng.choice(["peft", "megatron", "vllm", "verl"]), **hints)
 
     return use
 

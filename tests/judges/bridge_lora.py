@@ -5,6 +5,8 @@ Every rank must make each call.
 
 import dataclasses
 
+import torch
+
 from tests.judges import bridge_import  # noqa: F401
 
 # isort: split
@@ -15,6 +17,8 @@ from megatron.bridge.peft.utils import create_peft_hook, load_peft_adapter_check
 from megatron.bridge.training import checkpointing, config
 from megatron.bridge.training.state import GlobalState
 from megatron.core.num_microbatches_calculator import reconfigure_num_microbatches_calculator
+from megatron.core.optimizer import OptimizerConfig
+from megatron.core.optimizer.optimizer import FP32Optimizer
 from megatron.core.process_groups_config import ProcessGroupCollection
 
 KINDS = {"LoRA": LoRA, "CanonicalLoRA": CanonicalLoRA}
@@ -46,11 +50,13 @@ def load(chunks, iteration_folder):
     load_peft_adapter_checkpoint(chunks, iteration_folder, chunks[0].peft, pg_collection=_groups())
 
 
-def resume(chunks, folder, **checkpoint_settings):
+def resume(chunks, folder, with_optimizer=False, **checkpoint_settings):
     """Fill the adapters the way that the trainer does with `checkpoint.load=folder`. Returns the step it resumes at."""
     state = _trainer_state(chunks, load=str(folder), **checkpoint_settings)
     reconfigure_num_microbatches_calculator(rank=0, global_batch_size=1, micro_batch_size=1, data_parallel_size=1)
-    return checkpointing.load_checkpoint(state, chunks, None, None, pg_collection=_groups())[0]
+    adam = torch.optim.AdamW([weight for chunk in chunks for weight in chunk.parameters() if weight.requires_grad])
+    optimizer = FP32Optimizer(adam, OptimizerConfig(), init_state_fn=None) if with_optimizer else None
+    return checkpointing.load_checkpoint(state, chunks, optimizer, None, pg_collection=_groups())[0]
 
 
 def _groups():

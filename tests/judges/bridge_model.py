@@ -5,17 +5,20 @@ Bridge chooses the model's class and layers, and loads its weights. Only Transfo
 
 import importlib
 import tempfile
+from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
 import transformers
+from safetensors import safe_open
 
 from tests.judges import bridge_import, mamba_cpu, megatron_cpu
 
 # isort: split
 from megatron.bridge.models.conversion.auto_bridge import AutoBridge
 from megatron.core import parallel_state
+from megatron.core.transformer import multi_token_prediction
 
 # Importing one of these registers its bridge.
 _BRIDGES = ["deepseek.deepseek_v3", "glm.glm45", "gpt_oss.gpt_oss", "llama.llama", "mistral.mistral", "olmoe.olmoe"]
@@ -35,7 +38,7 @@ for _name in _BRIDGES:
 _MINIMAX = importlib.import_module("megatron.bridge.models.minimax_m2.minimax_m2_bridge")
 _MINIMAX.torch = SimpleNamespace(**vars(torch) | {"device": lambda *_: torch.device("cpu")})
 
-_ON_CPU = {
+ON_CPU = {
     "use_cpu_initialization": True,
     "bf16": False,
     "params_dtype": torch.float32,
@@ -51,7 +54,15 @@ _ON_CPU = {
     "dsa_indexer_weights_proj_use_quantization": False,
 }
 _FUSIONS = ["apply_rope", "bias_activation", "bias_dropout", "cross_entropy_loss", "gradient_accumulation"]
-_ON_CPU |= {f"{name}_fusion": False for name in (*_FUSIONS, "masked_softmax", "moe_permute", "moe_router")}
+ON_CPU |= {f"{name}_fusion": False for name in (*_FUSIONS, "masked_softmax", "moe_permute", "moe_router")}
+
+
+multi_token_prediction.is_inference_column_parallel_linear = lambda _: False  # its classes need a GPU
+
+
+def has_mtp_weights(folder):
+    with safe_open(Path(folder, "model.safetensors"), "pt") as weights:
+        return any(key.endswith(("mtp.fc.weight", "eh_proj.weight")) for key in weights.keys())  # noqa: SIM118
 
 
 class KimiK2Config(transformers.DeepseekV3Config):
@@ -63,13 +74,14 @@ class KimiK2Config(transformers.DeepseekV3Config):
 class Recipe:
     """`model` is what a recipe has as `cfg.model`: a builder's config, or a provider."""
 
-    def __init__(self, folder, tp=1, ep=1, pp=1, etp=1, vpp=None, **settings):
+    def __init__(self, folder, tp=1, ep=1, pp=1, etp=1, vpp=None, as_provider=False, **settings):
         megatron_cpu.install()
         mamba_cpu.install()
         with patch.dict(transformers.CONFIG_MAPPING._extra_content, kimi_k2=KimiK2Config):
             self._bridge = AutoBridge.from_hf_pretrained(str(folder))
             hf = self._bridge.hf_pretrained.config
         self._has_builder = getattr(self._bridge._model_bridge, "USE_MODEL_CONFIG_FOR_CONVERSION", False)
+        self._has_builder = self._has_builder and not as_provider
         self.model = self._bridge.get_model_config() if self._has_builder else self._bridge.to_megatron_provider()
         layout = {
             "tensor_model_parallel_size": tp,
@@ -84,8 +96,8 @@ class Recipe:
             self.model.moe_shared_expert_intermediate_size = hf.n_shared_experts * hf.moe_intermediate_size
         if hf.model_type in ("glm4_moe", "qwen3_next"):  # Bridge 0.5 looks for it where transformers 4 had it
             self.model.rotary_percent = hf.rope_parameters["partial_rotary_factor"]
-        on_cpu = {name: value for name, value in _ON_CPU.items() if hasattr(self.model, name)}
-        if self.model.mtp_num_layers:  # transformers has no such layers, and saves no weights for them
+        on_cpu = {name: value for name, value in ON_CPU.items() if hasattr(self.model, name)}
+        if self.model.mtp_num_layers and not has_mtp_weights(folder):  # transformers saves none
             self.model.mtp_num_layers = None
         for name, value in (on_cpu | layout | settings).items():
             setattr(self.model, name, value)

@@ -53,10 +53,12 @@ def install():
 
     # Gated DeltaNet insists on flash-linear-attention, though in deterministic mode it has its own torch kernel.
     if hasattr(gated_delta_net, "__path__"):
-        importlib.import_module(f"{gated_delta_net.__name__}.common").HAVE_FLA = True
+        delta_net = importlib.import_module(f"{gated_delta_net.__name__}.common")
     else:
-        gated_delta_net.HAVE_FLA = True
-        gated_delta_net.l2norm = lambda x: x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6)
+        delta_net = gated_delta_net
+    delta_net.HAVE_FLA = True
+    if getattr(delta_net, "l2norm", None) is None:
+        delta_net.l2norm = lambda x: x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6)
 
 
 def _on_cpu(make, *args, device=None, **kwargs):

@@ -62,10 +62,16 @@ class TELayerNormColumnParallelLinear(TEColumnParallelLinear):
     def __init__(self, *sizes, **settings):
         super().__init__(*sizes, **settings)
         self.layer_norm_weight = _gain(self.config, self.in_features)
+        has_bias = self.config.normalization == "LayerNorm"
+        self.layer_norm_bias = torch.nn.Parameter(torch.zeros(self.in_features)) if has_bias else None
         self.tp_size = self.tp_group.size()
 
     def forward(self, x):
-        x = _normalised(x, self.layer_norm_weight, self.config, self.config.layernorm_epsilon)
+        gain, eps = self.layer_norm_weight, self.config.layernorm_epsilon
+        if self.layer_norm_bias is None:
+            x = _normalised(x, gain, self.config, eps)
+        else:
+            x = F.layer_norm(x, gain.shape, gain, self.layer_norm_bias, eps)
         output, bias = super().forward(x)
         if self.return_layernorm_output_gathered:
             x = tensor_parallel.gather_from_sequence_parallel_region(x, group=self.tp_group)
@@ -78,6 +84,10 @@ class TELayerNormColumnParallelLinear(TEColumnParallelLinear):
 
 class TEDotProductAttention(megatron_cpu.LatentDotProductAttention):
     def forward(self, query, key, value, attention_mask, *args, **kwargs):
+        if packed := kwargs.get("packed_seq_params"):  # a vision tower's images, within which every patch sees all
+            images = zip(*(own.split(packed.cu_seqlens_q.diff().tolist()) for own in (query, key, value)), strict=True)
+            heads = [F.scaled_dot_product_attention(*(own.transpose(0, 1) for own in image)) for image in images]
+            return torch.cat(heads, 1).transpose(0, 1).flatten(1)
         return super().forward(query, key, value, None, *args, **kwargs)  # TE too makes its own causal mask
 
 

@@ -44,9 +44,10 @@ def test_megatrons_keys_and_live_names_lead_back_to_their_site(family, stacked):
     for site in filter(megatron.is_known, spec.sites):
         a, b = names.factor_keys(site, stacked)
         key, position = megatron.parse_key(b), names.position(site)
-        assert (key.a, key.stacked) == (a, stacked and position is not None)
+        assert (key.a, key.stacked) == (a, names.entry(site, stacked) is not None)
         assert names.parse(position if key.stacked else key.position, key.module) == site
-        assert names.parse(position, megatron.parse_live(f"module.{names.name(site)}").module) == site
+        live = names.name(site).replace("vision_model.decoder.layers.", f"vision_model.decoder.layers.{position}.")
+        assert names.parse(position, megatron.parse_live(f"module.{live}").module) == site
 
 
 def module_names():

@@ -1,6 +1,7 @@
 """Which base an adapter is for, what an output says of it, and what a merge takes from its folder."""
 
 import json
+import subprocess
 
 import peft
 import pytest
@@ -106,3 +107,11 @@ def test_two_copies_of_a_tied_weight_stay_equal(tmp_path):
     merged = load_checkpoint(lora_bridge.merge(trained, tmp_path / "merged", model=tmp_path / "base").path)
     assert merged["lm_head.weight"].equal(merged["model.embed_tokens.weight"])
     assert not merged["lm_head.weight"].equal(load_checkpoint(tmp_path / "base")["lm_head.weight"])
+
+
+def test_mlx_lm_is_given_the_chat_template_that_was_trained_with(tmp_path):
+    source, template = case("qwen3-all").copy(tmp_path / "source"), '{{ "$(a)" }} \\ `b`\n'
+    (source / "chat_template.jinja").write_text(template)
+    line = lora_bridge.convert(source, tmp_path / "an adapter", to="mlx").next_step
+    words = subprocess.check_output(["bash", "-c", f"printf '%s\\0' {line}"], text=True).split("\0")
+    assert words[-3:-1] == ["--chat-template-config", json.dumps({"chat_template": template})]

@@ -13,7 +13,7 @@ import lora_bridge
 from lora_bridge import LoraBridgeError
 from tests.judges import peft_loader
 from tests.judges.tiny_models import seeded
-from tests.support import assert_same_update, case
+from tests.support import assert_same_update, case, release_for
 
 QWEN = case("qwen3_moe-all")
 SOURCES = [case(f"qwen3_moe-{name}") for name in ("all", "patterns", "gate_up", "all_linear")]
@@ -51,7 +51,8 @@ def test_peft_loads_the_dense_weighted_sum(terms):
         folder, weights = Path(name), [weight for *_, weight in terms]
         steps = [trained_on(found, folder, step, factors) for step, (found, factors, *_) in enumerate(terms)]
         sources = [
-            lora_bridge.convert(own, f"{own}-out", to=term[2]).path for own, term in zip(steps, terms, strict=True)
+            lora_bridge.convert(own, f"{own}-out", to=term[2], **release_for(term[2])).path
+            for own, term in zip(steps, terms, strict=True)
         ]
         done = lora_bridge.combine(sources, folder / "sum", to="peft", weights=weights, model=QWEN.base)
         assert done.kept == "same update"
@@ -109,7 +110,9 @@ def test_the_spectrum_is_that_of_the_dense_updates(tmp_path, cli):
         assert f"{kept[1]:.1%}" in cli("inspect", source, "--spectrum").out
 
 
-@pytest.mark.parametrize(("to", "options"), [("vllm", {}), ("peft", {}), ("megatron-bridge", {"tp": 2})])
+@pytest.mark.parametrize(
+    ("to", "options"), [("vllm", {}), ("peft", {}), ("megatron-bridge", {"tp": 2, "bridge_version": "0.8"})]
+)
 @pytest.mark.parametrize("bound", [0.05, 0.3, 0.6])
 def test_max_error_takes_the_least_rank_that_meets_it(bound, to, options, tmp_path):
     steps = [trained_on(QWEN, tmp_path, step) for step in range(3)]
@@ -131,7 +134,7 @@ def test_max_error_needs_lossy():
 
 @pytest.mark.parametrize("to", ["peft", "megatron", "megatron-bridge"])
 def test_include_and_ranges_mean_the_same_in_every_format(to, tmp_path):
-    source = lora_bridge.convert(QWEN, tmp_path / "source", to=to, model=QWEN.base).path
+    source = lora_bridge.convert(QWEN, tmp_path / "source", to=to, model=QWEN.base, **release_for(to)).path
     done = lora_bridge.convert(
         source, tmp_path / "out", to="peft", include=["k_proj", "layers.1-5.mlp", "typo"], exclude=["layers.0-0"]
     )
@@ -146,7 +149,9 @@ def test_include_and_ranges_mean_the_same_in_every_format(to, tmp_path):
 
 def test_a_layers_number_is_transformers_in_a_hybrid_checkpoint_too(tmp_path):
     found = case("qwen3_5_moe-all")
-    source = lora_bridge.convert(found, tmp_path, to="megatron-bridge", model=found.base, bridge_version="0.8.0").path
+    source = lora_bridge.convert(
+        found, tmp_path, to="megatron-bridge", model=found.base, bridge_version="0.8.0", tp=1
+    ).path
 
     def kept(adapter):
         return lora_bridge.convert(adapter, to="peft", model=found.base, exclude=["layers.1"]).tensors.keys()

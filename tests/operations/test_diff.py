@@ -5,7 +5,7 @@ import torch
 
 import lora_bridge
 from tests.judges.tiny_models import seeded
-from tests.support import case
+from tests.support import case, release_for
 
 QWEN = case("qwen3_moe-all")
 HEAD = "base_model.model.lm_head.weight"
@@ -39,6 +39,6 @@ def test_a_cast_is_the_same_even_once_it_is_widened_again(tmp_path):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 def test_a_rescaling_is_the_same(dtype, to, tmp_path):
     source = QWEN.copy(tmp_path / "source", {key: value.to(dtype) for key, value in QWEN.tensors.items()})
-    done = lora_bridge.convert(source, tmp_path / "out", to=to, alpha=7, rank=16)
+    done = lora_bridge.convert(source, tmp_path / "out", to=to, alpha=7, rank=16, **release_for(to))
     found = lora_bridge.diff(source, done.path)
     assert found.same and found.error > 0 and done.kept == "same update"

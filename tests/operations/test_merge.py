@@ -73,7 +73,7 @@ def test_to_the_nearest_it_rounds_once_and_reports_the_loss(base, tmp_path):
 def test_the_bytes_depend_on_no_format_topology_thread_count_or_tile_size(tmp_path, monkeypatch):
     base = save_checkpoint(tmp_path / "base", published_tensors(QWEN), QWEN.base)  # float32 hides nothing
     expected = files(lora_bridge.merge(QWEN, tmp_path / "expected", model=base).path)
-    formats = [("megatron", {"tp": 2, "ep": 2, "etp": 2}), ("megatron-bridge", {"tp": 2}), ("vllm", {"rank": 16})]
+    formats = [("megatron", {"tp": 2, "ep": 2, "etp": 2}), ("verl", {"tp": 2}), ("vllm", {"rank": 16})]
     for threads, (to, options) in enumerate(formats, 1):
         source = lora_bridge.convert(QWEN, tmp_path / to, to=to, model=base, **options).path
         monkeypatch.setattr("lora_bridge.adapter.dense.TILE_ELEMENTS", 50 * threads)

@@ -72,9 +72,9 @@ def test_a_step_whose_files_are_still_changing_is_left_for_later(poll, server, r
 
 
 def test_a_step_counts_once_the_trainers_pointer_names_it(poll, server, run, save, tmp_path):
-    lora_bridge.convert(save(), run, to="megatron-bridge")
+    lora_bridge.convert(save(), run, to="megatron-bridge", bridge_version="0.8")
     assert "is now step-" in poll()
-    later = lora_bridge.convert(save(times=2), tmp_path / "later", to="megatron-bridge").path
+    later = lora_bridge.convert(save(times=2), tmp_path / "later", to="megatron-bridge", bridge_version="0.8").path
     next(later.glob("iter_*")).rename(run / "iter_0000007")
     assert poll() == ""
     (run / "latest_checkpointed_iteration.txt").write_text("7")

@@ -18,7 +18,7 @@ from lora_bridge import LoraBridgeError
 from lora_bridge.storage import writing
 from lora_bridge.storage.staging import publishing
 from tests.checkpoints import published_tensors, save_checkpoint
-from tests.support import CONFIG, ROOT, WEIGHTS, case, files, read_json, without
+from tests.support import CONFIG, ROOT, WEIGHTS, case, files, read_json, release_for, without
 
 QWEN = case("qwen3_moe-all")
 MODEL = read_json(QWEN.base / "config.json")
@@ -26,14 +26,14 @@ NOBODY = 65534
 
 
 def write(destination, to="vllm", **options):
-    return lora_bridge.convert(QWEN, destination, to=to, model=MODEL, **options)
+    return lora_bridge.convert(QWEN, destination, to=to, model=MODEL, **release_for(to), **options)
 
 
 def test_the_working_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert write(".").next_step.endswith(f"adapter={tmp_path}")
     write(".", "megatron-bridge", force=True)
-    assert sorted(os.listdir()) == ["iter_0000001", "latest_checkpointed_iteration.txt"]
+    assert sorted(os.listdir()) == ["iter_0000001", "latest_checkpointed_iteration.txt", "recipe_lines.py"]
     assert lora_bridge.diff(QWEN, ".", model=MODEL).same
 
 
@@ -150,7 +150,8 @@ def test_a_thousand_reads_beside_a_writer(in_place, tmp_path, monkeypatch):
     """Each save is the same update at another alpha, so a config with another save's weights gives a wrong one."""
     monkeypatch.setattr(publishing, "_is_mount_point", lambda _: in_place)
     one_module = without(QWEN.tensors, r"^(?!.*layers\.0.*o_proj)")
-    adapter, latest = lora_bridge.open_adapter(one_module, QWEN.config, model=MODEL), tmp_path / "latest"
+    config = QWEN.config | {"layers_to_transform": [0]}
+    adapter, latest = lora_bridge.open_adapter(one_module, config, model=MODEL), tmp_path / "latest"
     lora_bridge.convert(adapter, latest, to="vllm")
 
     def keep_replacing():

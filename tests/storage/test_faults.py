@@ -17,7 +17,7 @@ from lora_bridge import LoraBridgeError
 from lora_bridge.storage.staging import publishing, syncing
 from tests import faults
 from tests.checkpoints import published_tensors, save_checkpoint
-from tests.support import CONFIG, WEIGHTS, case, files, restore_ctrl_c, without
+from tests.support import CONFIG, WEIGHTS, case, files, release_for, restore_ctrl_c, without
 
 QWEN = case("qwen3_moe-all")
 
@@ -36,9 +36,12 @@ def out(tmp_path):
 
 def writer(job, tmp_path, out):
     """Its sources are small, because a write runs once for each call that it makes."""
-    adapter = QWEN.copy(tmp_path / "inputs" / "adapter", without(QWEN.tensors, r"layers\.0|self_attn"))
+    targets = [f"layers.1.mlp.experts.{leaf}" for leaf in ("gate_up_proj", "down_proj")]
+    adapter = QWEN.copy(
+        tmp_path / "inputs" / "adapter", without(QWEN.tensors, r"layers\.0|self_attn"), target_parameters=targets
+    )
     if job != "merge":
-        return lambda: lora_bridge.convert(adapter, out, to=job, force=True)
+        return lambda: lora_bridge.convert(adapter, out, to=job, force=True, **release_for(job))
     tensors = {key: value for key, value in published_tensors(QWEN).items() if "layers.1.mlp" in key}
     base = save_checkpoint(tmp_path / "inputs" / "base", tensors, QWEN.base, files=1)
     return lambda: lora_bridge.merge(adapter, out, model=base, force=True)
@@ -196,7 +199,7 @@ def replace_with_a_copy(path):
 @pytest.mark.parametrize("change", [rewrite_in_place, replace_with_a_copy, os.unlink, lambda p: os.truncate(p, 100)])
 @pytest.mark.parametrize("format", ["peft", "megatron", "megatron-bridge"])
 def test_a_source_that_changes_while_it_is_read(format, change, source, out, tmp_path, monkeypatch):
-    lora_bridge.convert(source, tmp_path / "changing", to=format)
+    lora_bridge.convert(source, tmp_path / "changing", to=format, **release_for(format))
     path = max((p for p in (tmp_path / "changing").rglob("*") if p.suffix != ".json"), key=os.path.getsize)
     opened, reads, read = lora_bridge.open_adapter(tmp_path / "changing"), itertools.count(), os.preadv
     time.sleep(0.02)  # the file system's clock is coarse

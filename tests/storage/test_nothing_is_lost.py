@@ -10,13 +10,13 @@ from lora_bridge import LoraBridgeError
 from lora_bridge.storage.staging import publishing
 from tests.judges.peft_training import train
 from tests.judges.tiny_models import CONFIGS
-from tests.support import CONFIG, FIXTURES, case, copy_tree, edit_json, files
+from tests.support import CONFIG, FIXTURES, case, copy_tree, edit_json, files, release_for
 
 QWEN = case("qwen3_moe-all")
 
 
 def write(destination, to="peft", **options):
-    return lora_bridge.convert(QWEN, destination, to=to, model=QWEN.base, **options)
+    return lora_bridge.convert(QWEN, destination, to=to, model=QWEN.base, **release_for(to), **options)
 
 
 @pytest.mark.parametrize("from_inside", [False, True], ids=["swapped", "file by file"])

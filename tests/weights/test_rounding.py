@@ -141,7 +141,7 @@ def test_bytes_depend_on_no_thread_tile_bucket_rank_source_or_layout(tmp_path, m
         jobs=st.integers(1, 5),
         tile=st.integers(1, 700),
         bucket=st.integers(1, 20_000),
-        layout=st.sampled_from([{"to": "vllm"}, {"to": "megatron", "tp": 2, "ep": 2}, {"to": "megatron-bridge"}]),
+        layout=st.sampled_from([{"to": "vllm"}, {"to": "megatron", "tp": 2, "ep": 2}, {"to": "verl"}]),
     )
     def holds(jobs, tile, bucket, layout):
         monkeypatch.setattr("lora_bridge.adapter.dense.TILE_ELEMENTS", tile)

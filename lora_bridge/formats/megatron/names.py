@@ -8,13 +8,16 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 from enum import Enum, auto
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from ...adapter.adapter import LayerNumbering
 from ...algebra.layout import Layout
 from ...common.spelling import option
 from ...errors import FindingKind, LoraBridgeError
-from ...models.site import EMBEDDINGS, Role, Site
+from ...models.mtp import MTP, in_mtp_layer, name_in_mtp_layer
+from ...models.names import ROUTER_BIAS
+from ...models.site import EMBEDDINGS, MAMBA, Role, Site
 from ...models.spec import ModelSpec
 
 
@@ -63,6 +66,17 @@ _MODULES = {
     Role.SHARED_EXPERT_GATE: _MegatronModule("mlp.shared_experts", Split.NONE),  # its gate_weight
     Role.HEAD: _MegatronModule("output_layer", Split.ROWS),
 }
+# Outside the language model's layers, a module's name here begins with its stack's.
+VISION, IN_MTP = "vision_model.", f"{MTP}."
+_VISION_TOWER = "model.visual."
+_IN_VISION_BLOCK = {
+    "attn.qkv": _MegatronModule(f"{VISION}self_attention.linear_qkv", Split.ROWS),
+    "attn.proj": _MegatronModule(f"{VISION}self_attention.linear_proj", Split.COLUMNS),
+    "mlp.linear_fc1": _MegatronModule(f"{VISION}mlp.linear_fc1", Split.ROWS),
+    "mlp.linear_fc2": _MegatronModule(f"{VISION}mlp.linear_fc2", Split.COLUMNS),
+}
+_MERGER = re.compile(r"(?:merger|deepstack_merger_list\.\d+)\.linear_fc[12]")
+
 # The model types that Megatron is known to build from these modules.
 FAMILIES = frozenset(
     {
@@ -76,20 +90,24 @@ FAMILIES = frozenset(
 # too, but has a single block to a layer in transformers as well, so its numbers never differ.
 HYBRID_FAMILIES = frozenset({"glm_moe_dsa", "qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_5_text"})
 EXPERT_BIAS = "expert_bias"  # a buffer of the router
-# Bridge expects it in the checkpoints of these types' adapters.
+# These types' routers have one.
 WITH_EXPERT_BIAS = ("deepseek_v3", "deepseek_v32", "glm4_moe", "glm_moe_dsa", "minimax_m2", "nemotron_h")
 MAMBA_PARTS = ("z", "x", "B", "C", "dt")  # a checkpoint has a tensor for each, named by a suffix to B's key
 FACTOR_PARAMETERS = ("linear_in.weight", "linear_out.weight")  # A and B, within one of Bridge's adapters
 
 _LAYERS, _EXPERTS, _TOWER = "decoder.layers", "mlp.experts.", "language_model."
+_MTP_LAYER = r"mtp\.layers\.(?P<depth>\d{1,2})\.(?:mtp_model_layer|transformer_layer)(?:\.layers\.\d+)?"
 _KEY = re.compile(
-    r"(?:(?:module|model|language_model)\.)*(?:(?P<layers>decoder\.layers)\.(?:(?P<position>\d{1,9})\.)?)?"
-    r"(?P<module>.+)\.adapter\.(?:adapter_(?P<part>\w+)\.)?(?P<factor>linear_(?:in|out)\.weight)"
+    r"(?:(?:module|model|language_model)\.)*"
+    rf"(?:(?P<layers>(?P<vision>vision_model\.)?decoder\.layers)\.(?:(?P<position>\d{{1,9}})\.)?|{_MTP_LAYER}\.)?"
+    r"(?P<module>.+)\.(?:adapter\.(?:adapter_(?P<part>\w+)\.)?(?P<factor>linear_(?:in|out)\.weight)|expert_bias)"
 )
-_LIVE = re.compile(r"(?:module\.)*(?:language_model\.)?(?:(?P<layer>decoder\.layers\.\d+)(?:\.|$))?(?P<module>.*)")
-_POSITION = re.compile(r"(?<=decoder\.layers\.)\d{1,9}(?=\.)")
+_LIVE = re.compile(
+    r"(?:module\.)*(?:language_model\.)?"
+    rf"(?:(?P<layer>(?P<vision>vision_model\.)?decoder\.layers\.\d+|{_MTP_LAYER})(?:\.|$))?(?P<module>.*)"
+)
+_POSITION = re.compile(r"(?<!vision_model\.decoder\.layers\.)(?<=decoder\.layers\.)\d{1,9}(?=\.)")
 _LOCAL_EXPERT = re.compile(r"local_experts\.(\d+)\.")
-_LAYER_NUMBER = re.compile(r"(?<=decoder\.layers\.)\d+")
 
 
 class FactorKey(NamedTuple):
@@ -97,7 +115,7 @@ class FactorKey(NamedTuple):
 
     Attributes:
         a, b: The keys of its pair.
-        module: The module's name within its layer.
+        module: The module's name within its layer, as `module_name` gives it.
         position: The layer's number in Megatron, if the key has one.
         stacked: It has none, as the tensor has a first axis of layers.
         part: For one of CanonicalLoRA's adapters, which has one each for q, k, v, gate and up.
@@ -116,6 +134,14 @@ class FactorKey(NamedTuple):
         return self.a.removesuffix(f".{FACTOR_PARAMETERS[0]}")
 
 
+class BiasKey(NamedTuple):
+    """What the key of a router's bias says. The attributes are as for a factor's."""
+
+    module: str
+    position: int | None
+    stacked: bool
+
+
 class LiveName(NamedTuple):
     """What the name of a live module says.
 
@@ -123,11 +149,13 @@ class LiveName(NamedTuple):
         layer: The name of the layer that it is in, if any. The number there counts within a pipeline stage.
         module: Its name within that layer. It is empty for the layer itself.
         local_expert: Its expert's number on this rank, if each expert is a module of its own.
+        depth: The number of the MTP layer that it is in, if any.
     """
 
     layer: str | None
     module: str
     local_expert: int | None
+    depth: int | None
 
 
 class MegatronNames:
@@ -139,50 +167,96 @@ class MegatronNames:
                 f"how Megatron's own modules hold {spec.family} is not established",
                 f"Use {option('to', 'megatron')} for plain shards.",
             )
-        self.numbering = numbering
+        self.numbering, self._spec = numbering, spec
         self._tower = _TOWER if spec.multimodal else ""
         self._sites = {(self.position(site), module_name(site)): site for site in spec.sites if is_known(site)}
+        self._last = {module_name(site): site for site in spec.sites if is_known(site) and site.layer is not None}
         self.positions = range(spec.layers * (2 if numbering == "hybrid" else 1))
 
     def position(self, site: Site) -> int | None:
-        """The number that Megatron gives the site's layer."""
+        """The number that Megatron gives the site's layer, within its stack."""
+        if site.tower:
+            return site.tower_layer if site.tower == MTP or _is_in_vision_block(site) else None
         if site.layer is None or self.numbering == "hf":
             return site.layer
         return 2 * site.layer + (1 if module_name(site).startswith("mlp.") else 0)
+
+    def positions_of(self, module: str) -> range:
+        """Those of the stack of layers that a module of this name is in."""
+        return self._vision_positions if module.startswith(VISION) else self.positions
+
+    @cached_property
+    def _vision_positions(self) -> range:
+        return range(len({position for position, module in self._sites if module.startswith(VISION)} - {None}))
 
     def with_transformers_layer(self, key: str) -> str:
         """A key with the number that transformers gives its layer, which is the one that users mean."""
         return _POSITION.sub(lambda found: str(int(found[0]) // 2), key, 1) if self.numbering == "hybrid" else key
 
     def parse(self, position: int | None, module: str) -> Site | None:
-        """The site of a module in the layer of this number."""
+        """The site of a module in the layer of this number. A spec lists an MTP layer's only once it is adapted."""
+        if module.startswith(IN_MTP) and position is not None and (like := self._last.get(module[len(IN_MTP) :])):
+            return in_mtp_layer(self._spec, like, position)
         return self._sites.get((position, module))
 
-    def name(self, site: Site) -> str:
-        """The inverse of `parse`, as one name within the language model."""
+    def name(self, site: Site, stacked: bool = False) -> str:
+        """The inverse of `parse`, as a checkpoint spells it, but for the language model's prefix."""
+        position, module = self.position(site), module_name(site)
+        if site.tower == MTP:
+            module, layer = module.removeprefix(IN_MTP), "transformer_layer"
+            if self.numbering == "hybrid" or self._spec.has(MAMBA):
+                layer = f"mtp_model_layer.layers.{int(module.startswith('mlp.'))}"
+            return f"{IN_MTP}layers.{position}.{layer}.{module}"
+        if position is None:
+            return module
+        if site.tower:  # its layers are all alike
+            return f"{VISION}{_LAYERS}.{module.removeprefix(VISION)}"
+        return f"{_LAYERS}.{module}" if stacked else f"{_LAYERS}.{position}.{module}"
+
+    def entry(self, site: Site, stacked: bool) -> tuple[int, int] | None:
+        """Where its key has all layers: the site's place among them, and their number."""
         position = self.position(site)
-        return module_name(site) if position is None else f"{_LAYERS}.{position}.{module_name(site)}"
+        if position is None or site.tower == MTP or not (stacked or site.tower):
+            return None
+        return position, len(self.positions_of(module_name(site)))
 
     def factor_keys(self, site: Site, stacked: bool, part: str | None = None) -> tuple[str, str]:
         """The keys of its A and B in a checkpoint: the inverse of `parse_key`."""
-        module = f"{_LAYERS}.{module_name(site)}" if stacked and site.layer is not None else self.name(site)
-        module = module.replace(_EXPERTS, f"{_EXPERTS}experts.")
+        module = self.name(site, stacked).replace(_EXPERTS, f"{_EXPERTS}experts.")
         adapter = f"adapter.adapter_{part}" if part else "adapter"
-        a, b = (f"{self._tower}{module}.{adapter}.{parameter}" for parameter in FACTOR_PARAMETERS)
+        a, b = (f"{self._prefix(site)}{module}.{adapter}.{parameter}" for parameter in FACTOR_PARAMETERS)
         return a, b
 
+    def bias_key(self, router: Site, stacked: bool) -> str:
+        """The key of a router's bias in a checkpoint."""
+        return f"{self._prefix(router)}{self.name(router, stacked)}.{EXPERT_BIAS}"
+
+    def bias_in_transformers(self, router: Site) -> str:
+        """The name of that tensor in the base. MiniMax has it beside the router, and the others in it."""
+        like = self._last[module_name(router).removeprefix(IN_MTP)] if router.tower else router
+        module = self._spec.names.name(like, like.leaf)
+        beside = self._spec.names.parse_tensor(f"{module.rpartition('.')[0]}.{ROUTER_BIAS}")
+        name = beside or f"{module}.{ROUTER_BIAS}"
+        if router.tower_layer is None:
+            return name
+        return name_in_mtp_layer(self._spec, like, router.tower_layer, self._spec.stored_names.get(name, name))
+
     def target_pattern(self, site: Site, part: str | None = None, canonical: bool = False) -> str:
-        """For Bridge's `target_modules`: the site's like in every layer, but none in a vision tower or an MTP layer."""
-        if site.layer is None:
-            return self._tower + module_name(site)
-        module = module_name(site).replace(
-            _EXPERTS, f"{_EXPERTS}*"
-        )  # where each expert is a module, its number follows
+        """For Bridge's `target_modules`: the site's like in every layer of its own stack, and in no other."""
+        # Where each expert is a module, its number follows.
+        module = module_name(site).replace(_EXPERTS, f"{_EXPERTS}*")
+        if self.position(site) is None:
+            return self._prefix(site) + re.sub(r"\.\d+\.", ".*.", module)
         if part:
             module = module.removesuffix("qkv") + part
         elif canonical and site.role is Role.EXPERTS_IN:
             module += "_up"  # it wants a half named, though it adapts an expert's gate and up as one
-        return f"{self._tower}{_LAYERS}.*.{module}"
+        if site.tower == MTP:
+            return f"{self._tower}{IN_MTP}layers.*.{module.removeprefix(IN_MTP)}"
+        return f"{VISION if site.tower else self._tower}{_LAYERS}.*.{module.removeprefix(VISION)}"
+
+    def _prefix(self, site: Site) -> str:
+        return self._tower if site.tower in (None, MTP) else ""
 
 
 def numbering_of(spec: ModelSpec, setting: Callable[[str], Any]) -> LayerNumbering | None:
@@ -197,17 +271,44 @@ def numbering_of(spec: ModelSpec, setting: Callable[[str], Any]) -> LayerNumberi
 
 def parse_key(key: str) -> FactorKey | None:
     """None for a key that is no LoRA factor."""
-    if not (match := _KEY.fullmatch(key)):
+    match = _KEY.fullmatch(key)
+    if not (match and match["factor"]):
         return None
     a, b = (key[: match.start("factor")] + parameter for parameter in FACTOR_PARAMETERS)
-    position = None if match["position"] is None else int(match["position"])
-    module = match["module"].replace("experts.experts.", "experts.")
-    return FactorKey(a, b, module, position, bool(match["layers"]) and position is None, match["part"])
+    return FactorKey(a, b, *_place_of(match), match["part"])
+
+
+def parse_bias_key(key: str) -> BiasKey | None:
+    """None for a key that is no router's bias."""
+    match = _KEY.fullmatch(key)
+    return _place_of(match) if match and not match["factor"] else None
+
+
+def _place_of(key: re.Match[str]) -> BiasKey:
+    number = key["position"] or key["depth"]
+    module = _stack_of(key) + key["module"].replace("experts.experts.", "experts.")
+    return BiasKey(module, None if number is None else int(number), bool(key["layers"]) and number is None)
+
+
+def _stack_of(name: re.Match[str]) -> str:
+    return IN_MTP if name["depth"] else name["vision"] or ""
+
+
+def is_in_language_layers(module: str) -> bool:
+    """Whether a module that is in some layer is in one of the language model's, which pipeline stages share out."""
+    return not module.startswith((VISION, IN_MTP))
+
+
+def is_known_module(module: str) -> bool:
+    """Whether some model has a module of this name."""
+    known = (*_MODULES.values(), *_IN_VISION_BLOCK.values())
+    is_merger = _MERGER.fullmatch(module.removeprefix(VISION).removeprefix("decoder."))
+    return bool(is_merger) or module.removeprefix(IN_MTP) in {own.name for own in known}
 
 
 def global_key(key: str, first_layer: int) -> str:
     """The name of a whole factor, for all experts, given its name on a rank of the stage that starts at this layer."""
-    return _LAYER_NUMBER.sub(lambda number: str(first_layer + int(number[0])), _LOCAL_EXPERT.sub("", key))
+    return _POSITION.sub(lambda number: str(first_layer + int(number[0])), _LOCAL_EXPERT.sub("", key))
 
 
 def parse_live(name: str) -> LiveName:
@@ -215,8 +316,12 @@ def parse_live(name: str) -> LiveName:
     match = _LIVE.match(name)
     assert match  # every part is optional
     expert = _LOCAL_EXPERT.search(match["module"])
-    layer = name[: match.end("layer")] if match["layer"] else None
-    return LiveName(layer, _LOCAL_EXPERT.sub("", match["module"]), int(expert[1]) if expert else None)
+    return LiveName(
+        name[: match.end("layer")] if match["layer"] else None,
+        _stack_of(match) + _LOCAL_EXPERT.sub("", match["module"]),
+        int(expert[1]) if expert else None,
+        int(match["depth"]) if match["depth"] else None,
+    )
 
 
 def weight_attribute(site: Site, grouped_expert: int | None) -> str:
@@ -228,11 +333,11 @@ def weight_attribute(site: Site, grouped_expert: int | None) -> str:
 
 def is_known(site: Site) -> bool:
     """Whether Megatron's module for the site, its split and its row order are known."""
-    return site.role in _MODULES and (site.layer is not None or site.role in EMBEDDINGS)
+    return _find_module(site) is not None
 
 
 def module_name(site: Site) -> str:
-    """Megatron's name for the site, within its layer."""
+    """Megatron's name for the site within its layer, after that of its stack if that is not the language model's."""
     return _module(site).name
 
 
@@ -249,13 +354,31 @@ def row_order(site: Site, ranks: int = 1) -> Layout:
 
 
 def _module(site: Site) -> _MegatronModule:
-    if not is_known(site):
+    if (module := _find_module(site)) is None:
         raise LoraBridgeError(
             f"how Megatron holds {site.name(site.leaf)} is not known",
             f"Leave it out with {option('exclude', site.pattern(site.leaf))}.",
             kind=FindingKind.UNSUPPORTED,
         )
-    return _MODULES[site.role]
+    return module
+
+
+def _find_module(site: Site) -> _MegatronModule | None:
+    module = _MODULES.get(site.role)
+    if module and site.tower == MTP:
+        return module._replace(name=IN_MTP + module.name)
+    if not site.tower:
+        return module if site.layer is not None or site.role in EMBEDDINGS else None
+    name = site.name(site.leaf).removeprefix(_VISION_TOWER)
+    if _MERGER.fullmatch(name):
+        parent = VISION if site.tower_layer is None else f"{VISION}decoder."
+        return _MegatronModule(parent + name, Split.ROWS if name.endswith("fc1") else Split.COLUMNS)
+    lacks_heads = site.leaf == "qkv" and len(site.outputs.parts) == 1
+    return _IN_VISION_BLOCK.get(name.split(".", 2)[2]) if _is_in_vision_block(site) and not lacks_heads else None
+
+
+def _is_in_vision_block(site: Site) -> bool:
+    return site.tower_layer is not None and site.path.startswith(f"{_VISION_TOWER}blocks.")
 
 
 def routes_to_experts(module: Any) -> bool:

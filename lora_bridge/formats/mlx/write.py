@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from ...adapter import Adapter
 from ...common import shell
 from ...common.spelling import operation
@@ -35,8 +37,8 @@ def plan(adapter: Adapter, options: WriteOptions) -> Plan:
         "lora_parameters": {"rank": rank, "scale": slots[0].scale, "dropout": 0.0, "keys": list(modules.values())},
     }
     notes, own_files = caveats(spec), side_files(adapter)
-    if has_tokenizer(own_files) or CHAT_TEMPLATE in own_files:
-        notes.append("mlx-lm takes the base's tokenizer and chat template, and not those saved with this adapter")
+    if has_tokenizer(own_files):
+        notes.append("mlx-lm takes the base's tokenizer, and not the one that was saved with this adapter")
     base = "MODEL" if naming_here(adapter)["revision"] else base_argument(adapter)  # it has no flag for a revision
     return Plan(
         adapter,
@@ -45,8 +47,16 @@ def plan(adapter: Adapter, options: WriteOptions) -> Plan:
         marker.make("mlx"),
         SafetensorsFolder([WEIGHTS_FILE]),
         notes=notes,
-        next_step=lambda path: f"mlx_lm.generate --model {base} --adapter-path {shell.quote(path)}",
+        next_step=partial(_next_step, base, CHAT_TEMPLATE in own_files),
     )
+
+
+def _next_step(base: str, has_template: bool, path: str) -> str:
+    """mlx-lm takes another chat template only as text within JSON."""
+    line = f"mlx_lm.generate --model {base} --adapter-path {shell.quote(path)}"
+    as_json = "python3 -c 'import json, sys; print(json.dumps(dict(chat_template=sys.stdin.read())))'"
+    template = shell.quote(f"{path}/{CHAT_TEMPLATE}")
+    return f'{line} --chat-template-config "$({as_json} < {template})"' if has_template else line
 
 
 def _outputs(slot: Slot, module: str) -> list[Output]:

@@ -8,14 +8,15 @@ from functools import partial
 from typing import Any
 
 from ...adapter import ExtraKind, ExtraTensor
-from ...adapter.edits import BiasUpdate, Magnitude, Replacement, SetRows
+from ...adapter.edits import BiasUpdate, Magnitude, Replacement, RouterBias, SetRows
 from ...common import dtypes, limits
 from ...common.lazy import torch
 from ...common.spelling import option
 from ...conversion.reading import Reading, finite
+from ...conversion.unknown_names import probable_writer, unknown_name
 from ...errors import FindingKind, wrong_model
 from ...models.names import ParsedName, is_task_head
-from ...models.parameters import Shape, is_tensor_of, matrix_named, shape_of
+from ...models.parameters import Shape, is_tensor_of, matrix_named, router_of_bias, shape_of
 from ...models.site import EMBEDDINGS
 from ...models.spec import ModelSpec
 from ...storage.tensors import Tensors
@@ -62,6 +63,9 @@ def read_extra(reading: Reading, tensors: Tensors, settings: Settings, key: str)
     common: dict[str, Any] = {"name": key, "tensor": name, "module": module, "info": info}
     common |= {"load": partial(_load, tensors, key), "under_lora": key.endswith(f"{INNER}.weight")}
     edit = _edit(reading.spec, settings, leaf, module, common)
+    if edit is None and probable_writer(key):
+        reading.findings.add(FindingKind.UNKNOWN_KEY, *unknown_name(key, ".".join(key.split(".")[-2:])))
+        return
     if edit is None:
         reading.findings.add(
             FindingKind.UNKNOWN_KEY,
@@ -133,6 +137,8 @@ def _edit(
     owner = module or spec.names.parse(name.removesuffix(".bias"))
     if "original_module" in segments or (owner and owner.site.role in EMBEDDINGS):
         return Replacement(kind=ExtraKind.BASE_COPY, exclude=".".join(segments[-2:]), **common)
+    if router := router_of_bias(spec, name):
+        return RouterBias(kind=ExtraKind.BASE_WEIGHT, exclude=segments[-1], router=router, **common)
     if is_tensor_of(spec, name):
         return Replacement(kind=ExtraKind.BASE_WEIGHT, exclude=".".join(segments[-2:]), **common)
     return None

@@ -14,6 +14,7 @@ from ...common import dtypes
 from ...common.spelling import option
 from ...common.text import listing
 from ...conversion.reading import Reading
+from ...conversion.unknown_names import probable_writer, unknown_name
 from ...errors import FindingKind, wrong_model
 from ...models.layers import convolution, other_embedding
 from ...models.names import ParsedName, is_expert_list, layer_of, other_tower, with_expert
@@ -116,6 +117,9 @@ class _PairReader:
                 f"Merge it with PEFT, or leave it out with {option('exclude', stack.split('.')[-2])}.",
             )
             return
+        if probable_writer(key):
+            self._findings.add(FindingKind.MODULE, *unknown_name(key, pair.module.rpartition(".")[2]))
+            return
         name = names.canonical(pair.module)
         root, leaf, layer = name.partition(".")[0], name.rpartition(".")[2], None
         if root in self._roots:  # and so not in another stack of layers
@@ -132,7 +136,8 @@ class _PairReader:
             nearby = [site.name(own) for site in in_layer for own in {**site.aliases, **site.modules}]
             advice = [f"The nearest is {near}." for near in get_close_matches(name[:200], nearby, 1)]
         pattern = root if layer is None else leaf
-        advice.append(f"Check {option('model')}, or leave it out with {option('exclude', pattern)}.")
+        advice.append(f"If it was trained on another model, pass that as {option('model')}.")
+        advice.append(f"{option('exclude', pattern)} converts the rest, but loses what was trained there.")
         self._findings.add(kind, f"{key} names no module of this {self._spec.family} model", *advice)
 
     def _read_pair(self, pair: Pair, site: Site, rows: Layout) -> None:

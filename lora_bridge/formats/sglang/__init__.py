@@ -10,6 +10,6 @@ FORMAT = Format(
     plan=plan,
     predict=predict,
     on_invalid=ON_INVALID,
-    server=Server("SGLang", MODELS, unsupported, "--tokenizer-path"),
+    server=Server("SGLang", unsupported, families=MODELS, tokenizer_flag="--tokenizer-path"),
     support=support_of,
 )

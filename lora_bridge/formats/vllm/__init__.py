@@ -13,6 +13,6 @@ FORMAT = Format(
     restore=restore,
     predict=predict,
     on_invalid=ON_INVALID,
-    server=Server("vLLM", PROVED, unsupported, "--tokenizer", held),
+    server=Server("vLLM", unsupported, held, families=PROVED, tokenizer_flag="--tokenizer"),
     support=support_of,
 )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from ...adapter import Adapter
 from ...conversion.verdict import Problem
+from ...models.mtp import MTP
 from ...models.site import Site
 from ...models.spec import ModelSpec
 from .model_types import IGNORES_TOWER_QKV, SEEN_WITH_IMAGES, forward_pass, vllm_class
@@ -27,4 +28,4 @@ def tower_problem(spec: ModelSpec, site: Site) -> Problem | None:
 
 def adapts_a_tower(adapter: Adapter) -> bool:
     """Whether it has a pair outside the language model."""
-    return any(site.tower for site in adapter.pieces)
+    return any(site.tower not in (None, MTP) for site in adapter.pieces)

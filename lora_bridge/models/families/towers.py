@@ -1,7 +1,9 @@
 """The vision and audio towers of the hand-written families. Each is empty if the config does not describe it."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
+from ...algebra.layout import Layout
 from ...common import limits
 from ..config import Config
 from ..layers import convolution, other, other_embedding, tower
@@ -15,7 +17,14 @@ def _linears(sizes: _Sizes, parent: str = "") -> list[Site]:
 
 
 def _stack(path: str, count: int, sizes: _Sizes) -> Iterator[Site]:
-    return (site for number in range(count) for site in _linears(sizes, f"{path}.{number}."))
+    for number in range(count):
+        yield from (replace(site, tower_layer=number) for site in _linears(sizes, f"{path}.{number}."))
+
+
+def _with_heads(site: Site, heads: int) -> Site:
+    """One module that has all heads' queries, then their keys, and then their values."""
+    rows = Layout.of(q=site.inputs, k=site.inputs, v=site.inputs)
+    return replace(site, outputs=rows, modules={site.leaf: rows}, groups=heads)
 
 
 def _depth(config: Config, default: int, name: str = "num_hidden_layers") -> int:
@@ -44,6 +53,9 @@ def qwen(config: Config, deepstack: bool = False) -> list[Site]:
         *_linears(merger, "merger."),
         *_stack("deepstack_merger_list", 3 if indices is None else min(len(indices), limits.LAYERS), merger),
     ]
+    heads = vision.integer("num_heads", default=16)
+    if hidden % heads == 0:
+        sites = [_with_heads(site, heads) if site.leaf == "qkv" else site for site in sites]
     return tower("model.visual", sites)
 
 

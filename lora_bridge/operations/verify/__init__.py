@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...adapter.adapter import ExpertPacking, LayerNumbering, Orientation, RowOrder
+from ...adapter.mtp import without_mtp
 from ...common.spelling import operation, option
 from ...common.text import listing
 from ...conversion.options import ExpertFc2, ModelLike, ReadOptions
@@ -118,7 +119,7 @@ def verify(
     """
     reading, connection = ReadOptions.pick(locals()), Connection(url, timeout)
     require_name(name)
-    opened = open_one(adapter, reading)
+    opened = without_mtp(open_one(adapter, reading))
     reference = None if against is None or against == "peft" else from_trainer(against, opened.spec)
     server = connect(connection)
     notes, adapters = require_same_base(server, opened, same_base), server.adapters()

@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from ...common.spelling import option
 from ...errors import LoraBridgeError
 from ..documents import read_config, read_yaml
-from ..file_kinds import MERGE_RECORD, SIDE_FILES, TENSOR_FILES, VALUE_HEADS, is_named
+from ..file_kinds import MERGE_RECORD, RECIPE_LINES, SIDE_FILES, TENSOR_FILES, VALUE_HEADS, VERL_OVERRIDES, is_named
 from ..paths import files_under
 
 HIDDEN = ".lora-bridge"  # in the name of everything that we keep beside or inside a destination
@@ -31,6 +31,7 @@ _MODEL_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin", "consolidated*")
 _KINDS_THAT_WE_WRITE = (
     *KEY_FILES,
     *SIDE_FILES,
+    *(RECIPE_LINES, VERL_OVERRIDES),
     *("adapter_model*.safetensors", "adapter_model.gguf", "adapters.safetensors", "adapter_manifest-*.json"),
     *("model*.safetensors", "model.safetensors.index.json", "hf_quant_config.json", MERGE_RECORD, *VALUE_HEADS),
 )

@@ -1,7 +1,9 @@
 """ART's own modules, loader and converters as the judges."""
 
 import json
-import shlex
+import shutil
+import tempfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,8 +11,8 @@ from safetensors.torch import load_file
 
 import lora_bridge
 from lora_bridge import LoraBridgeError
-from lora_bridge.cli import run
-from tests.judges import art_modules, peft_loader, ranks
+from lora_bridge.conversion import releases
+from tests.judges import art_backend, art_modules, peft_loader, ranks
 from tests.support import CONFIG, WEIGHTS, assert_identical, assert_same_update, case, read_json, save_adapter, without
 
 art_modules.art("lora")  # once, before the ranks fork
@@ -48,11 +50,27 @@ def saved_by_art(found, folder, tensors, **layout):
     return folder
 
 
-@pytest.mark.parametrize("layout", [{}, {"tp": 2, "ep": 2}, {"tp": 2, "ep": 2, "pp": 2}], ids=str)
+def started_from(run, found):
+    """What ART's backend gives its trainer."""
+    folder = ranks.launch(art_backend.start_of, 1, run)[0]
+    return art_modules.read_folder(folder, art_modules.handler(found.base))
+
+
+@pytest.mark.parametrize("layout", [{}, {"tp": 2, "ep": 2, "pp": 2}], ids=str)
 @pytest.mark.parametrize("found", [QWEN, HYBRID], ids=str)
-def test_arts_loader_reads_our_shards_as_its_converter_would_have_them(found, layout, tmp_path):
-    lora_bridge.convert(found, tmp_path / "art", to="art", model=found.base, alpha=ALPHA, exclude=NOT_IN_ART, **layout)
-    assert_identical(art_modules.read_folder(tmp_path / "art"), as_art_converts_it(found))
+def test_the_backend_starts_from_what_we_write_by_default(found, layout, tmp_path):
+    start = art_backend.first_step(tmp_path)
+    lora_bridge.convert(found, start, to="art", model=found.base, alpha=ALPHA, exclude=NOT_IN_ART, **layout)
+    assert_identical(started_from(tmp_path, found), as_art_converts_it(found))
+
+
+def test_modules_that_the_adapter_lacks_do_nothing_and_can_learn(tmp_path):
+    found = case("qwen3_moe-down")
+    lora_bridge.convert(found, art_backend.first_step(tmp_path), to="art", model=found.base)
+    tensors = started_from(tmp_path, found)
+    assert tensors.keys() == as_art_converts_it(QWEN).keys()
+    assert all(value.any(1).all() for key, value in tensors.items() if "lora_A" in key)
+    assert {key.split(".")[-3] for key, value in tensors.items() if "lora_B" in key and value.any()} == {"down_proj"}
 
 
 @pytest.mark.parametrize(
@@ -67,9 +85,10 @@ def test_arts_loader_reads_our_shards_as_its_converter_would_have_them(found, la
 )
 def test_we_read_arts_shards_and_write_the_same(found, layout, tmp_path):
     theirs = saved_by_art(found, tmp_path / "theirs", as_art_converts_it(found), **layout)
-    excluded = NOT_IN_ART if found is HYBRID else []
     assert_identical(lora_bridge.convert(theirs, to="peft").tensors, trainable(found))
-    lora_bridge.convert(found, tmp_path / "ours", to="art", model=found.base, alpha=ALPHA, exclude=excluded, **layout)
+    if found is HYBRID:  # our shards have an expert's gate and up apart
+        return
+    lora_bridge.convert(found, tmp_path / "ours", to="megatron", model=found.base, **layout)
     for path in theirs.glob("adapter_m*"):
         if path.suffix == ".json":
             assert read_json(tmp_path / "ours" / path.name) == read_json(path)
@@ -77,17 +96,18 @@ def test_we_read_arts_shards_and_write_the_same(found, layout, tmp_path):
             assert_identical(load_file(tmp_path / "ours" / path.name), load_file(path))
 
 
+def in_the_order_of_two_ranks(tensors):
+    """Each of two expert TP ranks trains [gate slice; up slice] of a fused B, which ART cuts into halves."""
+    fused = {key: value for key, value in tensors.items() if "gate_up_proj.lora_B" in key}
+    return tensors | {key: value.unflatten(0, (2, 2, -1)).transpose(0, 1).flatten(0, 2) for key, value in fused.items()}
+
+
 def test_a_fused_gate_up_at_expert_tp_follows_the_base_weights_order(tmp_path):
-    layout = {"tp": 2, "etp": 2}
-    lora_bridge.convert(
-        HYBRID, tmp_path / "ours", to="art", model=HYBRID.base, alpha=ALPHA, exclude=NOT_IN_ART, **layout
-    )
-    theirs = saved_by_art(HYBRID, tmp_path / "theirs", art_modules.read_folder(tmp_path / "ours"), **layout)
-    key = "base_model.model.model.layers.0.mlp.experts.1.gate_up_proj.lora_B.weight"
-    gate, up = as_art_converts_it(HYBRID)[key].chunk(2)
-    second_rank = load_file(theirs / "adapter_model-02-of-02.safetensors")[key]
-    assert torch.equal(second_rank, torch.cat([gate.chunk(2)[1], up.chunk(2)[1]]))
+    tensors = in_the_order_of_two_ranks(as_art_converts_it(HYBRID))
+    theirs = saved_by_art(HYBRID, tmp_path / "theirs", tensors, tp=2, etp=2)
     assert_identical(lora_bridge.convert(theirs, to="peft").tensors, trainable(HYBRID))
+    with pytest.raises(LoraBridgeError, match="wrong rows"):
+        lora_bridge.convert(theirs, tmp_path / "ours", to="art", tp=2, etp=2)
 
 
 @pytest.mark.parametrize("tp", [4, 1])
@@ -128,9 +148,8 @@ def test_arts_export(tmp_path):
 @pytest.mark.parametrize(("found", "etp"), [(QWEN, 1), (QWEN, 2), (HYBRID, 1), (HYBRID, 2)], ids=str)
 def test_live_modules_get_what_arts_loader_gives_and_give_it_back(found, etp, tmp_path):
     adapter = lora_bridge.open_adapter(found, model=found.base, exclude=NOT_IN_ART)
-    lora_bridge.convert(adapter, tmp_path / "art", to="art", etp=etp)
-    whole = art_modules.read_folder(tmp_path / "art") if etp > 1 else None
-    whole = whole or {key: v * (32 / ALPHA) ** -("lora_B" in key) for key, v in as_art_converts_it(found).items()}
+    whole = {key: v * (32 / ALPHA) ** -("lora_B" in key) for key, v in as_art_converts_it(found).items()}
+    whole = in_the_order_of_two_ranks(whole) if etp > 1 else whole
 
     def run():
         modules = art_modules.build(found.base, RANK, 32, tp=2, ep=2 // etp, etp=etp)
@@ -151,6 +170,10 @@ def art_outcome(found, folder, **stated):
 
     def run():
         modules = art_modules.build(found.base, RANK, 32)
+        run = Path(tempfile.mkdtemp(dir=folder.parent))
+        shutil.copytree(folder, art_backend.first_step(run))
+        if art_backend.start_of(run) is None:
+            return "refused" if any(folder.glob("*.bin")) else "dropped"
         try:
             tensors = art_modules.read_folder(folder, art_modules.handler(found.base))
             art_modules.load(modules, tensors)
@@ -173,11 +196,11 @@ def test_the_verdict_for_art_is_what_art_does(tmp_path):
     folders = [
         (QWEN, converted("art", QWEN, to="art", tp=2), "applied"),
         (QWEN, converted("filled", case("qwen3_moe-down"), to="art"), "applied"),
-        (QWEN, converted("alpha", QWEN, to="megatron"), "misread"),
-        (QWEN, converted("partial", case("qwen3_moe-down"), to="megatron", alpha=32), "refused"),
+        (QWEN, converted("shards", QWEN, to="megatron", alpha=32), "dropped"),
+        (QWEN, converted("alpha", QWEN, to="vllm"), "misread"),
+        (QWEN, converted("partial", case("qwen3_moe-down"), to="vllm", alpha=32), "refused"),
         (QWEN, converted("serving", QWEN, to="vllm", alpha=32), "applied"),
         (QWEN, QWEN.copy(tmp_path / "fused", lora_alpha=32), "refused"),
-        (HYBRID, converted("split", HYBRID, to="megatron", alpha=32), "refused"),
         (HYBRID, HYBRID.copy(tmp_path / "more", **settings), "dropped"),
         (HYBRID, HYBRID.copy(tmp_path / "just so", trainable(HYBRID), **settings), "applied"),
     ]
@@ -216,33 +239,28 @@ def test_what_art_cannot_train_is_refused(tmp_path):
     assert not (tmp_path / "out" / WEIGHTS).exists()
 
 
-@pytest.mark.parametrize(
-    ("release", "file"),
-    [
-        (None, "adapter_model-01-of-01.safetensors"),
-        ("0.5.18", "adapter_model-01-of-01.safetensors"),
-        ("0.5.20", WEIGHTS),
-    ],
-)
-def test_the_release_chooses_between_shards_and_one_file(release, file, tmp_path):
+@pytest.mark.parametrize(("release", "verdict"), [(None, "applied"), ("0.5.21", "unproved"), ("0.5.23", "applied")])
+def test_every_release_gets_one_file_and_only_those_that_run_apply_it(release, verdict, tmp_path):
     lora_bridge.convert(QWEN, tmp_path, to="art", model=QWEN.base, art_version=release)
-    assert [path.name for path in tmp_path.glob("*.safetensors")] == [file]
+    assert [path.name for path in tmp_path.glob("*.safetensors")] == [WEIGHTS]
+    assert lora_bridge.check(tmp_path, consumer="art", art_version=release).verdict == verdict
 
 
-def test_the_next_step_has_the_command_for_later_releases(tmp_path):
-    found = case("qwen3_moe-down")
-    done = lora_bridge.convert(found.copy(tmp_path / "source"), tmp_path / "an adapter", to="art", tp=2)
-    assert "for ART 0.5.18" in done.next_step
-    assert run(shlex.split(done.next_step.partition("For them: lora-bridge")[2])) == 0
-    assert lora_bridge.check(tmp_path / "an adapter-0.5.23", consumer="art", art_version="0.5.23").ok
-    assert lora_bridge.diff(tmp_path / "source", tmp_path / "an adapter-0.5.23").same
+def test_with_no_art_installed_it_is_the_newest_unless_an_older_one_would_drop_modules(tmp_path, monkeypatch):
+    monkeypatch.setattr(releases, "installed_version", lambda _: None)
+    assert "ART 0.5.23" in lora_bridge.convert(QWEN, tmp_path / "plain", to="art", model=QWEN.base).next_step
+    shared = lora_bridge.open_adapter(HYBRID, model=HYBRID.base, exclude=["in_proj_[ab]"])
+    with pytest.raises(LoraBridgeError, match=r"(?s)shared experts.*art_version.*0\.5\.18"):
+        lora_bridge.convert(shared, tmp_path / "out", to="art")
+    done = lora_bridge.convert(shared, tmp_path / "out", to="art", art_version="0.5.23")
+    assert lora_bridge.check(done.path, consumer="art").verdict == "unproved"
 
 
 @pytest.mark.parametrize(
     ("name", "options", "message"),
     [
         ("qwen3_moe-all", {"art_version": "0.5.17"}, "oldest known release is 0.5.18"),
-        ("qwen3_moe-all", {"art_version": "0.5.23", "ep": 2}, "`ep` has no meaning for ART 0.5.23"),
+        ("gpt_oss-all", {"art_version": "0.5.20"}, "loses rows"),
         ("qwen3_moe-all_linear", {"art_version": "0.5.23"}, "cannot apply layers.0.mlp.gate"),
         ("qwen3_5_moe-all", {"art_version": "0.5.23"}, "cannot apply layers.0.linear_attn.in_proj_b"),
         ("qwen3_5_moe-all", {}, "shared_expert.gate_proj: its trainer has no LoRA module there before 0.5.20"),
@@ -256,18 +274,34 @@ def test_what_a_release_cannot_take_is_refused(name, options, message, tmp_path)
         lora_bridge.convert(case(name), tmp_path / "out", to="art", model=case(name).base, **options)
 
 
-def test_a_save_with_another_alpha_than_the_backends_gets_a_note(tmp_path):
+@pytest.mark.parametrize("saved_as", ["0.5.23", "0.5.18", "0.5.18, as shards"])
+def test_a_step_is_read_at_the_backends_alpha_and_not_at_that_of_the_config_it_copied(saved_as, tmp_path):
+    """An imitation of a model's folder."""
+    step, trained = tmp_path / "run" / "checkpoints" / "0003", DENSE.copy(tmp_path / "trained", lora_alpha=32)
+    step.parent.mkdir(parents=True)
+    if "shards" in saved_as:
+        saved_by_art(DENSE, step, as_art_converts_it(DENSE), tp=2)
+    else:
+        DENSE.copy(step, **{"art_lora_format": "vllm"} if saved_as == "0.5.23" else {})
+    if saved_as != "0.5.23":
+        assert not lora_bridge.diff(tmp_path / "run", trained).same  # as from ART's other backends
+        (tmp_path / "run" / "optimizer_states_rl").mkdir()
+    assert lora_bridge.diff(tmp_path / "run", trained).same
+
+
+def test_a_file_that_either_of_arts_trainers_may_have_made_needs_its_alpha_stated(tmp_path):
     saved = DENSE.copy(tmp_path, art_lora_format="vllm")
-    assert any("pass source_alpha=32" in note for note in lora_bridge.open_adapter(saved).notes)
-    assert not any("pass source_alpha=32" in note for note in lora_bridge.open_adapter(saved, source_alpha=32).notes)
+    with pytest.raises(LoraBridgeError, match="source_alpha=32"):
+        lora_bridge.open_adapter(saved)
+    assert_identical(lora_bridge.convert(saved, to="peft", source_alpha=ALPHA).tensors, DENSE.tensors)
 
 
 @pytest.mark.parametrize("saved_as", ["vllm", "art-trainer-rank-v1"])
 def test_its_config_means_the_same_wherever_the_tensors_are(saved_as, tmp_path):
     """An imitation: PEFT's tensors, with gated queries, under ART's config."""
     tensors = without(trainable(HYBRID), "experts")
-    saved = HYBRID.copy(tmp_path / "saved", tensors, art_lora_format=saved_as, use_rslora=True)
-    config, plain = read_json(saved / CONFIG), HYBRID.copy(tmp_path / "plain", tensors)
+    saved = HYBRID.copy(tmp_path / "saved", tensors, art_lora_format=saved_as, use_rslora=True, lora_alpha=32)
+    config, plain = read_json(saved / CONFIG), HYBRID.copy(tmp_path / "plain", tensors, lora_alpha=32)
     expected = lora_bridge.convert(saved, to="peft")
     assert lora_bridge.diff(saved, plain).same == (saved_as == "vllm")
     torch.save(tensors, saved / "adapter_model.bin")

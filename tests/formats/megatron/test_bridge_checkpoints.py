@@ -14,8 +14,9 @@ from safetensors.torch import load_file
 
 import lora_bridge
 from lora_bridge import LoraBridgeError
+from tests.checkpoints import save_checkpoint
 from tests.judges import peft_loader, tiny_models
-from tests.support import FIXTURES, assert_identical, case, copy_tree, read_json
+from tests.support import FIXTURES, assert_identical, case, copy_tree, read_json, without
 
 RUNS = FIXTURES / "bridge"
 ODD = ("sequential_etp2", "shared_etp2", "per_expert_etp2", "shared_expert_overlap_tp2")
@@ -117,14 +118,12 @@ def test_older_shared_adapters_with_no_expert_axis(tmp_path):
 
 
 def test_state_that_an_adapter_cannot_carry_is_reported(tmp_path):
-    assert (
-        "expert_bias"
-        in lora_bridge.open_adapter(RUNS / "deepseek_tp2_ep2", model=config_of("deepseek_tp2_ep2")).notes[0]
-    )
     more = {"decoder.final_layernorm.weight": torch.ones(24)}
     more |= {f"mtp.layers.0.linear_qkv.adapter.linear_{end}.weight": torch.ones(4, 4) for end in ("in", "out")}
     source = resaved("sequential", tmp_path / "source", lambda tensors: tensors | more)
-    with pytest.raises(LoraBridgeError, match=r'(?s)final_layernorm.weight is trained state.*exclude=\["mtp'):
+    with pytest.raises(
+        LoraBridgeError, match=r"(?s)final_layernorm.weight is trained state.*probably from Megatron-Bridge"
+    ):
         lora_bridge.open_adapter(source, model=config_of("sequential"))
     assert error_of("sequential", source, tmp_path / "out", exclude=["mtp", "final_layernorm"]) < 1e-4
 
@@ -142,18 +141,22 @@ def test_reading_needs_no_megatron():
 )
 def test_our_checkpoint_comes_back_at_the_original_ranks(name, tmp_path):
     found = case(name)
-    done = lora_bridge.convert(found, tmp_path / "out", to="megatron-bridge", model=found.base, tp=2)
+    done = lora_bridge.convert(
+        found, tmp_path / "out", to="megatron-bridge", model=found.base, tp=2, bridge_version="0.8"
+    )
     assert (done.kept, done.error, done.config["peft"]["dim"] % 2) == ("same update", 0, 0)
     assert "share_expert_adapters=False" in done.next_step
     assert len(read_whole(tmp_path / "out" / "iter_0000001")) > 4
-    assert_identical(lora_bridge.convert(tmp_path / "out", to="peft").tensors, found.tensors)
+    back = lora_bridge.convert(tmp_path / "out", to="peft").tensors
+    assert_identical(without(back, "lora_B"), without(found.tensors, "lora_B"))  # a B may have been rescaled
+    assert lora_bridge.diff(found, tmp_path / "out", model=found.base).same
 
 
 @pytest.mark.parametrize("release", ["0.5.2", "0.6.2", "0.8.0"])
 @pytest.mark.parametrize("name", ["qwen3_moe-all", "qwen3_5_moe_vl-all"])
 def test_a_checkpoint_for_any_release_comes_back_the_same(name, release, tmp_path):
     found = case(name)
-    lora_bridge.convert(found, tmp_path / "out", to="megatron-bridge", model=found.base, bridge_version=release)
+    lora_bridge.convert(found, tmp_path / "out", to="megatron-bridge", model=found.base, tp=1, bridge_version=release)
     assert lora_bridge.diff(found, tmp_path / "out", model=found.base).same
     assert lora_bridge.check(tmp_path / "out", consumer="megatron-bridge", bridge_version=release).verdict == "applied"
 
@@ -168,13 +171,9 @@ def test_what_training_will_cost_is_said_before_it(tmp_path):
         init_lora_weights=False,
     )
     peft.get_peft_model(tiny_models.build(found.base), config).save_pretrained(source)
-    plain = lora_bridge.convert(source, tmp_path / "plain", to="megatron-bridge", model=found.base)
-    for expected in ("rank 8 became 24, on the experts too", "never learn", "vLLM cannot apply an adapter on mlp.gate"):
-        assert any(expected in note for note in plain.notes), expected
-    least = lora_bridge.convert(
-        source, tmp_path / "least", to="megatron-bridge", model=found.base, bridge_version="0.8"
-    )
-    assert (plain.config["peft"]["dim"], least.config["peft"]["dim"]) == (24, 8)
+    done = lora_bridge.convert(source, tmp_path / "out", to="megatron-bridge", model=found.base, bridge_version="0.8")
+    assert done.config["peft"]["dim"] == 8
+    assert any("vLLM cannot apply an adapter on mlp.gate" in note for note in done.notes)
     report = lora_bridge.check(source, consumer="megatron-bridge", model=found.base)
     assert report.verdict == "refused" and "--to megatron-bridge" in report.command
     assert any("vLLM cannot apply an adapter on mlp.gate" in note for note in report.notes)
@@ -188,7 +187,7 @@ def test_a_release_whose_loader_is_not_known_is_refused(tmp_path):
 
 def test_what_bridge_cannot_compute_is_not_written(tmp_path):
     for name, options, message in (
-        ("qwen3_moe-all", {"etp": 2}, "etp=1"),
+        ("qwen3_moe-all", {"etp": 2, "bridge_version": "0.8"}, "etp=1"),
         ("qwen3_moe-embeddings", {}, r'exclude=\["embed_tokens"\]'),
         ("llama4-all", {}, "not established"),
     ):
@@ -244,3 +243,64 @@ def test_a_damaged_checkpoint(damage, message, tmp_path):
         (source / ".metadata").write_bytes(pickle.dumps(metadata))
     with pytest.raises(LoraBridgeError, match=message):
         lora_bridge.open_adapter(source, model=config_of("shared_tp2_ep2"))
+
+
+def test_with_no_bridge_installed_it_is_the_newest_unless_another_would_misread_it(tmp_path):
+    dense, sparse = case("qwen3-all"), case("qwen3_moe-all")
+    done = lora_bridge.convert(dense, tmp_path / "dense", to="megatron-bridge", model=dense.base)
+    named = lora_bridge.convert(dense, tmp_path / "named", to="megatron-bridge", model=dense.base, bridge_version="0.8")
+    assert "startswith('0.8.')" in done.next_step and done.config == named.config
+    with pytest.raises(LoraBridgeError, match=r"(?s)another order.*bridge_version.*0\.5.*0\.6, 0\.8"):
+        lora_bridge.convert(sparse, tmp_path / "sparse", to="megatron-bridge", model=sparse.base)
+    done = lora_bridge.convert(sparse, tmp_path / "sparse", to="verl", model=sparse.base)
+    asked = [("verl", None), *(("megatron-bridge", release) for release in (None, "0.5", "0.8"))]
+    verdicts = [lora_bridge.check(done.path, consumer=tool, bridge_version=release).verdict for tool, release in asked]
+    assert verdicts == ["applied", "unproved", "applied", "misread"]
+    assert lora_bridge.check(named.path, consumer="megatron-bridge", bridge_version="0.9").verdict == "unproved"
+
+
+def test_rows_that_depend_on_tp_need_it_stated(tmp_path):
+    found = case("qwen3_5-all")
+    with pytest.raises(LoraBridgeError, match="Pass `tp`"):
+        lora_bridge.convert(found, tmp_path / "out", to="megatron-bridge", model=found.base)
+    done = lora_bridge.convert(found, tmp_path / "out", to="megatron-bridge", model=found.base, tp=2)
+    assert "assert cfg.model.tensor_model_parallel_size == 2" in done.next_step
+    base = save_checkpoint(tmp_path / "base", tiny_models.build(found.base).state_dict(), found.base)
+    done = lora_bridge.convert(found, tmp_path / "any", to="megatron-bridge", model=base, merge_rest=tmp_path / "new")
+    merged = type(tiny_models.build(found.base)).from_pretrained(lora_bridge.merge(done.path, tmp_path / "both").path)
+    assert "in_proj" not in done.next_step
+    assert (tiny_models.logits(merged) - peft_loader.logits_with(found.base, found.update)).abs().max() < 1e-4
+
+
+def test_an_fsdp_dtensor_checkpoint_has_each_ranks_gate_and_up_together(tmp_path):
+    """An imitation, by Bridge 0.8's source: the plain state dict's tensors, with the ranks' slices joined."""
+    found, name = case("llama-all"), "base_model.model.model.layers.0.mlp.{}_proj.lora_{}.weight"
+    a, gate, up = (found.tensors[name.format(*part)] for part in (("gate", "A"), ("gate", "B"), ("up", "B")))
+    b = torch.cat([half for pair in zip(gate.chunk(2), up.chunk(2), strict=True) for half in pair])
+    factors = {
+        f"module.decoder.layers.0.mlp.linear_fc1.adapter.linear_{end}.weight": value
+        for end, value in (("in", a), ("out", b))
+    }
+    dcp.save({"model": factors}, checkpoint_id=tmp_path, no_dist=True)
+    with pytest.raises(LoraBridgeError, match="source_tp"):
+        lora_bridge.open_adapter(tmp_path, model=found.base, source_alpha=3)
+    settings = {"model": {"tensor_model_parallel_size": 2}, "checkpoint": {"ckpt_format": "fsdp_dtensor"}}
+    (tmp_path / "run_config.yaml").write_text(yaml.safe_dump(settings | {"peft": {"alpha": 3}}))
+    tensors = lora_bridge.convert(tmp_path, to="peft", model=found.base).tensors
+    assert tensors[name.format("gate", "B")].equal(gate) and tensors[name.format("up", "B")].equal(up)
+
+
+@pytest.mark.parametrize(
+    ("key", "writer"),
+    [
+        ("decoder.layers.0.self_attention.linear_qkv.adapter.linear_in.weight", "Megatron-Bridge"),
+        ("decoder.layers.0.self_attention.linear_qkv.lora_A.weight", "ms-swift"),
+        ("lora_te_layers_0_self_attn_q_proj.lora_down.weight", "kohya"),
+    ],
+)
+def test_a_name_that_is_not_known_is_reported_as_that(key, writer):
+    found = case("llama-all")
+    tensors = {own: torch.ones(3, 3) for own in (key, key.replace("lora_A", "lora_B"))}
+    with pytest.raises(LoraBridgeError, match=f"does not know. It is probably from {writer}") as refusal:
+        lora_bridge.open_adapter(found.tensors | tensors, found.config, model=found.base)
+    assert "`model`" not in str(refusal.value)

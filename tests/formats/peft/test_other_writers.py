@@ -130,7 +130,9 @@ def test_tinker_with_shared_factors_placeholders_and_its_name_for_the_head(tmp_p
 
 
 def test_shards_joined_into_one_file_do_not_tell_their_row_order(tmp_path):
-    art = lora_bridge.convert(HYBRID, to="art", model=HYBRID.base, exclude=["in_proj_[ab]", "shared_expert"])
+    art = lora_bridge.convert(
+        HYBRID, to="megatron", model=HYBRID.base, alpha=32, exclude=["in_proj_[ab]", "shared_expert"]
+    )
     source = HYBRID.copy(tmp_path, art.tensors, lora_alpha=32)
     with pytest.raises(LoraBridgeError, match="row_order="):
         lora_bridge.open_adapter(source)

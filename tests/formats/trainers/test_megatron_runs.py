@@ -129,7 +129,8 @@ def test_where_bridge_does_not_compute_b_a_the_user_must_choose_and_for_its_expo
 def test_verls_config_says_when_there_was_no_overlap_and_without_it_the_family_does(run_of):
     run = run_of("verl_overlap_tp2")
     edit_json(run / ACTOR / "transformer_config.json", moe_shared_expert_overlap=False)
-    assert lora_bridge.diff(run.open(), run.open(f"{ACTOR}/model/huggingface/adapter", expert_fc2=None)).same
+    export = run.open(f"{ACTOR}/model/huggingface/adapter", expert_fc2=None)
+    assert lora_bridge.diff(run.open(exclude=["expert_bias"]), export).same
     (run / ACTOR / "transformer_config.json").unlink()
     run.refuses("moe_shared_expert_overlap", expert_fc2=None)
 

@@ -177,6 +177,14 @@ class TestVerl:
             lora_bridge.open_adapter(actor)
         computes(actor, "verl_fsdp2", source_alpha=7)
 
+    def test_the_alpha_that_the_sft_trainer_records_is_not_trusted(self, copy, computes, tmp_path):
+        """An imitation of its layout, which has no folder for the role."""
+        step = (copy("verl_fsdp2") / ACTOR).rename(tmp_path / "global_step_9")
+        edit_json(step / "lora_train_meta.json", lora_alpha=16)
+        with pytest.raises(LoraBridgeError, match=r"(?s)SFT trainer.*16.*source_alpha"):
+            lora_bridge.open_adapter(step)
+        computes(step, "verl_fsdp2", source_alpha=7)
+
     def test_pefts_config_says_what_verl_does_not(self, copy, computes):
         actor = copy("verl_fsdp1") / ACTOR
         edit_json(actor / "lora_train_meta.json", r=4)

@@ -1,13 +1,11 @@
 """Adapters on a vision tower, in vLLM's engine with an image: its log-probabilities must be PEFT's."""
 
-import json
 import os
 import shlex
 
 import numpy as np
 import peft
 import pytest
-import tokenizers
 import torch
 import transformers
 from PIL import Image
@@ -17,32 +15,19 @@ import lora_bridge
 from lora_bridge.formats.vllm.model_types import SEEN_WITH_IMAGES
 from tests.judges import tiny_models
 from tests.judges.peft_training import train
-from tests.judges.vllm_engine import Engine, Refused, lora_flags, parse
+from tests.judges.vllm_engine import Refused
+from tests.judges.vllm_images import PATCHES, add_processor, engine_of, without_torchvision
 
 TYPES = SEEN_WITH_IMAGES if os.environ.get("ALL_MODEL_TYPES") else ["qwen3_vl"]
 TOLERANCE = 1e-4
 LINEARS = ["attn.qkv", "attn.proj", "linear_fc1", "linear_fc2"]
-SPECIAL = {59: "<|endoftext|>", 60: "<|image_pad|>", 61: "<|video_pad|>", 62: "<|vision_start|>", 63: "<|vision_end|>"}
 PROMPT = [3, 62, 60, 63, 5, 7]
 IMAGE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (8, 8, 3), dtype=np.uint8))
-PATCHES = {
-    "patch_size": 2,
-    "merge_size": 2,
-    "temporal_patch_size": 2,
-    "size": {"shortest_edge": 16, "longest_edge": 64},
-    "image_mean": [0.5] * 3,
-    "image_std": [0.5] * 3,
-}
 
 
 @pytest.fixture(autouse=True)
 def a_video_processor_without_torchvision(monkeypatch):
-    """Qwen's processor must have one, though no video is given to it."""
-    from transformers.models.auto import video_processing_auto
-    from transformers.models.qwen3_vl.video_processing_qwen3_vl import Qwen3VLVideoProcessor
-
-    monkeypatch.setattr(video_processing_auto, "video_processor_class_from_name", lambda _: Qwen3VLVideoProcessor)
-    monkeypatch.setattr(transformers.Qwen3VLProcessor, "check_argument_for_proper_class", lambda *_: None)
+    without_torchvision(monkeypatch)
 
 
 def config_of(model_type):
@@ -67,27 +52,8 @@ def trained(model_type, folder, modules):
         save_file(published, folder / "published" / "model.safetensors", {"format": "pt"})
         (folder / "published" / "config.json").write_bytes((run.base / "config.json").read_bytes())
     base = folder / "published" if model_type == "qwen3_vl_moe" else run.base
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({SPECIAL.get(n, f"t{n}"): n for n in range(64)}, "t0"))
-    words.add_special_tokens(list(SPECIAL.values()))
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token=SPECIAL[59]).save_pretrained(base)
-    for name, kind in (
-        ("preprocessor_config.json", {"image_processor_type": "Qwen2VLImageProcessor"}),
-        ("video_preprocessor_config.json", {"video_processor_type": "Qwen3VLVideoProcessor"}),
-    ):
-        (base / name).write_text(json.dumps(PATCHES | kind | {"processor_class": "Qwen3VLProcessor"}))
+    add_processor(base)
     return run, base
-
-
-def engine_of(line):
-    return Engine(
-        parse(line).model_tag,
-        **lora_flags(line),
-        enable_tower_connector_lora=parse(line).enable_tower_connector_lora,
-        skip_tokenizer_init=False,
-        language_model_only=False,
-        limit_mm_per_prompt={"image": 1, "video": 0},
-        mm_device_do_normalize=False,
-    )
 
 
 def distance(scores, run, without="no such module"):

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import lora_bridge
 from lora_bridge import LoraBridgeError
-from tests.judges import art_trainer, peft_loader, ranks, tiny_models
+from tests.judges import art_backend, art_trainer, peft_loader, ranks, tiny_models
 from tests.support import (
     CONFIG,
     WEIGHTS,
@@ -92,8 +92,9 @@ def config_of(folder):
 )
 def test_art_computes_pefts_logits_from_our_file_and_from_a_live_load(name, layout, tmp_path):
     source, model = source_of(name, tmp_path)
-    done = lora_bridge.convert(source, tmp_path / "art", **NEWEST)
-    assert lora_bridge.check(done.path, consumer="art", art_version="0.5.23").verdict == "applied"
+    done = lora_bridge.convert(source, art_backend.first_step(tmp_path), to="art", **layout)
+    assert lora_bridge.check(done.path, consumer="art").verdict == "applied"
+    (start,) = ranks.launch(art_backend.start_of, 1, tmp_path)
     (setting,) = re.findall(r"lora_config=(\{.*\})", done.next_step)
 
     def run():
@@ -101,7 +102,7 @@ def test_art_computes_pefts_logits_from_our_file_and_from_a_live_load(name, layo
         lora_bridge.load_into_megatron(trainer.chunks, source)
         live = trainer.logits(IDS)
         train(trainer)
-        trainer.load(done.path)
+        trainer.load(start)
         trainer.save(tmp_path / "saved", done.config)
         if gathered := lora_bridge.from_megatron(trainer.chunks):
             as_peft(gathered, tmp_path / "gathered")
@@ -188,8 +189,7 @@ def test_padded_and_renamed_families(name, dense, tmp_path, monkeypatch):
 def test_the_rows_that_0_5_20_loses_are_noticed(tmp_path, monkeypatch):
     """An imitation of that release: 0.5.23 with the one call that differs put back."""
     source, model = source_of("gpt_oss-all", tmp_path)
-    done = lora_bridge.convert(source, tmp_path / "art", to="art", art_version="0.5.20")
-    assert any("loses rows" in note for note in done.notes)
+    done = lora_bridge.convert(source, tmp_path / "art", to="art")
     handlers = sys.modules[type(art_trainer.handler_of(model.config)).__module__]
 
     def trim(tensor, **sizes):
@@ -304,7 +304,7 @@ def folders_for(name, tmp_path):
             (source, "dropped"),
             (converted("vllm", to="vllm"), "applied"),
             (converted("alpha", **NEWEST, alpha=6), "misread"),
-            (converted("shards", to="art"), "refused"),
+            (converted("plain shards", to="megatron"), "refused"),
             (saved("attention", without(per_expert, "experts")), "applied"),
             (saved("raw", renamed(per_expert, r"\.weight", ".default.weight")), "dropped"),
             (some.copy(tmp_path / "some", lora_alpha=32), "refused"),
@@ -348,3 +348,15 @@ def test_a_changed_copy_of_the_keys_is_refused(tmp_path):
     edit_json(tmp_path / "changed" / CONFIG, art_lora_format="art-trainer-rank-v9")
     with pytest.raises(LoraBridgeError, match="which is not known"):
         lora_bridge.open_adapter(tmp_path / "changed")
+
+
+def test_a_step_is_read_at_the_alpha_that_trained_it(tmp_path):
+    source, model = source_of("qwen3-all", tmp_path, lora_alpha=16)
+
+    def run():
+        trainer = art_trainer.build(model, RANK)
+        trainer.load(source)
+        trainer.save(tmp_path / "run" / "checkpoints" / "0001", read_json(source / CONFIG))
+        return trainer.logits(IDS)
+
+    assert_pefts_logits(ranks.launch(run, 1), model, as_peft(tmp_path / "run", tmp_path / "back"))

@@ -212,16 +212,6 @@ def test_experts_that_the_adapter_lacks_are_reported_and_can_still_learn(layout)
     assert absent and all((logits - expected).abs().max() < 1e-4 for logits in results)
 
 
-@pytest.mark.parametrize(("name", "noted"), [("deepseek_v3-all", True), ("qwen3_moe-all", False)])
-def test_a_routers_bias_on_any_rank_gets_a_note(name, noted):
-    def work(chunks):
-        gathered = lora_bridge.from_megatron(chunks, base=case(name).base)
-        return gathered and lora_bridge.convert(gathered, to="peft").notes
-
-    notes = on_ranks(work, tiny_models.build(case(name).base), {"pp": 2}, **PER_EXPERT)[0]
-    assert any("expert_bias" in note for note in notes) == noted
-
-
 @pytest.mark.parametrize("kind", ["CanonicalLoRA", "LoRA"])
 def test_fewer_key_value_heads_than_ranks(kind, tmp_path):
     config = tiny_models.CONFIGS["qwen3"] | {"num_key_value_heads": 1}

@@ -6,7 +6,7 @@ import torch
 import lora_bridge
 from lora_bridge import LoraBridgeError
 from tests.judges import bridge_lora, bridge_model, derived_models, megatron_model, ranks
-from tests.live.bridge.test_families import IDS, RELEASE, adapted, assert_logits, build, resume
+from tests.live.bridge.test_families import IDS, RELEASE, adapted, assert_logits, build, resume, without_asserts
 
 
 def converted(folder, **options):
@@ -54,18 +54,25 @@ def test_folding(name, tmp_path):
 def test_under_sequence_parallelism_a_routers_lora_is_as_wrong_as_we_say(tmp_path):
     name = "glm_moe_dsa"
     expected = adapted(name, tmp_path, **derived_models.targets(name, r"gate\.weight|kv_a_proj"))
-    done = converted(tmp_path, tp=2)
+    with pytest.raises(LoraBridgeError, match=r"(?s)router mixes different tokens.*merge_rest"):
+        converted(tmp_path, tp=2)
+    done = converted(tmp_path)
 
     def run():
-        chunks, checkpoint = build(tmp_path, done.next_step, {"tp": 2})
+        with pytest.raises(AssertionError, match="would mix different tokens"):
+            build(tmp_path, done.next_step, {"tp": 2, "sequence_parallel": True})
+        chunks, checkpoint = build(tmp_path, without_asserts(done.next_step), {"tp": 2})
         resume(chunks, checkpoint)
         assert not torch.allclose(megatron_model.logits(chunks, IDS), expected, atol=0.05)
         with pytest.raises(LoraBridgeError, match="router mixes different tokens"):
             lora_bridge.load_into_megatron(chunks, tmp_path / "adapter")
+        with pytest.raises(LoraBridgeError, match="mixed-tokens"):
+            lora_bridge.from_megatron(chunks, model=tmp_path / "base")
         bridge_lora.save(chunks, tmp_path / "run")
-        gathered = lora_bridge.from_megatron(chunks, model=tmp_path / "base")
-        return gathered and gathered.notes
+        gathered = lora_bridge.from_megatron(chunks, model=tmp_path / "base", allow=["mixed-tokens"])
+        return gathered and lora_bridge.diff(gathered, tmp_path / "adapter").same
 
-    for notes in (done.notes, ranks.launch(run, 2)[0], lora_bridge.open_adapter(tmp_path / "run").notes):
-        (note,) = (note for note in notes if "mixes different tokens" in note)
-        assert "mlp.router" in note
+    assert ranks.launch(run, 2)[0]
+    with pytest.raises(LoraBridgeError, match=r"(?s)mlp.router mixes different tokens.*mixed-tokens"):
+        lora_bridge.open_adapter(tmp_path / "run")
+    assert lora_bridge.diff(tmp_path / "run", tmp_path / "adapter", allow=["mixed-tokens"]).same

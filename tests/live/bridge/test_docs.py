@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests.judges import bridge_lora, bridge_model, megatron_model, peft_loader, ranks, tiny_models
+from tests.judges import bridge_job, bridge_lora, bridge_model, megatron_model, peft_loader, ranks, tiny_models
 from tests.snippets import blocks, examples, furnish, run_example
 from tests.support import ROOT, assert_same_update, case
 
@@ -41,7 +41,7 @@ def test_the_snippets_for_a_live_model(tmp_path, monkeypatch):
     base, expected = tiny_models.build(found.base), peft_loader.logits_with(found.base, found.update)
 
     def run():
-        for code in (code for code in SNIPPETS if "def load_adapter" not in code):
+        for code in (code for code in SNIPPETS if "cfg" not in code):
             chunks = add_lora(bridge_model.build(base, tp=2))
             names = {"model": chunks, "optimizer": SimpleNamespace(reload_model_params=list)}
             exec(f"import lora_bridge\n{code}", names)
@@ -55,9 +55,11 @@ def test_the_snippets_for_a_live_model(tmp_path, monkeypatch):
 def test_a_docstrings_example(name, tmp_path, monkeypatch):
     base = tiny_models.build(furnish(tmp_path).base)
     monkeypatch.chdir(tmp_path)
+    bridge_model.save_base(tiny_models.build("qwen3_5_moe_vl"), tmp_path / "vl")
 
     def run():
         chunks = bridge_lora.apply(bridge_model.build(base), dim=10, alpha=20, share_expert_adapters=False)
-        run_example(examples()[name], chunks=chunks)
+        cfg = bridge_job.stock_recipe(tmp_path / "vl", tmp_path / "new") if "set_up_recipe" in name else None
+        run_example(examples()[name], chunks=chunks, cfg=cfg)
 
     ranks.launch(run, 1)

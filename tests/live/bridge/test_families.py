@@ -1,6 +1,6 @@
 """Each family in the model that Bridge's recipe builds: in by the printed lines, and out by the trainer's save.
 
-These run on Bridge 0.8, and again on the 0.5 line, which verl pins.
+These run on Bridge 0.8, and again on 0.6 and on the 0.5 line, which verl pins.
 """
 
 import importlib.metadata
@@ -70,15 +70,20 @@ def build(folder, lines, layout):
     if model_type not in WITHOUT_RECIPE or model_type == sparse_attention_model.MODEL_TYPE:
         recipe = bridge_model.Recipe(folder / "base", **layout)
     model = recipe.model if recipe else SimpleNamespace(tensor_model_parallel_size=layout.get("tp", 1))
-    cfg = SimpleNamespace(model=model, checkpoint=SimpleNamespace())
-    exec(lines, {"cfg": cfg, **bridge_lora.KINDS})
+    cfg = SimpleNamespace(model=model, checkpoint=SimpleNamespace(save=str(folder / "run")))
+    exec(lines, {"cfg": cfg} if "import" in lines else {"cfg": cfg, **bridge_lora.KINDS})
     plain = None if recipe else tiny_models.build(folder / "base")
     chunks = recipe.build() if recipe else megatron_model.build(plain, grouped=True, **layout)
     return bridge_lora.apply_peft(chunks, cfg.peft), vars(cfg.checkpoint)
 
 
+def without_asserts(lines):
+    """For seeing what the trainer does where they would have stopped it."""
+    return "\n".join(line for line in lines.splitlines() if not line.startswith("assert"))
+
+
 def resume(chunks, checkpoint):
-    bridge_lora.resume(chunks, checkpoint["load"], **without(checkpoint, "^load$"))
+    bridge_lora.resume(chunks, checkpoint["load"], with_optimizer=True, **without(checkpoint, "^load$"))
 
 
 def assert_logits(found, expected, base):
@@ -94,14 +99,14 @@ def test_every_family_that_megatron_has_is_run():
 @pytest.mark.sweep("qwen3_5_moe")
 def test_in_and_out(name, tmp_path):
     start = adapted(name, tmp_path)
-    done = lora_bridge.convert(
-        tmp_path / "adapter", tmp_path / "start", to="megatron-bridge", tp=2, bridge_version=RELEASE
-    )
-    assert lora_bridge.check(done.path, consumer="megatron-bridge", bridge_version=RELEASE).verdict == "applied"
+    # Bridge's OLMoE fails under TP, and its Qwen3-VL then needs a GPU. The others' LoRA would mix tokens.
+    mixes = name in derived_models.CONFIGS and name not in (*SPARSE_ATTENTION, "nemotron_h_dense")
+    mixes = mixes or ("deepseek" in name and not RELEASE.startswith("0.8"))
+    tp = 1 if mixes or name in ("olmoe", "qwen3_vl_moe") else 2
+    done = lora_bridge.convert(tmp_path / "adapter", tmp_path / "start", to="megatron-bridge", tp=tp)
+    assert lora_bridge.check(done.path, consumer="megatron-bridge").verdict == "applied"
     assert any("no recipe" in note for note in done.notes) == (name in WITHOUT_RECIPE)
-    layout = {"tp": 2, "ep": 2} if lora_bridge.open_adapter(done.path).adapts_experts else {"tp": 2}
-    if name in ("olmoe", "qwen3_vl_moe"):  # Bridge's OLMoE fails under TP, and its Qwen3-VL then needs a GPU
-        del layout["tp"]
+    layout = {"tp": tp, "ep": 2} if lora_bridge.open_adapter(done.path).adapts_experts else {"tp": tp}
 
     def run():
         chunks, checkpoint = build(tmp_path, done.next_step, layout)
@@ -134,7 +139,7 @@ def test_in_and_out(name, tmp_path):
         ("qwen3_moe", {"layers_to_transform": [1]}, {"rank": 9}, {"ep": 2, "moe_grouped_gemm": False}),
         ("qwen3_moe", {}, {"layer_keys": "separate"}, {"moe_layer_freq": [1, 1]}),
         ("qwen3", {"target_modules": ["q_proj", "v_proj"]}, {}, {"pp": 2}),
-        ("qwen3_5_moe_vl", {}, {}, {"pp": 2}),
+        ("qwen3_5_moe_vl", {}, {"tp": 1}, {"pp": 2}),
     ],
     ids=str,
 )
@@ -157,16 +162,18 @@ def test_verls_loader_and_other_layouts(name, lora, written, layout, tmp_path):
 def test_the_other_numbering_is_refused_as_we_say_and_the_printed_command_mends_it(cli, tmp_path):
     expected = adapted("qwen3_5_moe", tmp_path)
     done = lora_bridge.convert(
-        tmp_path / "adapter", tmp_path / "start", to="megatron-bridge", bridge_version=OTHER_RELEASE
+        tmp_path / "adapter", tmp_path / "start", to="megatron-bridge", bridge_version=OTHER_RELEASE, tp=1
     )
     assert lora_bridge.check(done.path, consumer="megatron-bridge", bridge_version=RELEASE).verdict == "refused"
     (line,) = (line for line in done.next_step.splitlines() if line.startswith(f"# For {RELEASE[:3]}"))
     mended = cli(*line.partition(": lora-bridge ")[2].split()).out.partition("next:\n")[2]
 
     def run():
+        with pytest.raises(AssertionError, match="this checkpoint is for"):
+            build(tmp_path, done.next_step, {})
         with pytest.raises((CheckpointException, TypeError)):
-            resume(*build(tmp_path, done.next_step, {}))
-        chunks, checkpoint = build(tmp_path, "\n".join(map(str.strip, mended.splitlines())), {})
+            resume(*build(tmp_path, without_asserts(done.next_step), {}))
+        chunks, checkpoint = build(tmp_path, mended, {})
         resume(chunks, checkpoint)
         return megatron_model.logits(chunks, IDS).detach()
 
@@ -182,7 +189,7 @@ def test_the_verdict_is_what_the_trainer_does(written_for, lora, tmp_path):
     )
 
     def run():
-        chunks, checkpoint = build(tmp_path, done.next_step, {})
+        chunks, checkpoint = build(tmp_path, without_asserts(done.next_step), {})
         try:
             resume(chunks, checkpoint)
         except (TypeError, AttributeError):
@@ -191,7 +198,7 @@ def test_the_verdict_is_what_the_trainer_does(written_for, lora, tmp_path):
 
     verdict = lora_bridge.check(done.path, consumer="megatron-bridge", bridge_version=RELEASE).verdict
     assert ranks.launch(run, 1) == [verdict]
-    assert (verdict == "applied") == (f"# For {RELEASE[:3]}" not in done.next_step)
+    assert verdict == "applied" or f"# For {RELEASE[:3]}" in done.next_step
 
 
 def test_the_verdict_on_the_trainers_own_save_is_what_it_does_on_resuming(tmp_path):
@@ -208,3 +215,17 @@ def test_the_verdict_on_the_trainers_own_save_is_what_it_does_on_resuming(tmp_pa
 
     (outcome,) = ranks.launch(run, 1)
     assert lora_bridge.check(tmp_path / "run", consumer="megatron-bridge", bridge_version=RELEASE).verdict == outcome
+
+
+def test_spare_rank_can_learn(tmp_path):
+    adapted("qwen3", tmp_path)
+    done = lora_bridge.convert(tmp_path / "adapter", tmp_path / "start", to="megatron-bridge")
+
+    def run():
+        chunks, checkpoint = build(tmp_path, done.next_step, {})
+        resume(chunks, checkpoint)
+        megatron_model.backward(chunks, IDS)
+        all_b = [value for key, value in chunks[0].named_parameters() if ".linear_out." in key]
+        return any(not b.any(0).all() for b in all_b), all(b.grad.any(0).all() for b in all_b)
+
+    assert ranks.launch(run, 1) == [(True, True)]

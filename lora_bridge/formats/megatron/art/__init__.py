@@ -1,34 +1,35 @@
-"""OpenPipe ART's Megatron trainer. Up to 0.5.18 it loads shards, and from 0.5.20 on one file in vLLM's form."""
+"""OpenPipe ART's Megatron trainer. It starts from one file in vLLM's form. Up to 0.5.18 it saves shards first."""
 
 from ....adapter import Adapter
-from ....conversion.format import Format, Reader
+from ....conversion.format import Consumer, Format, Reader
 from ....conversion.options import WriteOptions
-from ....conversion.plan import Plan
 from ....conversion.verdict import Verdict
 from .. import topology
-from . import shards
 from .handlers import HANDLERS
 from .predict import predict_file
+from .predict_oldest import predict_oldest
 from .read import find_save, read
 from .releases import Release
-from .write import plan_file
-
-
-def _plan(adapter: Adapter, options: WriteOptions) -> Plan:
-    release = Release.of(options)
-    return (plan_file if release.loads_one_file else shards.plan)(adapter, options, release)
+from .write import plan
 
 
 def _predict(adapter: Adapter, options: WriteOptions) -> Verdict:
     release = Release.of(options)
-    return (predict_file if release.loads_one_file else shards.predict)(adapter, release)
+    verdict = (predict_oldest if release.is_oldest else predict_file)(adapter, release)
+    if verdict.outcome == "applied":
+        release.require_settled(adapter)
+    if verdict.outcome == "applied" and not release.is_judged:
+        verdict.add("unproved", "this adapter", release.notes[0])
+        verdict.mendable = False
+    return verdict
 
 
 FORMAT = Format(
-    plan=_plan,
+    plan=plan,
     write_options=(*topology.OPTIONS, "art_version"),
     predict=_predict,
     for_training=True,
+    trainer=lambda options: Consumer("ART", Release.of(options).unsupported),
     support=lambda model_type: "proved" if model_type in HANDLERS else "refused",
 )
 # Its one file has PEFT's name, so it is told apart as a trainer's is.

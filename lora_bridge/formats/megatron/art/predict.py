@@ -24,7 +24,7 @@ from .write import rank_setting
 
 def predict_file(adapter: Adapter, release: Release) -> Verdict:
     """The verdict of the trainer behind ART's Megatron backend."""
-    handler, verdict = release.handler(adapter.spec), Verdict("ART", notes=release.notes)
+    handler, verdict = release.handler(adapter.spec), Verdict("ART")
     if add_if_not_whole(verdict, adapter):
         return verdict
     config = _config_on_disk(adapter)

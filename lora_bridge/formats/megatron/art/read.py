@@ -13,7 +13,6 @@ from typing import Any
 from ....adapter import Adapter, Piece
 from ....adapter.adapter import Evidence
 from ....algebra.layout import Layout
-from ....common.spelling import option
 from ....conversion.options import CHECKPOINT_OPTIONS, LAYOUT_OPTIONS
 from ....conversion.reading import Reading
 from ....conversion.source import CONFIG_FILE, WEIGHTS_FILE, Source
@@ -26,10 +25,12 @@ from ...peft.read import open_weights, read_tensors
 from ...peft.read_pairs import read_pairs
 from ...peft.settings import Settings
 from ..names import row_order
-from .config import CHECKPOINT, FORMAT_FIELD, SERVED, expansion, is_arts
+from ..shards.files import find_shard
+from ..shards.read import read as read_shards
+from .alpha import step_of_backend, with_trained_alpha
+from .config import CHECKPOINT, FORMAT_FIELD, SERVED, is_arts
 from .handlers import HANDLERS, Handler, is_gemma4_moe
 from .lost_rows import guarded
-from .releases import ALPHA
 from .view import ArtTensors
 
 _IGNORED = ("use_rslora", "alpha_pattern")
@@ -37,8 +38,10 @@ _EXPORT = "Export it with art.trainer_rank.materialize_lora(checkpoint, folder),
 
 
 def find_save(path: Path) -> Path | None:
-    """The weights in this folder, if its config says that ART saved them."""
+    """The weights in this folder if ART saved them, or the shards of a step that 0.5.18 has not joined yet."""
     weights = path / WEIGHTS_FILE
+    if not weights.is_file() and step_of_backend(path, {FORMAT_FIELD: _format_in(path)}):
+        return find_shard(path)
     return weights if weights.is_file() and _format_in(path) is not None else None
 
 
@@ -50,6 +53,9 @@ def has_its_config(source: Source) -> bool:
 def read(source: Source) -> Adapter:
     """The weights, with the config beside them."""
     with source.adapter_config() as config:
+        if source.found.name != WEIGHTS_FILE and find_shard(source.found):
+            trained = with_trained_alpha(config, source.folder, source.options)
+            return read_shards(replace(source, config={k: v for k, v in trained.items() if k not in _IGNORED}))
         reading = source.start_reading(config)
         file, marker = open_weights(source.found, {})  # a marker in the config may just have been copied forward
         saved_as = _format_in(source.folder) or config.get(FORMAT_FIELD)
@@ -70,8 +76,8 @@ def _read_saved(
     if marker:  # ours, which describes the tensors even if the config is not theirs
         adapter = read_tensors(reading, tensors, config, marker)
     elif saved_as == SERVED:
-        _note_alpha(reading, config)
-        adapter = read_tensors(reading, tensors, _as_trained(reading, config), {})
+        trained = with_trained_alpha({**config, FORMAT_FIELD: SERVED}, reading.origin.folder, reading.options)
+        adapter = read_tensors(reading, tensors, _as_trained(reading, trained), {})
         adapter = guarded(replace(adapter, format="art"), handler)
     elif saved_as == CHECKPOINT:
         adapter = _read_checkpoint(reading, tensors, _as_trained(reading, config))
@@ -85,7 +91,8 @@ def _read_saved(
 
 def _format_in(folder: Path) -> object:
     try:
-        return read_config(folder / CONFIG_FILE).get(FORMAT_FIELD)
+        config = read_config(folder / CONFIG_FILE)
+        return config.get(FORMAT_FIELD) or (SERVED if step_of_backend(folder, config) else None)  # 0.5.18 has no field
     except (LoraBridgeError, OSError):  # PEFT's reader reports these
         return None
 
@@ -95,18 +102,6 @@ def _as_trained(reading: Reading, config: Mapping[str, Any]) -> dict[str, Any]:
     for field in filter(config.get, _IGNORED):
         reading.note(f"{field} in the config is not applied: ART trains with alpha / rank in every module")
     return {field: value for field, value in config.items() if field not in _IGNORED}
-
-
-def _note_alpha(reading: Reading, config: Mapping[str, Any]) -> None:
-    """A file does not tell which of ART's two trainers made it."""
-    alpha, of_backend = config.get("lora_alpha"), ALPHA * expansion(config)
-    if alpha != of_backend and reading.options.source_alpha is None:
-        reading.note(
-            lambda: (
-                f"the config's alpha is {alpha}, which only ART's TrainerRank trains with. If ART's backend trained "
-                f"this, pass {option('source_alpha', of_backend)}"
-            )
-        )
 
 
 def _read_checkpoint(reading: Reading, tensors: ArtTensors, config: Mapping[str, Any]) -> Adapter:

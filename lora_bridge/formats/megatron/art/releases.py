@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from ....adapter import Adapter
 from ....algebra.layout import Layout
-from ....common import shell
-from ....common.spelling import flag, option
-from ....common.versions import Version, parse_version
+from ....common.spelling import option
+from ....common.versions import Version
 from ....conversion.options import WriteOptions
+from ....conversion.releases import choose_release, release_needed
 from ....conversion.verdict import Problem
 from ....errors import FindingKind, LoraBridgeError
 from ....models.site import DELTA_NET, SHARED_EXPERT, Role, Site
@@ -28,47 +29,61 @@ def spelled(version: Version) -> str:
     return ".".join(map(str, version))
 
 
-def command_for(version: Version, path: str) -> str:
-    """The command that converts an adapter for another release."""
-    release = spelled(version)
-    options = [flag("to"), "art", flag("art_version"), release]
-    return shell.join(["lora-bridge", "convert", path, f"{path}-{release}", *options])
-
-
 @dataclass(frozen=True)
 class Release:
-    """A release of ART. One after the newest that we know is taken to be like that."""
+    """A release of ART. One after the newest that we know is taken to be like that.
+
+    Attributes:
+        version: Its number.
+        is_assumed: Nothing told which release it is.
+    """
 
     version: Version
+    is_assumed: bool = False
 
     @staticmethod
     def of(options: WriteOptions) -> Release:
-        """The one that the options name, or else the oldest."""
-        version = parse_version(options.art_version) or OLDEST
+        """The one that is to load the adapter."""
+        version, is_assumed = choose_release(options.art_version, "openpipe-art", NEWEST)
         if version < OLDEST:
             raise LoraBridgeError(
                 f"what ART {spelled(version)} loads is not known: the oldest known release is {spelled(OLDEST)}",
                 f"Upgrade ART, and pass that release as {option('art_version')}.",
             )
-        return Release(version)
+        return Release(version, is_assumed)
 
     def __str__(self) -> str:
         return f"ART {spelled(self.version)}"
 
     @property
-    def loads_one_file(self) -> bool:
-        """Whether it has done away with shards."""
-        return self.version >= ONE_FILE
+    def is_oldest(self) -> bool:
+        """Whether it is as 0.5.18, whose trainer has a constant rank and needs every one of its modules."""
+        return self.version < ONE_FILE
+
+    @property
+    def is_judged(self) -> bool:
+        """Whether its own code has been run on what we write."""
+        return self.version in (OLDEST, NEWEST)
 
     @property
     def notes(self) -> list[str]:
         """What a user must know about this choice."""
-        return [f"{self} is taken to be like {spelled(NEWEST)}, the newest known"] if self.version > NEWEST else []
+        judged = f"only {spelled(OLDEST)} and {spelled(NEWEST)} have been run"
+        return [] if self.is_judged else [f"{self} is unproved: {judged}"]
+
+    def require_settled(self, adapter: Adapter) -> None:
+        """Raise if nothing tells the release, and the oldest would pass over some of this adapter."""
+        is_partial = any(site.role in SHARED_EXPERT for site in adapter.pieces)
+        if self.is_assumed and is_partial and self.handler(adapter.spec).in_0_5_18:
+            difference = f"before {spelled(ONE_FILE)}, it drops the shared experts' LoRA with no error"
+            raise release_needed(
+                "ART", "art_version", difference, [spelled(OLDEST), f"a later one, as {spelled(NEWEST)}"]
+            )
 
     def handler(self, spec: ModelSpec) -> Handler:
         """Its handler for this model. It raises if there is none."""
         handler = HANDLERS.get(spec.family)
-        if handler and not (handler.in_0_5_18 or self.loads_one_file):
+        if handler and self.is_oldest and not handler.in_0_5_18:
             advice = f"{spelled(ONE_FILE)} and later have one: pass {option('art_version', spelled(NEWEST))}."
             raise LoraBridgeError(f"{self} has no handler for {spec.family}", advice, kind=FindingKind.REFUSED)
         if handler is None or ties_values_wrongly(spec):
@@ -79,14 +94,14 @@ class Release:
 
     def modules(self, spec: ModelSpec, site: Site) -> Mapping[str, Layout]:
         """Its trainer's LoRA modules at the site, with their rows in transformers' order."""
-        if site.role not in _ADAPTED and not (site.role in SHARED_EXPERT and self.loads_one_file):
+        if site.tower or (site.role not in _ADAPTED and (site.role not in SHARED_EXPERT or self.is_oldest)):
             return {}
         modules = site.modules if HANDLERS[spec.family].fuses_experts else site.separate
         return {leaf: rows for leaf, rows in modules.items() if _PARTS_NOT_ADAPTED.isdisjoint(rows.parts)}
 
     def unsupported(self, spec: ModelSpec, site: Site, leaf: str) -> Problem | None:
         """What it does with the adapter of a module, unless it applies it."""
-        if site.experts or leaf in self.modules(spec, site):
+        if (site.experts and not site.tower) or leaf in self.modules(spec, site):
             return None
         if site.role in SHARED_EXPERT:
             return "dropped", f"its trainer has no LoRA module there before {spelled(ONE_FILE)}"

@@ -1,8 +1,9 @@
-"""Writing the one file that ART 0.5.20 and later load. It is as ART would save it, since ART also serves it."""
+"""Writing the one file that ART's backend starts from. It is as ART would save it, since ART also serves it."""
 
 from __future__ import annotations
 
 import json
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -19,22 +20,19 @@ from ....models.names import EXPERTS
 from ....models.site import Role
 from ....models.spec import ModelSpec
 from ...peft.outputs import as_fused, as_pairs, plain_config
-from .. import topology
 from .config import FORMAT_FIELD, SERVED
 from .handlers import Handler, keys_are_values
 from .lost_rows import FAULTY_RELEASE, zeros_at_the_end
 from .names import KEYS, QUERIES, VALUES
-from .releases import ALPHA, ONE_FILE, Release, spelled
+from .releases import ALPHA, Release
 
 
-def plan_file(adapter: Adapter, options: WriteOptions, release: Release) -> Plan:
-    """The modules that the adapter has. ART initialises the others afresh, so that they can still learn."""
+def plan(adapter: Adapter, options: WriteOptions) -> Plan:
+    """The modules that the adapter has. ART starts the others afresh, but 0.5.18 needs them in the file."""
+    release = Release.of(options)
     spec, handler = adapter.spec, release.handler(adapter.spec)
-    for keyword in topology.OPTIONS:
-        if keyword in options.given():
-            advice = "Leave it out: every rank cuts its share from one file."
-            raise LoraBridgeError(f"{option(keyword)} has no meaning for {release}", advice)
     refuse_unsupported(adapter, "ART", release.unsupported)
+    _require_right_in(release, adapter, options)
     if handler.reads_base_config and not adapter.config.get("base_model_name_or_path"):
         problem = f"{release} looks up the base of a {spec.family} adapter, and this one names none"
         raise LoraBridgeError(problem, f"Pass {option('model')}: a folder or a hub id.")
@@ -43,13 +41,12 @@ def plan_file(adapter: Adapter, options: WriteOptions, release: Release) -> Plan
         adapter,
         partial(release.modules, spec),
         options,
-        required=lambda site: bool(site.experts and adapter.pieces_beside(site)),  # gate, up and down, or none
+        # Of experts, it takes gate, up and down, or none.
+        required=lambda site: release.is_oldest or bool(site.experts and adapter.pieces_beside(site)),
     )
     slots, rank, alpha = at_one_rank(slots, options)
     notes = release.notes
-    if release.version == FAULTY_RELEASE and any(zeros_at_the_end(handler, site) for site in spec.sites):
-        notes.append(f"{release} loads this, but loses rows of the experts whenever it saves: use a later release")
-    if alpha != ALPHA:
+    if alpha != ALPHA and not release.is_oldest:
         notes.append(f"only ART's TrainerRank applies alpha {alpha}: its backend scales by {ALPHA} / rank regardless")
     # ART copies the config into each later save, so it lists all that ART trains by default.
     targets = [EXPERTS if site.experts else leaf for site in spec.sites for leaf in release.modules(spec, site)]
@@ -60,11 +57,38 @@ def plan_file(adapter: Adapter, options: WriteOptions, release: Release) -> Plan
         plain_config(adapter, rank, alpha, targets) | _attention_sizes(spec) | {FORMAT_FIELD: SERVED},
         marker.make("art", orientation="standard", packing="rank-major", row_order="hf"),
         notes=notes,
-        next_step=lambda _: (
-            f"# for ART {spelled(ONE_FILE)} and later: copy it to .art/PROJECT/models/NAME/checkpoints/0000, "
-            f"and give the model {rank_setting(rank)}"
-        ),
+        next_step=lambda _: "\n".join(_next_step(release, adapter, rank, alpha)),
     )
+
+
+def _require_right_in(release: Release, adapter: Adapter, options: WriteOptions) -> None:
+    """Every rank cuts its share from the one file, so the layout matters only where a release cuts it wrongly."""
+    spec, handler = adapter.spec, release.handler(adapter.spec)
+    release.require_settled(adapter)
+    if release.is_oldest and handler.fuses_experts and adapter.adapts_experts and (options.etp or 1) > 1:
+        problem = f"at an expert TP above 1, {release} gives each rank the wrong rows of an expert's gate and up"
+        raise LoraBridgeError(problem, f"Train with {option('etp', 1)}, or with a later release.")
+    if release.version == FAULTY_RELEASE and any(zeros_at_the_end(handler, site) for site in spec.sites):
+        problem = f"{release} loses rows of this model's experts whenever it saves them"
+        raise LoraBridgeError(problem, f"Upgrade ART, and pass that release as {option('art_version')}.")
+
+
+def _next_step(release: Release, adapter: Adapter, rank: int, alpha: float) -> Iterator[str]:
+    yield f"# For {release}: copy it to .art/PROJECT/models/NAME/checkpoints/0000, before the model's first step."
+    yield f"# {constants(rank, alpha)}" if release.is_oldest else f"# Give the model {rank_setting(rank)}"
+    if release.is_oldest and release.handler(adapter.spec).fuses_experts and adapter.adapts_experts:
+        yield "# Train at expert TP 1."
+    if adapter.is_base_new:
+        base = json.dumps(adapter.base)
+        setting = (
+            f"base_model={base}" if release.is_oldest else f'_internal_config={{"init_args": {{"model_name": {base}}}}}'
+        )
+        yield f"# It must load the new base: give the model {setting}"
+
+
+def constants(rank: int, alpha: float) -> str:
+    """What 0.5.18 needs for this rank and alpha. It does not read the adapter's."""
+    return f"art.megatron.lora must have LORA_RANK = {rank} and LORA_ALPHA = {alpha}; it ships with 1 and {ALPHA}"
 
 
 def rank_setting(rank: int) -> str:

@@ -13,6 +13,7 @@ from ....common.arrays import Array
 from ....common.lazy import torch
 from ....models.site import Role, Site
 
+DIFFERENCE = "0.5, which verl pins, loads the rows of the experts' gate and up in another order, with no error"
 KEY = "expert_rows"
 MARKER = {KEY: "for-0.5", "version": 2}  # a reader of version 1 would take the rows as they are
 

@@ -5,19 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from ....adapter import ExtraKind
+from ....adapter.edits import RouterBias
 from ....algebra.layout import Layout
 from ....algebra.lora import Lora
+from ....common.lazy import torch
 from ....common.spelling import option
 from ....conversion.options import ExpertFc2
 from ....errors import FindingKind, LoraBridgeError
 from ....models.site import Role, Site
 from ....models.spec import ModelSpec
-from ..names import EXPERT_BIAS, Split, module_name, row_order, split_of
+from ....storage.tensors import Info
+from ..names import EXPERT_BIAS, MegatronNames, Split, module_name, row_order, split_of
 
-EXPERT_BIAS_NOTE = (
-    f"holds router.{EXPERT_BIAS}, which no adapter can carry. If training moved it "
-    "(moe_router_bias_update_rate above 0), the served model will route differently"
-)
+BIAS_RATE = "moe_router_bias_update_rate"
 FC2_ROLES = (Role.EXPERTS_OUT, Role.SHARED_EXPERT_OUT)  # those that `fc2_fault` can touch
 OVERLAP, SEQUENCE_PARALLEL = "moe_shared_expert_overlap", "sequence_parallel"
 _OVERLAP_BY_DEFAULT = ("deepseek_v3", "glm4_moe", "glm_moe_dsa", "nemotron_h")
@@ -69,9 +70,34 @@ def mixing_fault(site: Site) -> str:
     return f"with {SEQUENCE_PARALLEL} at a TP above 1, Bridge's LoRA on {module_name(site)} mixes different tokens"
 
 
-def mixing_note(site: Site) -> str:
+def mixing_problem(site: Site) -> str:
     """For an adapter that was trained so."""
-    return f"{mixing_fault(site)}. No LoRA computes that: it is taken as B A, which is not what was trained"
+    return f"{mixing_fault(site)}, so B A is not what was trained there"
+
+
+def mixing_advice(site: Site) -> str:
+    """Its way out."""
+    pattern = module_name(site).rpartition(".")[2]
+    return (
+        f"No LoRA computes that. Train at TP 1. {option('exclude', pattern)} keeps the rest, but loses what it learnt."
+    )
+
+
+def router_bias(
+    names: MegatronNames, router: Site, name: str, load: Callable[[], torch.Tensor], rate: object
+) -> RouterBias:
+    """A router's bias as an edit of the base. `rate` is how fast the run's settings move it, if they say."""
+    return RouterBias(
+        name=name,
+        kind=ExtraKind.BASE_WEIGHT,
+        exclude=EXPERT_BIAS,
+        tensor=names.bias_in_transformers(router),
+        module=None,
+        info=Info("float32", (router.outputs.rows,)),
+        load=lambda rows: load().float()[slice(rows.start, rows.stop) if rows else slice(None)],
+        router=router,
+        is_frozen=rate == 0,
+    )
 
 
 def fc2_fault(site: Site, ranks: int, shared_expert_overlaps: bool) -> str | None:

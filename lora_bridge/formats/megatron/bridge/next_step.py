@@ -1,66 +1,75 @@
-"""The lines to paste into a recipe. The trainer reads no LoRA settings from a checkpoint, and takes any alpha."""
+"""The lines to paste into one of Bridge's recipes. Each is a whole statement."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 from ....common import shell
 from ....common.spelling import flag
 from ....conversion.options import WriteOptions
-from ....models.site import Role
-from ....models.spec import ModelSpec
-from ..names import WITH_EXPERT_BIAS
+from ..names import module_name
 from ..topology import OPTIONS
-from . import expert_rows
-from .ranks import LoraChoice
-from .releases import RELEASES, Release, release_of
+from .recipe import Recipe, has_router_biases
+from .releases import RELEASES, chosen_release
+
+_TP = "cfg.model.tensor_model_parallel_size"
 
 
-def next_step(spec: ModelSpec, choice: LoraChoice, lora: Mapping[str, Any], options: WriteOptions, path: str) -> str:
-    """The settings that the checkpoint at this path needs, and which releases load it."""
-    arguments = ", ".join(f"{name}={value!r}" for name, value in lora.items())
-    lines = [f"cfg.peft = {choice.kind}({arguments})", f"cfg.checkpoint.load = {path!r}"]
-    return "\n".join([*lines, *_model_settings(spec, choice, options), *_releases(spec, choice, options, path)])
+def next_step(recipe: Recipe, options: WriteOptions, path: str) -> str:
+    """They start a new job from the checkpoint at this path, and resume any other from its own last step."""
+    arguments = ", ".join(f"{name}={value!r}" for name, value in recipe.lora.items())
+    lines = [
+        "# Run these lines on the recipe's cfg, after all other changes to it.",
+        "from megatron.bridge.package_info import __version__ as bridge_version",
+        f"from {recipe.choice.module} import {recipe.choice.kind}",
+        "from megatron.bridge.training.utils.checkpoint_utils import checkpoint_exists",
+        *_releases(recipe, options, path),
+        *_layout(recipe, options),
+        f"cfg.peft = {recipe.choice.kind}({arguments})",
+        *(f"cfg.model.{name} = {value!r}" for name, value in recipe.model.items()),
+        *_base(recipe),
+        *_start(recipe, path),
+    ]
+    return "\n".join(lines)
 
 
-def _model_settings(spec: ModelSpec, choice: LoraChoice, options: WriteOptions) -> Iterator[str]:
-    sites = {slot.site.role: slot.site for slot in choice.slots}
-    swapped = any(map(expert_rows.touches, sites.values())) and release_of(options.bridge_version).swaps_expert_rows
-    if Role.DELTA_NET_IN in sites:
-        yield f"cfg.model.tensor_model_parallel_size = {options.tp or 1}  # DeltaNet's rows are ordered for this TP"
-    if choice.canonical:
-        yield f"assert cfg.model.tensor_model_parallel_size <= {sites[Role.QKV].groups}  # or CanonicalLoRA is wrong"
-    if swapped or (choice.canonical and Role.EXPERTS_IN in sites):
-        yield "cfg.model.moe_grouped_gemm = True"
-    if swapped or Role.EXPERTS_OUT in sites:
-        yield "cfg.model.expert_tensor_parallel_size = 1"
-    if Role.SHARED_EXPERT_OUT in sites:
-        yield "cfg.model.moe_shared_expert_overlap = False"
-    if spec.family in WITH_EXPERT_BIAS and spec.experts:
-        yield 'cfg.checkpoint.dist_ckpt_strictness = "log_unexpected"  # keeps the base\'s expert_bias'
-
-
-def _releases(spec: ModelSpec, choice: LoraChoice, options: WriteOptions, path: str) -> Iterator[str]:
+def _releases(recipe: Recipe, options: WriteOptions, path: str) -> Iterator[str]:
     """The command for each other release has the result itself as its source."""
-    target = release_of(options.bridge_version)
-    has_expert_rows = any(expert_rows.touches(slot.site) for slot in choice.slots)
-    lacks_a_part = choice.canonical and len(set(filter(None, map(choice.part_of, choice.slots)))) < 3
-
-    def misorders(release: Release) -> bool:
-        return has_expert_rows and release.swaps_expert_rows != target.swaps_expert_rows
-
-    def loads(release: Release) -> bool:
-        lacks_metadata = release.needs_content_metadata and not target.needs_content_metadata
-        fails = lacks_metadata or (release.needs_all_of_qkv and lacks_a_part)
-        return release.numbering(spec) == target.numbering(spec) and not fails and not misorders(release)
-
-    yield f"# This is for Megatron-Bridge {' and '.join(r.name for r in RELEASES.values() if loads(r))}."
+    line = "{}.{}".format(*chosen_release(options).version)
+    yield f"assert bridge_version.startswith({f'{line}.'!r}), 'this checkpoint is for Megatron-Bridge {line}'"
     kept = {keyword: value for keyword, value in options.given().items() if keyword in (*OPTIONS, "layer_keys")}
-    for release in (release for release in RELEASES.values() if not loads(release)):
+    for release in (release for release in RELEASES.values() if release is not recipe.release):
         words = ["lora-bridge", "convert", path, f"{path}-{release.name}"]
         for keyword, value in {"to": "megatron-bridge", **kept, "bridge_version": release.name}.items():
             words += [flag(keyword), str(value)]
-        is_silent = misorders(release) and release.numbering(spec) == target.numbering(spec)
-        warning = ", which would misorder the experts' rows in silence" if is_silent else ""
-        yield f"# For {release.name}{warning}: {shell.join(words)}"
+        yield f"# For {release.name}: {shell.join(words)}"
+
+
+def _layout(recipe: Recipe, options: WriteOptions) -> Iterator[str]:
+    if recipe.depends_on_tp:
+        yield f"assert {_TP} == {options.tp}, 'the rows of DeltaNet are in order only at this TP'"
+    else:
+        yield f"assert {recipe.choice.dim} % {_TP} == 0, 'convert again, with {flag('tp')}'"
+    if recipe.most_tp:
+        yield f"assert {_TP} <= {recipe.most_tp}, 'CanonicalLoRA needs a key-value head for each rank'"
+    if site := recipe.mixing_site:
+        reason = f"the LoRA on {module_name(site)} would mix different tokens"
+        yield f"assert {_TP} == 1 or not cfg.model.sequence_parallel, {reason!r}"
+
+
+def _base(recipe: Recipe) -> Iterator[str]:
+    if (base := recipe.new_base) is None:
+        return
+    if not recipe.release.loads_hf_base:
+        yield f"# First run this once: AutoBridge.import_ckpt({base!r}, {recipe.pretrained_checkpoint!r})"
+    yield f"cfg.checkpoint.pretrained_checkpoint = {recipe.pretrained_checkpoint!r}"
+    yield "record = getattr(cfg.model, 'extra_checkpoint_metadata', None) or vars(cfg.model)"
+    yield f"record.update(hf_model_id={base!r}, hf_model_revision=None)"
+
+
+def _start(recipe: Recipe, path: str) -> Iterator[str]:
+    yield "is_new = not checkpoint_exists(cfg.checkpoint.save)"
+    yield f"cfg.checkpoint.load = {path!r} if is_new else cfg.checkpoint.save"
+    yield "if is_new: cfg.checkpoint.load_optim = False"
+    if has_router_biases(recipe.adapter.spec) and recipe.release.saves_router_biases:
+        yield "if is_new: cfg.checkpoint.dist_ckpt_strictness = 'log_unexpected'  # a router may keep the base's bias"

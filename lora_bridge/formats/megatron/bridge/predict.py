@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from ....adapter import Adapter, Piece
-from ....common.spelling import option
+from ....adapter.edits import RouterBias
 from ....conversion.options import WriteOptions
 from ....conversion.unsupported import add_unsupported
 from ....conversion.verdict import Outcome, Verdict
@@ -15,49 +15,66 @@ from ....storage.torch_dist import METADATA
 from ....storage.torch_dist_writer import COMMON
 from ....storage.torch_save import TorchSaveFile
 from ..names import FAMILIES, MegatronNames, module_name, parse_key
-from .releases import CONTENT_METADATA, RELEASES, Release, recipe_notes, release_of
-from .write import unsupported
+from .recipe import has_router_biases, trainer
+from .releases import (
+    CONTENT_METADATA,
+    RELEASES,
+    Release,
+    chosen_release,
+    is_newer_than_all,
+    release_of,
+    unproved_notes,
+    which_release,
+)
 
 _CONSUMER = "Megatron-Bridge"
 
 
-def predict(adapter: Adapter, options: WriteOptions) -> Verdict:
-    """The verdict holds for a recipe with the checkpoint's own LoRA settings. With no release named, for any."""
-    spec, folder, verdict = adapter.spec, adapter.origin.folder, Verdict(_CONSUMER)
-    release = release_of(options.bridge_version)
+def predict(adapter: Adapter, options: WriteOptions, in_verl: bool = False) -> Verdict:
+    """The verdict holds for a recipe with the checkpoint's own LoRA settings."""
+    spec, folder, verdict = adapter.spec, adapter.origin.folder, Verdict("verl" if in_verl else _CONSUMER)
+    release, consumer = release_of(options), trainer(options)
     if spec.family not in FAMILIES:
         verdict.add_unproved(spec.family)
         return verdict
-    verdict.notes += recipe_notes(spec, adapter.pieces, options.bridge_version)
-    for extra in adapter.extras:
-        verdict.add("refused", extra.name, f"it cannot hold {extra.kind.value}")
+    verdict.notes += unproved_notes(spec, options)
+    for extra in consumer.unheld(adapter):
+        if isinstance(extra, RouterBias):
+            verdict.add("dropped", extra.name, f"{release.name} loads no router's bias")
+        else:
+            verdict.add("refused", extra.name, f"it cannot hold {extra.kind.value}")
     for site, piece in adapter.each_piece():
-        add_unsupported(verdict, adapter, site, piece, unsupported)
+        add_unsupported(verdict, adapter, site, piece, consumer.unsupported)
     if folder is None or not _is_bridge_checkpoint(adapter, folder):
         verdict.add("refused", "this folder", "it loads only checkpoints of its own LoRA modules")
         return verdict
-    verdict.notes.append("the trainer never reads a checkpoint's LoRA settings: give cfg.peft the same dim and alpha")
-    if options.bridge_version is None and (applying := _releases_that_apply(adapter, folder)):
-        names = " and ".join(applying)
-        verdict.notes.append(f"{_CONSUMER} {names} can load it. To ask about another, pass {option('bridge_version')}")
-    else:
-        _add_loading(verdict, adapter, folder, release)
+    verdict.notes.append("the trainer never reads a checkpoint's LoRA settings: give it the same dim and alpha")
+    if is_newer_than_all(options) or (in_verl and not release.is_judged_in_verl):
+        verdict.add("unproved", "this checkpoint", f"it has not been run with Bridge {chosen_release(options)}")
+        verdict.mendable = False
+    if release.needs_content_metadata and not in_verl and not _has_content_metadata(folder):
+        verdict.add("refused", "this checkpoint", f"the trainer of {release.name} needs {CONTENT_METADATA} in {COMMON}")
+    if in_verl and release.saves_router_biases and has_router_biases(spec) and not consumer.holds(adapter):
+        verdict.add("refused", "this checkpoint", f"on {release.name}, it needs each router's bias")
+    _add_loading(verdict, adapter, release)
+    if chosen_release(options).is_assumed:
+        _require_no_silent_difference(adapter)
     return verdict
 
 
-def _releases_that_apply(adapter: Adapter, folder: Path) -> list[str]:
+def _require_no_silent_difference(adapter: Adapter) -> None:
     verdicts = {release: Verdict(_CONSUMER) for release in RELEASES.values()}
     for release, verdict in verdicts.items():
-        _add_loading(verdict, adapter, folder, release)
-    return [release.name for release, verdict in verdicts.items() if verdict.outcome == "applied"]
+        _add_loading(verdict, adapter, release)
+    outcomes = {verdict.outcome for verdict in verdicts.values()}
+    if "misread" in outcomes and len(outcomes) > 1:
+        raise which_release(", ".join(f"{own.name}: {verdict.outcome}" for own, verdict in verdicts.items()))
 
 
-def _add_loading(verdict: Verdict, adapter: Adapter, folder: Path, release: Release) -> None:
+def _add_loading(verdict: Verdict, adapter: Adapter, release: Release) -> None:
     spec, stored = adapter.spec, adapter.stored
     if not release.is_proved_on(spec):
         verdict.add("unproved", "this checkpoint", f"{release.name} has not been run on {spec.family}")
-    if release.needs_content_metadata and not _has_content_metadata(folder):
-        verdict.add("refused", "this checkpoint", f"the trainer of {release.name} needs {CONTENT_METADATA} in {COMMON}")
     own, asked = MegatronNames(spec, stored.layer_numbering or "hf"), MegatronNames(spec, release.numbering(spec))
     found = {site: asked.parse(own.position(site), module_name(site)) for site in adapter.pieces}
     # With the same targets, the trainer may find a module of the same kind under each number.

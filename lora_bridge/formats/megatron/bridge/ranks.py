@@ -16,7 +16,7 @@ from ....conversion.options import WriteOptions
 from ....conversion.slots import Slot, alpha_of, at_one_rank, slots_of
 from ....models.config import Config
 from ....models.site import Role, Site
-from ..names import row_order
+from ..names import MegatronNames, is_known, row_order
 from ..topology import Topology
 from .releases import release_of
 
@@ -37,6 +37,16 @@ class LoraChoice:
         return "CanonicalLoRA" if self.canonical else "LoRA"
 
     @property
+    def type(self) -> str:
+        """That class's name in a config."""
+        return "canonical_lora" if self.canonical else "lora"
+
+    @property
+    def module(self) -> str:
+        """Where that class is."""
+        return f"megatron.bridge.peft.{self.type}"
+
+    @property
     def parameters(self) -> int:
         """How many are trained."""
         return sum(slot.site.batch * slot.rank * (slot.site.inputs + slot.layout.rows) for slot in self.slots)
@@ -46,7 +56,12 @@ class LoraChoice:
         return slot.layout.parts[0] if self.canonical and slot.site.role is Role.QKV else None
 
 
-def choices(adapter: Adapter, options: WriteOptions, topology: Topology) -> Iterator[LoraChoice]:
+def least_choice(adapter: Adapter, options: WriteOptions, topology: Topology) -> LoraChoice:
+    """The settings that hold the adapter with the fewest parameters."""
+    return min(_choices(adapter, options, topology), key=lambda choice: choice.parameters)
+
+
+def _choices(adapter: Adapter, options: WriteOptions, topology: Topology) -> Iterator[LoraChoice]:
     """Plain `LoRA` at one rank first, and then the others that can hold the adapter, unless a rank is asked for."""
     multiple_of = math.lcm(topology.tp, topology.etp)
     top_k = Config(adapter.spec.config).integer("num_experts_per_tok", default=1) if adapter.adapts_experts else 1
@@ -67,7 +82,7 @@ def choices(adapter: Adapter, options: WriteOptions, topology: Topology) -> Iter
 def _can_be_canonical(adapter: Adapter, topology: Topology) -> bool:
     """It has no gated attention. And it would part an MLP's gate and up, whose rows then load right at one TP only."""
     attention = [site for site in adapter.pieces if site.role is Role.QKV]
-    has_mlp = any(site.role in (Role.MLP_IN, Role.SHARED_EXPERT_IN) for site in adapter.pieces)
+    has_mlp = any(site.role in (Role.MLP_IN, Role.SHARED_EXPERT_IN) or site.tower for site in adapter.pieces)
     fits = all(site.outputs.parts == ("q", "k", "v") and topology.tp <= site.groups for site in attention)
     return bool(attention) and fits and not has_mlp
 
@@ -75,8 +90,9 @@ def _can_be_canonical(adapter: Adapter, topology: Topology) -> bool:
 def _slots(adapter: Adapter, options: WriteOptions, topology: Topology, canonical: bool) -> list[Slot]:
     """Bridge picks modules by kind, and numbers layers by stage, so a kind is on every layer or on none."""
     adapted = {(site.role, part) for site, piece in adapter.each_piece() for part in piece.layout.parts}
-    roles = {role for role, _ in adapted}
-    if release_of(options.bridge_version).needs_all_of_qkv:
+    names = MegatronNames(adapter.spec)
+    kinds = set(map(names.target_pattern, adapter.pieces))
+    if release_of(options).needs_all_of_qkv:
         adapted |= {(Role.QKV, part) for part in "qkv"}
 
     def matrices(site: Site) -> dict[str, Layout]:
@@ -85,4 +101,4 @@ def _slots(adapter: Adapter, options: WriteOptions, topology: Topology, canonica
         # Loading interleaves gate and up for each rank, but takes DeltaNet's rows as they are.
         return {"+".join(site.modules): row_order(site, topology.tp if site.role is Role.DELTA_NET_IN else 1)}
 
-    return slots_of(adapter, matrices, options, required=lambda site: site.role in roles)
+    return slots_of(adapter, matrices, options, lambda site: is_known(site) and names.target_pattern(site) in kinds)

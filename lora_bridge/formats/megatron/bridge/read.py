@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 
 from einops import rearrange
 
@@ -13,33 +14,49 @@ from ....adapter.adapter import Evidence
 from ....algebra.lora import Lora
 from ....common import limits
 from ....common.arrays import Array, as_torch, cast
+from ....common.lazy import torch
 from ....common.spelling import option
 from ....common.text import listing
 from ....conversion import marker
 from ....conversion.options import LAYOUT_OPTIONS, is_alpha
 from ....conversion.reading import Reading, finite
 from ....conversion.source import Source, unused_config
+from ....conversion.unknown_names import unknown_name
 from ....errors import FindingKind, LoraBridgeError, wrong_model
+from ....models.mtp import MTP
 from ....models.site import Role, Site
 from ....storage.raw import unchanged
 from ....storage.torch_dist import METADATA, TorchDist
-from ..names import EXPERT_BIAS, FactorKey, MegatronNames, Split, parse_key, split_of
+from ..names import (
+    EXPERT_BIAS,
+    BiasKey,
+    FactorKey,
+    MegatronNames,
+    Split,
+    is_known_module,
+    parse_bias_key,
+    parse_key,
+    split_of,
+)
 from ..numbering import NumberedModule, settle_numbering
 from . import expert_rows, swift
 from .checkpoint import Checkpoint, JoinedParts
 from .modules import (
-    EXPERT_BIAS_NOTE,
+    BIAS_RATE,
     FC2_ROLES,
     OVERLAP,
     SEQUENCE_PARALLEL,
     as_trained,
     follows_fc2_fault,
     mixes_tokens,
-    mixing_note,
+    mixing_advice,
+    mixing_problem,
     overlaps_by_default,
     refuse_interleaved,
+    router_bias,
     rows_of,
 )
+from .pretrained import trained_on
 from .run import RUN_CONFIG, Run, read_run
 
 _TRAINER_STATE = re.compile(r"(?:chained_\d+\.)?(?:optimizer|opt_param_scheduler|rng_state|rerun_state)|.*_extra_state")
@@ -55,8 +72,12 @@ def read(source: Source) -> Adapter:
 def read_torch_dist(source: Source, run: Run) -> Adapter:
     """A `torch_dist` folder, with the settings that its trainer keeps in it or elsewhere."""
     with unchanged(source.found / METADATA):
-        checkpoint = TorchDist(source.found)
-        return read_checkpoint(start_reading(source, run), checkpoint, run)
+        checkpoint, (run, doubt) = TorchDist(source.found), trained_on(run, source.options.model)
+        if run.is_fsdp or any(key.startswith("model.") for key in checkpoint.infos if parse_key(key)):
+            run = replace(run, is_fsdp=True, saves_slices=True)
+        reading = start_reading(replace(source, notes=(*source.notes, doubt)) if doubt else source, run)
+        adapter = read_checkpoint(reading, checkpoint, run)
+    return replace(adapter, base=None) if doubt else adapter
 
 
 def with_base(source: Source, run: Run) -> Source:
@@ -107,7 +128,26 @@ def read_checkpoint(reading: Reading, saved: Checkpoint, run: Run) -> Adapter:
         reading.refuse_copies(dict.fromkeys(checkpoint.files, 0))
     reading.refuse_stale([file.path for file in checkpoint.files])
     reading.stored.kind, reading.stored.expert_rows_swapped = "checkpoint", expert_rows.KEY in run.marker
-    return reading.finish("megatron-bridge", run.naming)
+    if run.is_fsdp:
+        _require_plain_fsdp(reading, run)
+    if (
+        run.model.get("moe_router_enable_expert_bias")
+        and run.model.get(BIAS_RATE)
+        and not any(map(parse_bias_key, pairs))
+    ):
+        reading.note("training moved the routers' biases, but the trainer has not saved them: it too resumes without")
+    dropout = {"lora_dropout": run.peft["dropout"]} if run.peft.get("dropout") else {}
+    return reading.finish("megatron-bridge", run.naming | dropout)
+
+
+def _require_plain_fsdp(reading: Reading, run: Run) -> None:
+    """Such a checkpoint has a rank's own numbers for experts and for layers."""
+    if any(site.experts for site in reading.pieces) or run.model.get("pipeline_model_parallel_size", 1) != 1:
+        reading.findings.add(
+            FindingKind.PARALLELISM,
+            "how an fsdp_dtensor checkpoint holds the adapters of experts, or of several pipeline stages, is not known",
+            "Export it in the training job with Bridge's AutoBridge.save_hf_adapter, and give that folder.",
+        )
 
 
 def _shares_experts(reading: Reading, run: Run) -> bool:
@@ -141,31 +181,60 @@ class _CheckpointReader:
 
     def _modules(self, keys: Mapping[str, FactorKey | None]) -> Iterator[tuple[FactorKey, Site]]:
         """Each pair of keys, once for each layer that it has."""
-        findings, layers = self._reading.findings, len(self._names.positions)
+        findings = self._reading.findings
         for key, pair in keys.items():
             shape = self._checkpoint.infos[key].shape
+            layers = len(self._names.positions_of(pair.module)) if pair else 0
             if pair is None:
-                self._report_other(key)
+                self._read_other(key)
             elif pair.a not in keys or pair.b not in keys:
                 findings.add(FindingKind.UNPAIRED, f"{key} has no partner", "The checkpoint is incomplete.")
             elif key == pair.a and pair.stacked and shape[:1] != (layers,):
                 problem = f"{key} has shape {list(shape)}, but the model has {layers} layers"
                 findings.add(FindingKind.LAYER_COUNT, problem, wrong_model())
             elif key == pair.a:
-                positions = self._names.positions if pair.stacked else [pair.position]
-                sites = [self._names.parse(position, pair.module) for position in positions]
-                if None not in sites:
-                    yield from ((pair, site) for site in sites if site)
-                    continue
-                pattern = pair.module.partition(".")[0]
-                advice = f"Check {option('model')}, or leave it out with {option('exclude', pattern)}."
-                findings.add(FindingKind.MODULE, f"{key} names no module of this language model", advice)
+                yield from ((pair, site) for site in self._sites(key, pair))
 
-    def _report_other(self, key: str) -> None:
-        parent, _, leaf = key.rpartition(".")
-        if leaf == EXPERT_BIAS and not self._reading.is_aside:
-            self._reading.note(f"the checkpoint {EXPERT_BIAS_NOTE}")
+    def _sites(self, key: str, place: FactorKey | BiasKey) -> list[Site]:
+        """Those that a key is for. There are none, and a finding, if the model lacks any."""
+        positions = self._names.positions_of(place.module) if place.stacked else [place.position]
+        sites = [site for position in positions if (site := self._names.parse(position, place.module))]
+        if len(sites) == len(positions):
+            listed = self._reading.unlisted_sites
+            listed += [site for site in sites if site.tower == MTP and site not in listed]
+            return sites
+        if is_known_module(place.module):
+            problem = f"{key} names a module that this {self._reading.spec.family} model does not have there"
+            self._reading.findings.add(FindingKind.MODULE, problem, wrong_model())
+        else:
+            self._reading.findings.add(FindingKind.UNKNOWN_KEY, *unknown_name(key, place.module.rpartition(".")[2]))
+        return []
+
+    def _read_bias(self, key: str, place: BiasKey) -> None:
+        shape = self._checkpoint.infos[key].shape
+        routers = self._sites(key, place)
+        layers = (len(routers),) if place.stacked else ()
+        if routers and shape != (*layers, routers[0].outputs.rows):
+            problem = f"{key} has shape {list(shape)}, but this model needs {[*layers, routers[0].outputs.rows]}"
+            raise LoraBridgeError(problem, wrong_model(), kind=FindingKind.SHAPE)
+        self._checkpoint.grid(key)
+
+        def load(layer: int) -> torch.Tensor:
+            return finite(as_torch(self._checkpoint.read(key)), [key]).reshape(len(routers), -1)[layer]
+
+        rate = self._run.model.get(BIAS_RATE)
+        for layer, router in enumerate(routers):
+            name = f"{key}[{layer}]" if place.stacked else key
+            self._reading.extras.append(router_bias(self._names, router, name, partial(load, layer), rate))
+
+    def _read_other(self, key: str) -> None:
+        if place := parse_bias_key(key):
+            self._read_bias(key, place)
             return
+        if ".adapter." in key or ".lora_" in key:
+            self._reading.findings.add(FindingKind.UNKNOWN_KEY, *unknown_name(key, key.rpartition(".adapter.")[2]))
+            return
+        parent, _, leaf = key.rpartition(".")
         pattern = ".".join([*parent.split(".")[-1:], leaf]) if leaf == "weight" else leaf  # that alone names everything
         self._reading.findings.add(
             FindingKind.OTHER_STATE,
@@ -180,9 +249,13 @@ class _CheckpointReader:
             return
         self._checkpoint.grid(pair.a)
         slices = self._checkpoint.grid(pair.b)[-2]
+        if self._run.is_fsdp and self._run.model.get("tensor_model_parallel_size") == 1:
+            slices = 1
         is_swifts = swift.parse_key(pair.a) is not None
         if not is_swifts and mixes_tokens(site, slices, self._run.model.get(SEQUENCE_PARALLEL) is True):
-            self._reading.note(mixing_note(site))
+            self._reading.refuse_unless(
+                "mixed-tokens", FindingKind.PARALLELISM, mixing_problem(site), mixing_advice(site)
+            )
         # Bridge's save puts the ranks' rows of gate and up back in order, and Mamba's by parting them, not DeltaNet's.
         # It does the same to CanonicalLoRA's separate gate and up, which were in order, and so scrambles them.
         as_held = site.role in (Role.DELTA_NET_IN, Role.MAMBA_IN) and not self._checkpoint.part_sizes(pair.b)
@@ -230,7 +303,7 @@ class _CheckpointReader:
 
     def _checked_rank(self, pair: FactorKey, site: Site) -> int:
         """The pair's rank, after holding both shapes against the model."""
-        layers = (len(self._names.positions),) if pair.stacked else ()
+        layers = (len(self._names.positions_of(pair.module)),) if pair.stacked else ()
         a, b = (self._checkpoint.infos[key].shape for key in (pair.a, pair.b))
         rank = a[-2] if len(a) > len(layers) + 1 and 1 <= a[-2] <= limits.RANK else 1
         rows = rows_of(site, pair.part, 1).rows
@@ -258,7 +331,10 @@ class _CheckpointReader:
             recorded = self._run.model.get("expert_tensor_parallel_size", recorded)
         stated = self._reading.stated(keyword, recorded, self._run.model_file)
         ranks, why = max(self._checkpoint.grid(pair.b)[-2] // chunks_per_rank, 1), "shown by the chunks"
-        if stated and ranks == 1:
+        if self._run.is_fsdp and not stated:
+            problem = f"the rows of {pair.b} are in the order of the ranks, and nothing records the {question}"
+            raise LoraBridgeError(problem, f"Pass {option(keyword)}.", kind=FindingKind.PARALLELISM)
+        if stated and (ranks == 1 or self._run.is_fsdp):
             ranks, why = stated.value, stated.evidence
         elif stated and stated.value != ranks:
             problem = f"{question} {stated.value!r} is {stated}, but {pair.b} was saved by {ranks} ranks"

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import dataclass
 
 from ....adapter.adapter import LayerNumbering
 from ....common.spelling import option
-from ....common.versions import parse_version
+from ....conversion.options import WriteOptions
+from ....conversion.releases import ChosenRelease, choose_release, release_needed
 from ....errors import LoraBridgeError
 from ....models.site import INDEXER, Role, Site
 from ....models.spec import ModelSpec
 from ..names import HYBRID_FAMILIES, is_known
-from .modules import mixes_tokens, mixing_fault
+from .modules import mixes_tokens
 
+PACKAGE = "megatron-bridge"
 CONTENT_METADATA = "content_metadata"
 # Bridge cannot build these from transformers' config. Its LoRA is judged on them in a plain megatron-core model.
 WITHOUT_RECIPE = ("deepseek_v32", "mixtral", "qwen2_moe")
@@ -30,6 +31,9 @@ class Release:
         needs_content_metadata: Its trainer fails on a checkpoint whose common.pt has no such entry.
         needs_all_of_qkv: Its CanonicalLoRA can be saved and loaded only with all three.
         replicates_adapters: Where a linear module is whole on each rank, so is its adapter. A router's never is.
+        saves_router_biases: Its adapter checkpoints have each router's bias, and it expects them when it loads one.
+        loads_hf_base: Its trainer takes a transformers folder as the pretrained checkpoint.
+        is_judged_in_verl: verl's own code has been run on it.
         has_judged_indexer: It has been run on models with sparse attention.
     """
 
@@ -39,6 +43,9 @@ class Release:
     needs_content_metadata: bool = False
     needs_all_of_qkv: bool = False
     replicates_adapters: bool = False
+    saves_router_biases: bool = False
+    loads_hf_base: bool = True
+    is_judged_in_verl: bool = False
     has_judged_indexer: bool = False
 
     def numbering(self, spec: ModelSpec) -> LayerNumbering:
@@ -49,44 +56,63 @@ class Release:
         """Whether what is known of it holds for this model."""
         return self.has_judged_indexer or not spec.has(INDEXER)
 
-    def mixing_notes(self, sites: Iterable[Site]) -> list[str]:
-        """Notes on the modules that it computes wrongly under sequence parallelism."""
-        cut = (site for site in sites if is_known(site) and (site.role is Role.ROUTER or not self.replicates_adapters))
-        return [
-            f"{mixing_fault(site)} in {self.name}: train at TP 1, or without that module"
-            for site in {site.role: site for site in cut if mixes_tokens(site, 2, sequence_parallel=True)}.values()
-        ]
+    def mixes_tokens(self, site: Site) -> bool:
+        """Whether its LoRA on this site is wrong under sequence parallelism."""
+        is_cut = site.role is Role.ROUTER or not self.replicates_adapters
+        return is_known(site) and is_cut and mixes_tokens(site, 2, sequence_parallel=True)
 
 
 RELEASES = {
-    (0, 5): Release("0.5", swaps_expert_rows=True, needs_content_metadata=True, needs_all_of_qkv=True),
+    (0, 5): Release(
+        "0.5",
+        swaps_expert_rows=True,
+        needs_content_metadata=True,
+        needs_all_of_qkv=True,
+        loads_hf_base=False,
+        is_judged_in_verl=True,
+    ),
     (0, 6): Release("0.6", needs_all_of_qkv=True),
-    (0, 8): Release("0.8", builds_hybrids=True, replicates_adapters=True, has_judged_indexer=True),
+    (0, 8): Release(
+        "0.8", builds_hybrids=True, replicates_adapters=True, saves_router_biases=True, has_judged_indexer=True
+    ),
 }
-DEFAULT = RELEASES[0, 6]
+NEWEST = (0, 8, 0)
 
 
-def release_of(stamp: str | None) -> Release:
-    """The line that a release is of. One that is newer than all is taken to be as the newest."""
-    version = parse_version(stamp)
-    if version is None:
-        return DEFAULT
-    line = min(version[:2], max(RELEASES))
+def chosen_release(options: WriteOptions) -> ChosenRelease:
+    """The one that is to load the checkpoint."""
+    return choose_release(options.bridge_version, PACKAGE, NEWEST)
+
+
+def release_of(options: WriteOptions) -> Release:
+    """The line that the chosen release is of. One that is newer than all is taken to be as the newest."""
+    chosen = chosen_release(options)
+    line = min(chosen.version[:2], max(RELEASES))
     if line not in RELEASES:
         known = ", ".join(release.name for release in RELEASES.values())
         advice = f"Give {option('bridge_version')} one of {known}, or fill the live model with load_into_megatron."
-        raise LoraBridgeError(f"what Megatron-Bridge {stamp} loads is not known", advice)
+        raise LoraBridgeError(f"what Megatron-Bridge {chosen} loads is not known", advice)
     return RELEASES[line]
 
 
-def recipe_notes(spec: ModelSpec, sites: Iterable[Site], stamp: str | None) -> list[str]:
-    """Notes on what Bridge's own recipe could not be the judge of, and on what it gets wrong with these sites."""
-    release, newest = release_of(stamp), RELEASES[max(RELEASES)].name
-    notes = release.mixing_notes(sites)
+def is_newer_than_all(options: WriteOptions) -> bool:
+    """Whether the chosen release is of a line that has not been run."""
+    return chosen_release(options).version[:2] > max(RELEASES)
+
+
+def which_release(difference: str) -> LoraBridgeError:
+    """The refusal for when nothing tells the release, and it matters."""
+    choices = [f"0.5 (or {option('to', 'verl')})", *(release.name for release in list(RELEASES.values())[1:])]
+    return release_needed("Megatron-Bridge", "bridge_version", difference, choices)
+
+
+def unproved_notes(spec: ModelSpec, options: WriteOptions) -> list[str]:
+    """Notes on what Bridge's own recipe could not be the judge of."""
+    release, newest, notes = release_of(options), RELEASES[max(RELEASES)].name, []
     if not release.is_proved_on(spec):
         notes.append(f"Megatron-Bridge {release.name} is unproved on {spec.family}: only {newest} has been run on it")
     if spec.family in WITHOUT_RECIPE:
         notes.append(f"Megatron-Bridge has no recipe for {spec.family}: this is proved only on plain megatron-core")
-    if (version := parse_version(stamp)) and version[:2] > max(RELEASES):
-        notes.append(f"Megatron-Bridge {stamp} is unproved: it is taken to load what {newest} does")
+    if is_newer_than_all(options):
+        notes.append(f"Megatron-Bridge {chosen_release(options)} is unproved: it is taken to load what {newest} does")
     return notes

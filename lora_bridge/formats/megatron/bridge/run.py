@@ -32,6 +32,8 @@ class Run:
         base_config: The trainer's copy of the base's config.json, if it makes one.
         saves_base: The frozen weights are saved beside the adapter's.
         saves_slices: Each rank saves its parameters as it holds them, and so nothing puts rows back in order.
+        is_fsdp: Megatron-FSDP saved it, and so the chunks show data parallelism too.
+        pretrained: The checkpoint from which the trainer took the frozen weights.
     """
 
     peft: Mapping[str, Any] = field(default_factory=dict)
@@ -42,6 +44,8 @@ class Run:
     base_config: Path | None = None
     saves_base: bool = False
     saves_slices: bool = False
+    is_fsdp: bool = False
+    pretrained: str | None = None
 
     def __post_init__(self) -> None:
         # The text "false" would count as true, and so change the scale.
@@ -84,7 +88,16 @@ def read_run(iteration: Path) -> Run:
     model = section(document, "model")
     # Builder-style configs nest the sizes, and the base's name.
     model = {**section(model, "transformer"), **section(model, "extra_checkpoint_metadata"), **scalars(model)}
-    return Run(scalars(section(document, "peft")), scalars(model), marker.read(_marker_only(document), path), path)
+    checkpoint = scalars(section(document, "checkpoint"))
+    pretrained = checkpoint.get("pretrained_checkpoint")
+    return Run(
+        scalars(section(document, "peft")),
+        scalars(model),
+        marker.read(_marker_only(document), path),
+        path,
+        is_fsdp=checkpoint.get("ckpt_format") == "fsdp_dtensor",
+        pretrained=pretrained if isinstance(pretrained, str) else None,
+    )
 
 
 def section(document: Any, *names: str) -> Mapping[str, Any]:

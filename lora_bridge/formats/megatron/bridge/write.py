@@ -2,37 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from ....adapter import Adapter
+from ....adapter.edits import RouterBias
+from ....common.arrays import Array
 from ....common.spelling import option
 from ....conversion import marker
+from ....conversion.format import Consumer
 from ....conversion.options import WriteOptions
 from ....conversion.plan import Output, Plan
 from ....conversion.slots import Slot
-from ....conversion.unsupported import refuse_unsupported
 from ....conversion.verdict import Problem
-from ....errors import LoraBridgeError
+from ....errors import FindingKind, Findings, LoraBridgeError
 from ....models.site import DELTA_NET, MAMBA, Role, Site
 from ....models.spec import ModelSpec
 from ....storage.blocks import AxisPosition, Block, Stack
+from ....storage.file_kinds import RECIPE_LINES
 from ....storage.staging import Stage
 from ....storage.tasks import Progress
 from ....storage.tensors import Info
 from ....storage.torch_dist_writer import write_torch_dist
-from ..names import MegatronNames, is_known
+from ..names import MegatronNames
 from ..topology import Topology
 from . import expert_rows
-from .modules import fc2_fault
+from .modules import BIAS_RATE
 from .next_step import next_step
-from .ranks import LoraChoice, choices
-from .releases import CONTENT_METADATA, Release, recipe_notes, release_of
+from .recipe import Recipe, has_router_biases, recipe_for, trainer
+from .releases import CONTENT_METADATA, Release, chosen_release, unproved_notes, which_release
 from .run import RUN_CONFIG, TRACKER
 
-_MODULE_OF_CLASS = {"LoRA": "lora", "CanonicalLoRA": "canonical_lora"}
+ITERATION = "iter_0000001"  # the trainer refuses a tracker that says 0
 
 
 @dataclass(frozen=True)
@@ -46,45 +50,41 @@ class _RunFolder:
         """The marker goes into that config."""
         import yaml
 
-        iteration = "iter_0000001"  # the trainer refuses a tracker that says 0
-        write_torch_dist(stage, iteration, blocks, self.common, progress)
-        stage.create(f"{iteration}/{RUN_CONFIG}", yaml.safe_dump(plan.config | {marker.KEY: plan.marker}).encode())
+        write_torch_dist(stage, ITERATION, blocks, self.common, progress)
+        stage.create(f"{ITERATION}/{RUN_CONFIG}", yaml.safe_dump(plan.config | {marker.KEY: plan.marker}).encode())
         stage.create(TRACKER, b"1")
 
 
 def plan(adapter: Adapter, options: WriteOptions) -> Plan:
-    """One pair for each of Megatron's matrices, and the trainer's settings that go with them."""
-    spec, release = adapter.spec, release_of(options.bridge_version)
+    """The checkpoint, and the lines that start Bridge's trainer from it."""
+    recipe = recipe_for(adapter, options, trainer(options).holds(adapter))
+    lines = partial(next_step, recipe, options)
+    return replace(plan_checkpoint(recipe, options), next_step=lines, next_step_file=RECIPE_LINES)
+
+
+def trainer_of_checkpoint(options: WriteOptions) -> Consumer:
+    """What a checkpoint can give the trainer. With no TP, it cannot have rows whose order depends on that."""
+    consumer = trainer(options)
+
+    def unsupported(spec: ModelSpec, site: Site, leaf: str) -> Problem | None:
+        if site.role is Role.DELTA_NET_IN and options.tp is None:
+            return "misread", "the order of its rows depends on TP"
+        return consumer.unsupported(spec, site, leaf)
+
+    return replace(consumer, unsupported=unsupported)
+
+
+def plan_checkpoint(recipe: Recipe, options: WriteOptions) -> Plan:
+    """One pair for each of Megatron's matrices."""
+    adapter, release, choice = recipe.adapter, recipe.release, recipe.choice
+    spec, topology = adapter.spec, Topology.of(options, adapter.spec)
+    biases = [extra for extra in adapter.extras if isinstance(extra, RouterBias)]
+    _require_settled(recipe, options, bool(biases))
     names = MegatronNames(spec, release.numbering(spec))
-    refuse_unsupported(adapter, "Megatron-Bridge", unsupported)
-    topology = Topology.of(options, spec)
-    for site in adapter.pieces:
-        topology.require_even_cut(site, site.outputs)
-        if fault := fc2_fault(site, topology.ranks_sharing(site), shared_expert_overlaps=False):
-            raise LoraBridgeError(f"{fault}, which cannot be this update", f"Train with {option('etp', 1)}.")
-    plain, *others = choices(adapter, options, topology)
-    least = min(plain, *others, key=lambda choice: choice.parameters) if others else plain
-    choice = least if options.bridge_version else plain
-    notes = recipe_notes(spec, adapter.pieces, options.bridge_version)
-    if choice is not least:
-        notes.append(
-            f"with {option('bridge_version')}, each module gets the least rank that Bridge can be told to use: "
-            f"{least.parameters:,} parameters, and not {plain.parameters:,}"
-        )
-    swapped = release.swaps_expert_rows and any(map(expert_rows.touches, adapter.pieces))
-    if swapped and topology.etp > 1:
-        problem = f"the order in which Megatron-Bridge {release.name} loads experts' rows at that expert TP is unproved"
-        raise LoraBridgeError(problem, f"Train with {option('etp', 1)}.")
-    if swapped:
-        notes.append(
-            f"Megatron-Bridge {release.name} misorders the experts' rows whenever it loads them, in silence. This "
-            "checkpoint makes up for that, but the trainer's own do not: convert one of those before you resume from it"
-        )
     numbering = {"layer_numbering": "hybrid"} if names.numbering == "hybrid" else {}
     stacked = _stacks_layers(spec, names, choice.slots, options)
-    lora = _lora_settings(adapter, choice, names)
     config = {
-        "peft": {"_target_": f"megatron.bridge.peft.{_MODULE_OF_CLASS[choice.kind]}.{choice.kind}", **lora},
+        "peft": {"_target_": f"{choice.module}.{choice.kind}", **recipe.lora},
         "model": {
             "hf_model_id": adapter.config.get("base_model_name_or_path"),
             "hf_model_revision": adapter.config.get("revision"),
@@ -95,39 +95,61 @@ def plan(adapter: Adapter, options: WriteOptions) -> Plan:
         },
         "checkpoint": {"save_optim": False, "save_rng": False},
     }
-
     return Plan(
         adapter,
         {slot: _outputs(slot, names, stacked, choice.part_of(slot), release) for slot in choice.slots},
         config,
-        marker.make("megatron-bridge", **numbering) | (expert_rows.MARKER if swapped else {}),
+        marker.make("megatron-bridge", **numbering) | (expert_rows.MARKER if recipe.swaps_expert_rows else {}),
         _RunFolder({CONTENT_METADATA: {}} if release.needs_content_metadata else {}),
-        notes=notes,
-        next_step=partial(next_step, spec, choice, lora, options),
+        copies=_bias_blocks(biases, names, stacked),
+        notes=[*unproved_notes(spec, options), *_notes(recipe, options)],
     )
 
 
-def unsupported(spec: ModelSpec, site: Site, leaf: str) -> Problem | None:
-    """What Bridge does with a module that it cannot adapt."""
-    if not is_known(site):
-        return "unproved", "its name for that module is not known"
-    if site.role in (Role.EMBEDDING, Role.SHARED_EXPERT_GATE):
-        return "refused", "it has no LoRA for that module"
-    return None
+def _require_settled(recipe: Recipe, options: WriteOptions, has_biases: bool) -> None:
+    """Raise where the trainer would load the checkpoint wrongly, with no error, unless we know more."""
+    findings = Findings()
+    if chosen_release(options).is_assumed and any(map(expert_rows.touches, recipe.adapter.pieces)):
+        findings.absorb(which_release(expert_rows.DIFFERENCE))
+    elif chosen_release(options).is_assumed and has_biases:
+        findings.absorb(which_release("before 0.8, it passes over the routers' biases"))
+    if recipe.depends_on_tp and options.tp is None:
+        findings.add(
+            FindingKind.PARALLELISM,
+            "the order of DeltaNet's rows depends on TP, and Bridge does not reorder them as it loads",
+            f"Pass {option('tp')}: the tensor parallel size that you will train with, even if that is 1.",
+        )
+    if recipe.swaps_expert_rows and (options.etp or 1) > 1:
+        problem = f"the order in which Bridge {recipe.release.name} loads experts' rows at that expert TP is unproved"
+        findings.add(FindingKind.PARALLELISM, problem, f"Train with {option('etp', 1)}.")
+    findings.raise_any()
 
 
-def _lora_settings(adapter: Adapter, choice: LoraChoice, names: MegatronNames) -> dict[str, Any]:
-    kinds = dict.fromkeys(site.role for site in adapter.pieces)
-    patterns = {
-        names.target_pattern(slot.site, choice.part_of(slot), choice.canonical): None
-        for role in kinds
-        for slot in choice.slots
-        if slot.site.role is role
-    }
-    lora: dict[str, Any] = {"target_modules": list(patterns), "dim": choice.dim, "alpha": choice.alpha}
-    if adapter.adapts_experts:
-        lora["share_expert_adapters"] = False  # the default would average the experts, in silence
-    return lora | {"normalize_moe_lora": True} if choice.normalized else lora
+def _notes(recipe: Recipe, options: WriteOptions) -> Iterator[str]:
+    if recipe.adapter.is_base_new and options.tp is None and recipe.adapter.spec.has([Role.DELTA_NET_IN]):
+        yield f"any pairs on DeltaNet's inputs are merged, and not trained further. To train them, pass {option('tp')}"
+    if recipe.swaps_expert_rows:
+        yield (
+            f"Megatron-Bridge {recipe.release.name} misorders the experts' rows whenever it loads them, in silence. "
+            "This checkpoint makes up for that, but the trainer's own do not: convert one before you resume from it"
+        )
+    if has_router_biases(recipe.adapter.spec) and BIAS_RATE not in recipe.model:
+        yield f"training moves the routers' biases, which only a new base can serve. {BIAS_RATE} = 0 prevents that"
+
+
+def _bias_blocks(biases: Sequence[RouterBias], names: MegatronNames, stacked: bool) -> list[Block]:
+    blocks, routers = [], Counter(names.bias_key(bias.router, stacked) for bias in biases)
+    for bias in biases:
+        key, entry = names.bias_key(bias.router, stacked), names.entry(bias.router, stacked)
+        if entry and routers[key] < entry[1]:
+            raise LoraBridgeError(f"{key} has all layers, and the adapter has only some", "Leave out all or none.")
+        stack = Stack([key], bias.info, entry=AxisPosition(*entry) if entry else None)
+        blocks.append(Block.of_tensors([stack], partial(_values_of, bias)))
+    return blocks
+
+
+def _values_of(bias: RouterBias) -> list[Array]:
+    return [bias.load(None)]
 
 
 def _stacks_layers(spec: ModelSpec, names: MegatronNames, slots: Sequence[Slot], options: WriteOptions) -> bool:
@@ -138,15 +160,15 @@ def _stacks_layers(spec: ModelSpec, names: MegatronNames, slots: Sequence[Slot],
     stacked = options.layer_keys == "stacked" if options.layer_keys else alike
     if stacked and not alike:
         raise LoraBridgeError("this model's layers differ, so they cannot be stacked", f"Drop {option('layer_keys')}.")
-    if stacked and len({slot.dtype for slot in slots}) > 1:
+    if len({slot.dtype for slot in slots if names.entry(slot.site, stacked)}) > 1:
         advice = f"Pass {option('dtype', 'float32')}."
         raise LoraBridgeError("the adapter mixes dtypes, and stacked layers have one", advice)
     return stacked
 
 
 def _outputs(slot: Slot, names: MegatronNames, stacked: bool, part: str | None, release: Release) -> list[Output]:
-    site, position = slot.site, names.position(slot.site)
-    entry = AxisPosition(position, len(names.positions)) if stacked and position is not None else None
+    site, place = slot.site, names.entry(slot.site, stacked)
+    entry = AxisPosition(*place) if place else None
     experts = (site.experts,) if site.experts else ()
     a_key, b_key = names.factor_keys(site, stacked, part)
     a_info, b_info = (

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from ....algebra.layout import Layout
 from ....models.names import EXPERTS, Prefixes, TransformersNames
+from ....models.site import Site
 from ....models.spec import ModelSpec
+from ..names import is_known, row_order
 
 # With one expert on each rank, ART leaves this in a key, and only the order of the files tells the number.
 UNNUMBERED = f".{EXPERTS}.{{expert}}."
@@ -27,3 +30,13 @@ def cut_axis(key: str) -> int:
 def without_tower(name: str) -> str:
     """A multimodal model's name of a module, as ART renames it."""
     return name.replace(".language_model.", ".")
+
+
+def is_cut(site: Site) -> bool:
+    """Whether shards have it as Megatron does. Any other site is whole, and as in transformers."""
+    return is_known(site) and not site.tower
+
+
+def rows_in_shards(site: Site) -> Layout:
+    """The order of the site's rows, before they are cut."""
+    return site.outputs if site.tower else row_order(site)

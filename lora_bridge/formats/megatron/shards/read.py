@@ -16,9 +16,10 @@ from ...peft.coverage import refuse_gaps
 from ...peft.names import Pair
 from ...peft.read_pairs import read_pairs
 from ...peft.settings import Settings
-from ..names import Split, row_order, split_of
+from ..names import Split, split_of
 from .files import open_shards
 from .joined import JoinedShards
+from .names import rows_in_shards
 
 
 def read(source: Source) -> Adapter:
@@ -44,7 +45,7 @@ def read(source: Source) -> Adapter:
 
 def _stored_rows(reading: Reading, tensors: JoinedShards, site: Site, module_rows: Layout, pair: Pair) -> Layout:
     """The order of B's rows once each rank's slice is put after the last."""
-    rows, key = row_order(site).only(module_rows.parts), next(iter(pair.b.values()))
+    rows, key = rows_in_shards(site).only(module_rows.parts), next(iter(pair.b.values()))
     ranks, _, components = tensors.slicing_of(key)
     if ranks == 1:
         return rows

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import secrets
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ....adapter import Adapter
@@ -23,11 +23,11 @@ from ....storage.blocks import Stack
 from ....storage.tensors import Info
 from ...peft.names import factor_keys
 from ...peft.outputs import plain_config
-from ..names import Split, is_known, row_order, split_of
+from ..names import Split, split_of
 from ..topology import Topology
 from .files import file_names
 from .manifest import ManifestEntry, Slicing, encode_manifest
-from .names import shard_names
+from .names import is_cut, rows_in_shards, shard_names
 
 
 @dataclass(frozen=True)
@@ -52,36 +52,21 @@ class _RankFactor:
         return factor[:, :, own] if self.slicing.axis else factor[:, own]
 
 
-def megatron_modules(site: Site) -> Mapping[str, Layout]:
-    """transformers' modules, with their rows in Megatron's order."""
-    return {leaf: row_order(site).only(rows.parts) for leaf, rows in site.separate.items()}
-
-
 def plan(adapter: Adapter, options: WriteOptions) -> Plan:
-    """The modules that the adapter has."""
+    """A file for each rank, with the modules that the adapter has."""
     refuse_extras(adapter.extras, "the megatron format")
-    return plan_shards(adapter, options, "megatron", megatron_modules)
-
-
-def plan_shards(
-    adapter: Adapter,
-    options: WriteOptions,
-    format: str,
-    modules: Callable[[Site], Mapping[str, Layout]],
-    required: Callable[[Site], bool] = lambda _: False,
-) -> Plan:
-    """Plan a file for each rank. `modules` and `required` are as for `slots_of`."""
     topology, names = Topology.of(options, adapter.spec), shard_names(adapter.spec)
 
     def modules_by_rank(site: Site) -> dict[str, Layout]:
         """The site's modules, with each rank's rows in one block."""
-        for rows in modules(site).values():
+        modules = {leaf: rows_in_shards(site).only(rows.parts) for leaf, rows in site.separate.items()}
+        for rows in modules.values():
             topology.require_even_cut(site, rows)
-        if not modules(site) or topology.ranks_sharing(site) == 1 or split_of(site) is not Split.PARTS:
-            return dict(modules(site))
-        return {leaf: rows.interleaved(topology.ranks_sharing(site)) for leaf, rows in modules(site).items()}
+        if topology.ranks_sharing(site) == 1 or split_of(site) is not Split.PARTS:
+            return modules
+        return {leaf: rows.interleaved(topology.ranks_sharing(site)) for leaf, rows in modules.items()}
 
-    slots, rank, alpha = at_one_rank(slots_of(adapter, modules_by_rank, options, required), options)
+    slots, rank, alpha = at_one_rank(slots_of(adapter, modules_by_rank, options), options)
     files = [file_names(index, topology.world) for index in range(topology.world)]
     entries: list[list[tuple[Sequence[str], ManifestEntry]]] = [[] for _ in files]
     outputs: dict[Slot, list[Output]] = {slot: [] for slot in slots}
@@ -96,17 +81,15 @@ def plan_shards(
 
     # A shard from another save has another tag, and so cannot pass as one of this set.
     tag = {"save": secrets.token_hex(8)} if topology.world > 1 else {}
-    unknown = dict.fromkeys(slot.site.pattern(slot.leaf) for slot in slots if not is_known(slot.site))
+    unknown = dict.fromkeys(slot.site.pattern(slot.leaf) for slot in slots if not is_cut(slot.site))
     return Plan(
         adapter,
         outputs,
         plain_config(adapter, rank, alpha, [slot.leaf for slot in slots]),
-        marker.make(format, row_order="megatron", **tag),
+        marker.make("megatron", row_order="megatron", **tag),
         SafetensorsFolder([own.weights for own in files], manifests),
         only_moves=True,
-        notes=[f"how Megatron holds {listing(unknown)} is not known, so they are whole and as in transformers"]
-        if unknown
-        else [],
+        notes=[f"the shards have {listing(unknown)} whole, and as in transformers"] if unknown else [],
     )
 
 
@@ -131,7 +114,7 @@ def _shares(slot: Slot, module: str, spec: ModelSpec, topology: Topology) -> Ite
 
 
 def _slicing(slot: Slot, is_a: bool, ranks: int) -> Slicing | None:
-    split = split_of(slot.site) if is_known(slot.site) else Split.NONE
+    split = split_of(slot.site) if is_cut(slot.site) else Split.NONE
     if is_a:
         return Slicing(ranks, axis=1) if split is Split.COLUMNS else None
     # The rows of an expert's gate and up are interleaved too, but ART both joins and cuts them as plain blocks.

@@ -27,6 +27,7 @@ FSDP_CONFIG = "fsdp_config.json"
 _LORA_CONFIG = "lora_train_meta.json"
 RANK_FILES = "model_world_size_*_rank_*.pt"
 _RANK_FILE = re.compile(r"model_world_size_([1-9]\d{0,8})_rank_\d+\.pt")
+_STEP = re.compile(r"global_step_\d+")
 _ROLES = (".", *ROLES)  # supervised training has no folder for the role
 
 
@@ -55,9 +56,15 @@ def read(source: Source) -> Adapter:
     if (folder / _LORA_CONFIG).exists():
         fields = read_config(folder / _LORA_CONFIG)
         recorded = {name: fields[name] for name in ("r", "task_type") if fields.get(name)}
-        if is_alpha(fields.get("lora_alpha")):
+        is_supervised = _STEP.fullmatch(Path(os.path.abspath(folder)).name) or any(folder.glob("data_[0-9]*.pt"))
+        if is_alpha(fields.get("lora_alpha")) and not is_supervised:
             reading.by_trainer["source_alpha"] = fields["lora_alpha"], _LORA_CONFIG
         no_alpha = f"{_LORA_CONFIG} says {fields.get('lora_alpha')!r}, and verl cuts alpha to an integer there"
+        if is_supervised:
+            no_alpha = (
+                f"verl's SFT trainer writes its setting model.lora_alpha into {_LORA_CONFIG}, here "
+                f"{fields.get('lora_alpha')!r}, even if the run began from an adapter with another"
+            )
         # verl sets neither itself, so they matter only to a run that began from another tool's adapter.
         why = "verl's own. It records no rsLoRA, and no fraction of alpha, for an adapter from lora_adapter_path"
         reading.evidence["scale"] = Evidence("alpha / r", why)

@@ -33,6 +33,8 @@ def read(source: Source) -> Adapter:
     megatron = section(policy, "megatron_cfg")
     if policy and not run.peft:
         run = replace(run, peft=scalars(section(megatron, "peft")), peft_file=path)
+    if policy.get("model_name") and not policy.get("pretrained_checkpoint"):  # it has imported that model itself
+        run = replace(run, pretrained=None)
     if not run.model:
         run = replace(run, model=scalars(megatron), model_file=_CONFIG)
     # Bridge's name for the base is from when its weights were imported, perhaps on another machine.

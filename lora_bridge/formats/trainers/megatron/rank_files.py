@@ -19,7 +19,7 @@ from ....storage.tensors import Info
 from ....storage.torch_save import StoredTensor
 from ...megatron.bridge.read import read_checkpoint
 from ...megatron.bridge.run import Run, scalars
-from ...megatron.names import global_key
+from ...megatron.names import global_key, parse_bias_key
 from .rank_state import RankState, Slice, shown_sizes, sites_by_module
 from .sizes import FIELDS, Sizes, recorded_sizes
 from .stages import LAYERS_PER_STAGE, LAYOUT_FILE, first_layers
@@ -94,7 +94,7 @@ class RankFiles:
 
     def __init__(self, reading: Reading, run: Run, places: Mapping[Path, Place], file_of: FileOf) -> None:
         self.infos, self._factors, self._file_of = dict[str, Info](), dict[str, _Factor](), file_of
-        sites = sites_by_module(reading.spec)
+        sites, self._others = sites_by_module(reading.spec), dict[str, StoredTensor]()
         states = {path: RankState(path, sites) for path in sorted(places, key=lambda path: (places[path].tp, path))}
         self._sizes, stages = self._arrange(states, places, run)
         modules = [
@@ -104,7 +104,9 @@ class RankFiles:
         starts = first_layers(reading, modules, run.model, file_of(len(stages), 0, self._sizes))
         for number, (stage, start) in enumerate(zip(stages, starts, strict=True)):
             for path in stage:
-                self.infos |= {key: tensor.info for key, tensor in states[path].others.items()}
+                others = {global_key(key, start): tensor for key, tensor in states[path].others.items()}
+                self._others |= others
+                self.infos |= {key: tensor.info for key, tensor in others.items()}
                 for own in states[path].slices:
                     self._add(global_key(own.key, start), own, states[path].file, places[path], number)
         layout = ", ".join(f"{axis.upper()} {size}" for axis, size in self._sizes._asdict().items() if size > 1)
@@ -186,6 +188,8 @@ class RankFiles:
 
     def grid(self, key: str) -> tuple[int, ...]:
         """How many ways each axis is cut. It also proves that every slice is there."""
+        if parse_bias_key(key):
+            return (1,)
         if key not in self._factors:
             problem = f"{key} of shape {list(self.infos[key].shape)} is not as one of Bridge's ranks holds a factor"
             raise LoraBridgeError(problem, _RECOPY, kind=FindingKind.SLICES)
@@ -204,6 +208,8 @@ class RankFiles:
 
     def read(self, key: str, leading: Sequence[range] = ()) -> torch.Tensor:
         """A run of the experts, where the factor has an axis of them. `grid` must have seen the key."""
+        if key in self._others:
+            return self._others[key].read()
         factor, (dtype, shape) = self._factors[key], self.infos[key]
         wanted, cuts = leading[0] if leading else range(1), factor.first.cuts
         result, step = empty([len(wanted), *shape[-2:]], dtype), factor.experts or 1

@@ -11,7 +11,7 @@ from ....errors import LoraBridgeError
 from ....models.site import Role, Site
 from ....models.spec import ModelSpec
 from ....storage.torch_save import StoredTensor, TorchSaveFile
-from ...megatron.names import MegatronNames, Split, is_known, module_name, parse_key, parse_live, split_of
+from ...megatron.names import IN_MTP, MegatronNames, Split, is_known, module_name, parse_key, parse_live, split_of
 
 _WRAPPERS = ("model_state_dict", "adapter_state_dict")  # SkyRL's and verl's
 
@@ -24,7 +24,7 @@ class Slice(NamedTuple):
         tensor: Its values.
         module: Its module's name within a layer.
         site: That module in any layer that has it.
-        layer: Its layer's number within the pipeline stage.
+        layer: Its layer's number within the pipeline stage, if that is one of the language model's.
         expert: Its expert's number on the rank, if each expert is a module.
         cuts: How many ways the factor's rows and columns are cut.
     """
@@ -65,8 +65,9 @@ class RankState:
 
 def sites_by_module(spec: ModelSpec) -> dict[str, Site]:
     """A site for each of Megatron's modules. Their shapes are the same in every layer."""
-    MegatronNames(spec)  # it refuses a family that Megatron is not known to build
-    return {module_name(site): site for site in spec.sites if is_known(site)}
+    names = MegatronNames(spec)
+    sites = {module_name(site): site for site in spec.sites if is_known(site)}
+    return sites | {IN_MTP + module: site for module in sites if (site := names.parse(0, IN_MTP + module))}
 
 
 def shown_sizes(slices: Iterable[Slice]) -> dict[str, int]:
@@ -88,7 +89,7 @@ def _parse(key: str, tensors: Mapping[str, StoredTensor], sites: Mapping[str, Si
         return None
     name, a, b = parse_live(pair.module), tensors[pair.a].info.shape, tensors[pair.b].info.shape
     site = sites.get(name.module)
-    if site is None or (site.layer is None) != (pair.position is None):
+    if site is None or (not site.tower and (site.layer is None) != (pair.position is None)):
         return None
     axes = (2, 3) if site.experts and name.local_expert is None else (2,)
     if len(a) not in axes or len(b) not in axes or not all(a + b):
@@ -98,7 +99,7 @@ def _parse(key: str, tensors: Mapping[str, StoredTensor], sites: Mapping[str, Si
     cuts = _ways(b[-1], a[-2]), _ways(site.inputs, a[-1])
     if key == pair.b:
         cuts = math.prod(cuts) if site.role is Role.HEAD else _ways(rows, b[-2]), 1  # the vocabulary may be padded
-    return Slice(key, tensors[key], name.module, site, pair.position, name.local_expert, cuts)
+    return Slice(key, tensors[key], name.module, site, None if site.tower else pair.position, name.local_expert, cuts)
 
 
 def _ways(whole: int, own: int) -> int:
