@@ -95,7 +95,7 @@ class LocalModel:
         for chunk, name, module in self.modules:
             parsed = parse_live(name)
             layer = chunk.get_submodule(parsed.layer) if parsed.layer else None
-            position = _position_of(layer) if layer is not None and parsed.depth is None else parsed.depth
+            position = _position_of(layer) if layer is not None and parsed.position is None else parsed.position
             site = names.parse(position, parsed.module)
             if site is None:
                 continue

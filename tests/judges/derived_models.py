@@ -10,7 +10,7 @@ import torch
 from tests.judges import tiny_models
 from tests.judges.tiny_models import CONFIGS as FAMILIES
 
-_DEEPSEEK = FAMILIES["deepseek_v3"]
+_DEEPSEEK, _QWEN3_VL_MOE = FAMILIES["deepseek_v3"], FAMILIES["qwen3_vl_moe"]
 # The indexer picks 5 of 12 tokens, so it changes the logits. With few heads, its ReLU would leave scores tied at zero.
 _SPARSE_ATTENTION = _DEEPSEEK | {"index_topk": 5, "index_n_heads": 14, "index_head_dim": 6}
 _NEMOTRON_H = {
@@ -50,6 +50,13 @@ CONFIGS = {
     "minimax_m2": FAMILIES["mixtral"] | {"model_type": "minimax_m2", "architectures": ["MiniMaxM2ForCausalLM"]},
     "nemotron_h": _NEMOTRON_H | _UNGATED_EXPERTS | {"hybrid_override_pattern": "ME*-"},
     "nemotron_h_dense": _NEMOTRON_H | {"hybrid_override_pattern": "M-*M"},
+    "qwen3_vl": {
+        **_QWEN3_VL_MOE,
+        "model_type": "qwen3_vl",
+        "architectures": ["Qwen3VLForConditionalGeneration"],
+        "text_config": _QWEN3_VL_MOE["text_config"] | {"model_type": "qwen3_vl_text"},
+        "vision_config": _QWEN3_VL_MOE["vision_config"] | {"depth": 3, "deepstack_visual_indexes": [0, 2]},
+    },
 }
 
 

@@ -46,7 +46,7 @@ def test_megatrons_keys_and_live_names_lead_back_to_their_site(family, stacked):
         key, position = megatron.parse_key(b), names.position(site)
         assert (key.a, key.stacked) == (a, names.entry(site, stacked) is not None)
         assert names.parse(position if key.stacked else key.position, key.module) == site
-        live = names.name(site).replace("vision_model.decoder.layers.", f"vision_model.decoder.layers.{position}.")
+        live = re.sub(r"(vision_model\.decoder\.\w+)", rf"\1.{position}", names.name(site))
         assert names.parse(position, megatron.parse_live(f"module.{live}").module) == site
 
 

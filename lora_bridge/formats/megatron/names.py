@@ -6,6 +6,7 @@ This is also the one place that numbers layers, in checkpoints and in live model
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Callable
 from enum import Enum, auto
 from functools import cached_property
@@ -68,6 +69,7 @@ _MODULES = {
 }
 # Outside the language model's layers, a module's name here begins with its stack's.
 VISION, IN_MTP = "vision_model.", f"{MTP}."
+_DEEPSTACK = f"{VISION}decoder.deepstack_merger_list."  # mergers of some of the tower's layers' outputs
 _VISION_TOWER = "model.visual."
 _IN_VISION_BLOCK = {
     "attn.qkv": _MegatronModule(f"{VISION}self_attention.linear_qkv", Split.ROWS),
@@ -75,14 +77,14 @@ _IN_VISION_BLOCK = {
     "mlp.linear_fc1": _MegatronModule(f"{VISION}mlp.linear_fc1", Split.ROWS),
     "mlp.linear_fc2": _MegatronModule(f"{VISION}mlp.linear_fc2", Split.COLUMNS),
 }
-_MERGER = re.compile(r"(?:merger|deepstack_merger_list\.\d+)\.linear_fc[12]")
+_IN_MERGER = {"linear_fc1": Split.ROWS, "linear_fc2": Split.COLUMNS}
 
 # The model types that Megatron is known to build from these modules.
 FAMILIES = frozenset(
     {
         *("deepseek_v3", "deepseek_v32", "glm4_moe", "glm_moe_dsa", "gpt_oss", "llama"),
         *("minimax_m2", "mistral", "mixtral", "nemotron_h", "olmoe"),
-        *("qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "qwen3_next", "qwen3_vl_moe"),
+        *("qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "qwen3_next", "qwen3_vl", "qwen3_vl_moe"),
         *("qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_5_text"),
     }
 )
@@ -97,14 +99,15 @@ FACTOR_PARAMETERS = ("linear_in.weight", "linear_out.weight")  # A and B, within
 
 _LAYERS, _EXPERTS, _TOWER = "decoder.layers", "mlp.experts.", "language_model."
 _MTP_LAYER = r"mtp\.layers\.(?P<depth>\d{1,2})\.(?:mtp_model_layer|transformer_layer)(?:\.layers\.\d+)?"
+_VISION_LAYERS, _MERGERS = r"(?P<vision>vision_model\.)?decoder\.layers", rf"(?P<mergers>{re.escape(_DEEPSTACK[:-1])})"
 _KEY = re.compile(
     r"(?:(?:module|model|language_model)\.)*"
-    rf"(?:(?P<layers>(?P<vision>vision_model\.)?decoder\.layers)\.(?:(?P<position>\d{{1,9}})\.)?|{_MTP_LAYER}\.)?"
+    rf"(?:(?P<layers>{_VISION_LAYERS}|{_MERGERS})\.(?:(?P<position>\d{{1,9}})\.)?|{_MTP_LAYER}\.)?"
     r"(?P<module>.+)\.(?:adapter\.(?:adapter_(?P<part>\w+)\.)?(?P<factor>linear_(?:in|out)\.weight)|expert_bias)"
 )
 _LIVE = re.compile(
     r"(?:module\.)*(?:language_model\.)?"
-    rf"(?:(?P<layer>(?P<vision>vision_model\.)?decoder\.layers\.\d+|{_MTP_LAYER})(?:\.|$))?(?P<module>.*)"
+    rf"(?:(?P<layer>{_VISION_LAYERS}\.\d+|{_MERGERS}\.(?P<merger>\d+)|{_MTP_LAYER})(?:\.|$))?(?P<module>.*)"
 )
 _POSITION = re.compile(r"(?<!vision_model\.decoder\.layers\.)(?<=decoder\.layers\.)\d{1,9}(?=\.)")
 _LOCAL_EXPERT = re.compile(r"local_experts\.(\d+)\.")
@@ -149,13 +152,13 @@ class LiveName(NamedTuple):
         layer: The name of the layer that it is in, if any. The number there counts within a pipeline stage.
         module: Its name within that layer. It is empty for the layer itself.
         local_expert: Its expert's number on this rank, if each expert is a module of its own.
-        depth: The number of the MTP layer that it is in, if any.
+        position: The number of the MTP layer or of the merger that it is in, which is the same on every rank.
     """
 
     layer: str | None
     module: str
     local_expert: int | None
-    depth: int | None
+    position: int | None
 
 
 class MegatronNames:
@@ -176,18 +179,20 @@ class MegatronNames:
     def position(self, site: Site) -> int | None:
         """The number that Megatron gives the site's layer, within its stack."""
         if site.tower:
-            return site.tower_layer if site.tower == MTP or _is_in_vision_block(site) else None
+            return site.tower_layer
         if site.layer is None or self.numbering == "hf":
             return site.layer
         return 2 * site.layer + (1 if module_name(site).startswith("mlp.") else 0)
 
     def positions_of(self, module: str) -> range:
         """Those of the stack of layers that a module of this name is in."""
-        return self._vision_positions if module.startswith(VISION) else self.positions
+        if not module.startswith(VISION):
+            return self.positions
+        return range(self._layers_with[module])
 
     @cached_property
-    def _vision_positions(self) -> range:
-        return range(len({position for position, module in self._sites if module.startswith(VISION)} - {None}))
+    def _layers_with(self) -> Counter[str]:
+        return Counter(module for _, module in self._sites)
 
     def with_transformers_layer(self, key: str) -> str:
         """A key with the number that transformers gives its layer, which is the one that users mean."""
@@ -210,7 +215,7 @@ class MegatronNames:
         if position is None:
             return module
         if site.tower:  # its layers are all alike
-            return f"{VISION}{_LAYERS}.{module.removeprefix(VISION)}"
+            return module if module.startswith(_DEEPSTACK) else f"{VISION}{_LAYERS}.{module.removeprefix(VISION)}"
         return f"{_LAYERS}.{module}" if stacked else f"{_LAYERS}.{position}.{module}"
 
     def entry(self, site: Site, stacked: bool) -> tuple[int, int] | None:
@@ -246,7 +251,9 @@ class MegatronNames:
         # Where each expert is a module, its number follows.
         module = module_name(site).replace(_EXPERTS, f"{_EXPERTS}*")
         if self.position(site) is None:
-            return self._prefix(site) + re.sub(r"\.\d+\.", ".*.", module)
+            return self._prefix(site) + module
+        if module.startswith(_DEEPSTACK):
+            return f"{_DEEPSTACK}*.{site.leaf}"
         if part:
             module = module.removesuffix("qkv") + part
         elif canonical and site.role is Role.EXPERTS_IN:
@@ -291,19 +298,14 @@ def _place_of(key: re.Match[str]) -> BiasKey:
 
 
 def _stack_of(name: re.Match[str]) -> str:
-    return IN_MTP if name["depth"] else name["vision"] or ""
-
-
-def is_in_language_layers(module: str) -> bool:
-    """Whether a module that is in some layer is in one of the language model's, which pipeline stages share out."""
-    return not module.startswith((VISION, IN_MTP))
+    return IN_MTP if name["depth"] else _DEEPSTACK if name["mergers"] else name["vision"] or ""
 
 
 def is_known_module(module: str) -> bool:
     """Whether some model has a module of this name."""
     known = (*_MODULES.values(), *_IN_VISION_BLOCK.values())
-    is_merger = _MERGER.fullmatch(module.removeprefix(VISION).removeprefix("decoder."))
-    return bool(is_merger) or module.removeprefix(IN_MTP) in {own.name for own in known}
+    mergers = {parent + leaf for parent in (f"{VISION}merger.", _DEEPSTACK) for leaf in _IN_MERGER}
+    return module.removeprefix(IN_MTP) in mergers.union(own.name for own in known)
 
 
 def global_key(key: str, first_layer: int) -> str:
@@ -320,7 +322,7 @@ def parse_live(name: str) -> LiveName:
         name[: match.end("layer")] if match["layer"] else None,
         _stack_of(match) + _LOCAL_EXPERT.sub("", match["module"]),
         int(expert[1]) if expert else None,
-        int(match["depth"]) if match["depth"] else None,
+        int(number) if (number := match["depth"] or match["merger"]) else None,
     )
 
 
@@ -369,16 +371,14 @@ def _find_module(site: Site) -> _MegatronModule | None:
         return module._replace(name=IN_MTP + module.name)
     if not site.tower:
         return module if site.layer is not None or site.role in EMBEDDINGS else None
-    name = site.name(site.leaf).removeprefix(_VISION_TOWER)
-    if _MERGER.fullmatch(name):
-        parent = VISION if site.tower_layer is None else f"{VISION}decoder."
-        return _MegatronModule(parent + name, Split.ROWS if name.endswith("fc1") else Split.COLUMNS)
-    lacks_heads = site.leaf == "qkv" and len(site.outputs.parts) == 1
-    return _IN_VISION_BLOCK.get(name.split(".", 2)[2]) if _is_in_vision_block(site) and not lacks_heads else None
-
-
-def _is_in_vision_block(site: Site) -> bool:
-    return site.tower_layer is not None and site.path.startswith(f"{_VISION_TOWER}blocks.")
+    stack, _, name = site.name(site.leaf).removeprefix(_VISION_TOWER).partition(".")
+    if stack == "merger" and name in _IN_MERGER:
+        return _MegatronModule(f"{VISION}merger.{name}", _IN_MERGER[name])
+    if site.tower_layer is None or (site.leaf == "qkv" and len(site.outputs.parts) == 1):  # its heads are not known
+        return None
+    if stack == "deepstack_merger_list":
+        return _MegatronModule(_DEEPSTACK + site.leaf, _IN_MERGER[site.leaf])
+    return _IN_VISION_BLOCK.get(name.partition(".")[2]) if stack == "blocks" else None
 
 
 def routes_to_experts(module: Any) -> bool:

@@ -9,6 +9,8 @@ from dataclasses import replace
 from typing import Any
 
 from ...algebra.layout import Layout
+from ..config import Config
+from ..families import towers
 from ..names import Prefixes
 from ..site import Role, Site, Stored
 from ..spec import ExpertStorage, ModelSpec, SpecSource
@@ -31,6 +33,8 @@ def assemble(inventory: Inventory, document: Mapping[str, Any], source: SpecSour
         stored = dict(_stored(site, [tensor for name in names for tensor in tensors[name]]))
         site = replace(site, stored=stored, shares_weights=any(weights[name].shared for name in names))
         sites.append(_placed(site, inventory, body, stack))
+    if document["model_type"] == "qwen3_vl":
+        sites = _with_details(sites, towers.qwen(Config(document), deepstack=True))
     experts = [weight for weight in inventory.weights if weight.experts]
     stacks = [tensor for weight in experts for tensor in tensors[weight.name]]
     transposed = any(weight.transposed for weight in experts)
@@ -57,6 +61,19 @@ def assemble(inventory: Inventory, document: Mapping[str, Any], source: SpecSour
         generates=inventory.generates,
         is_encoder_decoder=inventory.is_encoder_decoder,
     )
+
+
+def _with_details(sites: Sequence[Site], described: Sequence[Site]) -> list[Site]:
+    """With what a hand-written tower knows of the same matrices, and their shapes do not show: its layers and heads."""
+    known = {(site.name(site.leaf), site.inputs, site.outputs.rows): site for site in described}
+
+    def detailed(site: Site) -> Site:
+        own = known.get((site.name(site.leaf), site.inputs, site.outputs.rows))
+        if own is None or own.tower_layer is None:
+            return site
+        return replace(own, stored={name: held._replace(rows=own.outputs) for name, held in site.stored.items()})
+
+    return list(map(detailed, sites))
 
 
 def _language_model(inventory: Inventory) -> tuple[str, str]:

@@ -12,6 +12,8 @@ import torch
 
 import lora_bridge
 from lora_bridge import LoraBridgeError
+from tests.formats.megatron.test_art import HYBRID as ARTS_HYBRID
+from tests.formats.megatron.test_art import as_art_converts_it
 from tests.judges import peft_loader
 from tests.support import (
     CONFIG,
@@ -130,10 +132,7 @@ def test_tinker_with_shared_factors_placeholders_and_its_name_for_the_head(tmp_p
 
 
 def test_shards_joined_into_one_file_do_not_tell_their_row_order(tmp_path):
-    art = lora_bridge.convert(
-        HYBRID, to="megatron", model=HYBRID.base, alpha=32, exclude=["in_proj_[ab]", "shared_expert"]
-    )
-    source = HYBRID.copy(tmp_path, art.tensors, lora_alpha=32)
+    source = HYBRID.copy(tmp_path, as_art_converts_it(ARTS_HYBRID))
     with pytest.raises(LoraBridgeError, match="row_order="):
         lora_bridge.open_adapter(source)
     original = lora_bridge.open_adapter(HYBRID, model=HYBRID.base, exclude=["in_proj_[ab]", "shared_expert"])

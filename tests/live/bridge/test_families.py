@@ -44,8 +44,7 @@ def adapted(name, folder, **lora):
     """The base, saved as it is published, and PEFT's logits with a seeded adapter, which PEFT saves too."""
     if name in derived_models.CONFIGS:
         derived_models.save_base(name, folder / "base")
-        # Under TP, sparse attention needs sequence parallelism, and Bridge then gets a router's LoRA wrong.
-        targets = derived_models.targets(name, r"(?<!gate\.weight)$" if name in SPARSE_ATTENTION else "")
+        targets = derived_models.targets(name, r"(?<!gate\.weight)$")  # under TP, Bridge gets a router's LoRA wrong
         fields = {"r": 2, "lora_alpha": 5, **targets}
     else:
         found = case(f"{name}-all")
@@ -100,9 +99,8 @@ def test_every_family_that_megatron_has_is_run():
 def test_in_and_out(name, tmp_path):
     start = adapted(name, tmp_path)
     # Bridge's OLMoE fails under TP, and its Qwen3-VL then needs a GPU. The others' LoRA would mix tokens.
-    mixes = name in derived_models.CONFIGS and name not in (*SPARSE_ATTENTION, "nemotron_h_dense")
-    mixes = mixes or ("deepseek" in name and not RELEASE.startswith("0.8"))
-    tp = 1 if mixes or name in ("olmoe", "qwen3_vl_moe") else 2
+    mixes = name.startswith(("deepseek", "nemotron_h")) and not RELEASE.startswith("0.8")
+    tp = 1 if mixes or name in ("olmoe", "qwen3_vl", "qwen3_vl_moe") else 2
     done = lora_bridge.convert(tmp_path / "adapter", tmp_path / "start", to="megatron-bridge", tp=tp)
     assert lora_bridge.check(done.path, consumer="megatron-bridge").verdict == "applied"
     assert any("no recipe" in note for note in done.notes) == (name in WITHOUT_RECIPE)

@@ -1,5 +1,7 @@
 """What a run of Bridge holds besides the language model's pairs: MTP layers, a tower, routers' biases and its base."""
 
+import re
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -26,23 +28,30 @@ def frozen_weights(chunks):
 
 
 @pytest.mark.parametrize(
-    ("name", "layout"), [("glm4_moe", {"ep": 2}), ("qwen3_5_moe_vl", {"tp": 2}), ("qwen3_vl_moe", {})]
+    ("name", "layout"), [("glm4_moe", {"ep": 2}), ("qwen3_5_moe_vl", {"tp": 2}), ("qwen3_vl_moe", {}), ("qwen3_vl", {})]
 )
 def test_the_default_lora_goes_from_bridge_to_bridge_whole_and_merges_as_it_folds(name, layout, tmp_path):
     adapted(name, tmp_path)
-    base = tmp_path / "base" if name == "qwen3_vl_moe" else mtp_weights.add_to(tmp_path / "base")
+    base = tmp_path / "base" if "qwen3_vl" in name else mtp_weights.add_to(tmp_path / "base")
     world = megatron_model.world_size(**layout)
 
     def train():
         chunks = with_bare_lora(base, **layout)
         bridge_lora.save(chunks, tmp_path / "trained")
+        held = {
+            key: value for key, value in chunks[0].state_dict().items() if re.search("adapter.*weight|expert_bias", key)
+        }
+        (tmp_path / "ranks").mkdir(exist_ok=True)  # an imitation of miles's files
+        torch.save(held, tmp_path / "ranks" / f"adapter_megatron_rank{torch.distributed.get_rank()}.pt")
         gathered = lora_bridge.from_megatron(chunks, model=base)
         return gathered and lora_bridge.diff(gathered, tmp_path / "trained").same
 
     assert ranks.launch(train, world)[0]
+    stated = {"model": base, "source_alpha": 8, "expert_fc2": "as-stored"}
+    assert lora_bridge.diff(tmp_path / "ranks", tmp_path / "trained", **stated).same
     names = {module["name"] for module in lora_bridge.open_adapter(tmp_path / "trained").describe()["modules"]}
     assert any("visual" in name for name in names) == ("vl" in name)
-    assert any(name.startswith(("mtp.", "model.layers.")) for name in names) == (name != "qwen3_vl_moe")
+    assert any(name.startswith(("mtp.", "model.layers.")) for name in names) == ("qwen3_vl" not in name)
     done = lora_bridge.convert(
         tmp_path / "trained", tmp_path / "start", to="megatron-bridge", **layout | {"tp": layout.get("tp", 1)}
     )

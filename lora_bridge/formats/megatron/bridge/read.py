@@ -189,7 +189,7 @@ class _CheckpointReader:
                 self._read_other(key)
             elif pair.a not in keys or pair.b not in keys:
                 findings.add(FindingKind.UNPAIRED, f"{key} has no partner", "The checkpoint is incomplete.")
-            elif key == pair.a and pair.stacked and shape[:1] != (layers,):
+            elif key == pair.a and pair.stacked and layers and shape[:1] != (layers,):
                 problem = f"{key} has shape {list(shape)}, but the model has {layers} layers"
                 findings.add(FindingKind.LAYER_COUNT, problem, wrong_model())
             elif key == pair.a:
@@ -199,7 +199,7 @@ class _CheckpointReader:
         """Those that a key is for. There are none, and a finding, if the model lacks any."""
         positions = self._names.positions_of(place.module) if place.stacked else [place.position]
         sites = [site for position in positions if (site := self._names.parse(position, place.module))]
-        if len(sites) == len(positions):
+        if sites and len(sites) == len(positions):
             listed = self._reading.unlisted_sites
             listed += [site for site in sites if site.tower == MTP and site not in listed]
             return sites
