@@ -32,7 +32,7 @@ def test_the_installed_command_converts(source, tmp_path):
         (site / path.name).symlink_to(path)
     run(home / "bin" / "pip", "install", "--no-compile", requirement)
     found = case("qwen3_5_moe_vl-all")
-    command = [home / "bin" / "lora-bridge", "convert", found.folder, "out", "--to", "verl"]
+    command = [home / "bin" / "lora-bridge", "convert", found.folder, "out", "--to", "verl", "--tp", "1"]
     assert "wrote out" in run(*command, "--model", found.base)
     assert "same update" in run(
         home / "bin" / "python", "-m", "lora_bridge", "diff", found.folder, "out", "--model", found.base
