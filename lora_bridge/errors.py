@@ -20,6 +20,7 @@ Allowance = Literal[
     "identical-files",
     "missing-layers",
     "mixed-tokens",
+    "other-template",
     "partial-load",
     "stale-files",
     "unexplained-files",

@@ -81,6 +81,7 @@ class Imitation:
             weights = {key: value.clone() for key, value in self.model.state_dict().items()}
         for key in (key for key in tensors if ".lora_A." in key and not re.search(self.drops, key)):
             module = key.removeprefix("base_model.model.").removesuffix(".lora_A.weight")
+            module = module.replace(".moe.experts.", ".experts.")  # Gemma 4's, in older releases
             if expert := _EXPERT.fullmatch(module):
                 stacked = weights[f"{expert[1]}.{'down' if expert[3] == 'down' else 'gate_up'}_proj"][int(expert[2])]
                 weight = stacked if expert[3] == "down" else stacked.chunk(2)[expert[3] == "up"]
@@ -94,18 +95,45 @@ class Imitation:
 
     def score(self, prompt, name):
         """The log-probability of each token but the first."""
-        ids, weights = torch.tensor([prompt]), self._weights[name] if name in self.folders else {}
+        return self._scores(prompt, name)[range(len(prompt) - 1), prompt[1:]].tolist()
+
+    def next_token(self, prompt, name):
+        """The likeliest, and its log-probability."""
+        score, token = self._scores(prompt, name)[-1].max(0)
+        return int(token), float(score)
+
+    def _scores(self, prompt, name):
+        ids, weights = torch.tensor([prompt]), self._weights.get(name, {}) if name in self.folders else {}
         with self._computing, torch.no_grad():
-            logits = functional_call(self.model, weights, (), {"input_ids": ids, "use_cache": False}).logits[0, :-1]
-        return logits.float().log_softmax(-1).gather(-1, ids[0, 1:, None])[:, 0].tolist()
+            inputs = {"input_ids": ids, "use_cache": False}
+            logits = functional_call(self.model, weights, (), inputs, tie_weights=False).logits[0]
+        return logits.float().log_softmax(-1)
 
 
 class MockVllm(Imitation):
-    owner = "vllm"
+    owner, version, caches = "vllm", "0.36.0", True
+
+    @functools.cached_property
+    def _prefix_cache(self):
+        return {}
+
+    def route_version(self, body):
+        return 200, {"version": self.version}
+
+    def route_metrics(self, body):
+        return 200, f'vllm:cache_config_info{{enable_prefix_caching="{self.caches}"}} 1.0'.encode()
+
+    def next_token(self, prompt, name):
+        """Up to 0.30, the cache is keyed by the adapter's name alone."""
+        folder = self.folders.get(name) if self.route_version(None)[1]["version"] >= "0.31" else None
+        fresh = super().next_token(prompt, name)
+        return self._prefix_cache.setdefault((name, folder, *prompt), fresh) if self.caches else fresh
 
     def route_v1_load_lora_adapter(self, body):
         if body is None:
             return 405, {"detail": "Method Not Allowed"}
+        if body["lora_name"] in self.folders and not body.get("load_inplace"):
+            return 400, {"error": {"message": "the imitation has that name"}}
         if not self.can_see(body["lora_path"]):
             return 404, {"error": {"message": "the imitation found no adapter"}}
         if read_json(Path(body["lora_path"]) / CONFIG)["r"] > self.max_rank:
@@ -119,6 +147,12 @@ class MockVllm(Imitation):
     def route_v1_completions(self, body):
         choices = []
         for index, prompt in enumerate(body["prompt"]):
+            if "prompt_logprobs" not in body:
+                token, score = self.next_token(prompt, body["model"])
+                choices.append(
+                    {"index": index, "logprobs": {"tokens": [f"token_id:{token}"], "token_logprobs": [score]}}
+                )
+                continue
             scores = zip(prompt[1:], self.score(prompt, body["model"]), strict=True)
             choices.append({"index": index, "prompt_logprobs": [None, *({t: {"logprob": s}} for t, s in scores)]})
         return 200, {"choices": choices}
@@ -150,6 +184,10 @@ class MockSglang(Imitation):
     def route_generate(self, body):
         answers = []
         for prompt in body["input_ids"]:
+            if body["sampling_params"]["max_new_tokens"]:
+                token, score = self.next_token(prompt, body["lora_path"])
+                answers.append({"meta_info": {"output_token_logprobs": [[score, token, None]]}})
+                continue
             scores = zip([None, *self.score(prompt, body["lora_path"])], prompt, strict=True)
             answers.append({"meta_info": {"input_token_logprobs": [[s, token, None] for s, token in scores]}})
         return 200, answers

@@ -178,5 +178,5 @@ def restore_ctrl_c():
 
 
 def release_for(format):
-    """The options that stand for a Bridge which is not installed here."""
-    return {"bridge_version": "0.8"} if format == "megatron-bridge" else {}
+    """The options that stand for a tool which is not installed here."""
+    return {"megatron-bridge": {"bridge_version": "0.8"}, "vllm": {"vllm_version": "0.36"}}.get(format, {})

@@ -13,7 +13,7 @@ from ..conversion.options import CHOICES
 from ..errors import ALLOWANCES
 
 _METAVARS = {"model": "MODEL", "exclude": "PATTERN", "include": "PATTERN", "dtype": "DTYPE"}
-_METAVARS |= dict.fromkeys(("peft_version", "bridge_version", "art_version"), "RELEASE")
+_METAVARS |= dict.fromkeys(("peft_version", "bridge_version", "art_version", "vllm_version"), "RELEASE")
 
 
 @dataclass(frozen=True)
@@ -101,12 +101,13 @@ ROUNDING = Flag(
 NOISY = Flag("lossy", bool, "Merge even where rounding's noise drowns the update.")
 JOBS = Flag("jobs", int, "How many threads work. By default, one for each core, within about 4 GB.")
 RELEASES = _panel(
-    "The trainer's release",
+    "The other tool's release",
     bridge_version=(
         str,
         "The Megatron-Bridge release that is to load it, such as 0.8.0. By default, the installed one.",
     ),
     art_version=(str, "The ART release that is to load it, such as 0.5.23. By default, the installed one."),
+    vllm_version=(str, "The vLLM release that is to serve it, such as 0.25.1. By default, the installed one."),
 )
 
 

@@ -29,7 +29,9 @@ SameBase = Annotated[
 def push_command(
     adapter: Source,
     url: Annotated[list[str], typer.Argument(help="One or more vLLM or SGLang servers.", show_default=False)],
-    name: Name = DEFAULT_NAME,
+    name: Annotated[
+        str | None, typer.Option(help="What requests call the adapter. With {step} in it, each version has its own.")
+    ] = None,
     through: Annotated[
         Path | None, typer.Option(help="A folder that the servers can read too. By default, one in your cache.")
     ] = None,
@@ -81,7 +83,7 @@ def verify_command(
     ] = None,
     through: Annotated[
         Path | None,
-        typer.Option(help="A folder that the server can read too, to load a copy and each kind of module alone."),
+        typer.Option(help="A folder that the server can read too. By default, one in your cache."),
     ] = None,
     same_base: SameBase = False,
     timeout: Timeout = DEFAULT_TIMEOUT,

@@ -106,5 +106,3 @@ def of_verification(found: Verification) -> Iterator[str]:
     if found.verdict == "applied":
         share = percent(found.tolerance / found.effect)
         yield f"The test cannot tell it from an adapter that is within {found.tolerance:.2g}, or {share} of its effect."
-    elif found.verdict == "has an effect":
-        yield "The test cannot tell which adapter that is, or whether all of it counts: pass --through or --against."

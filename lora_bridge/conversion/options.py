@@ -49,7 +49,7 @@ LAYOUT_OPTIONS = ("orientation", "packing", "row_order")  # for one file of whol
 CHECKPOINT_OPTIONS = ("source_tp", "source_etp", "expert_fc2", "layer_numbering")  # for a distributed checkpoint
 _LISTS = ("exclude", "include", "allow")
 _PARALLEL_SIZES = ("tp", "ep", "pp", "etp", "source_tp", "source_etp")
-_RELEASES = {"bridge_version": "0.8.0", "art_version": "0.5.23"}
+_RELEASES = {"bridge_version": "0.8.0", "art_version": "0.5.23", "vllm_version": "0.36.0"}
 
 
 @dataclass(frozen=True)
@@ -120,6 +120,7 @@ class WriteOptions(_Options):
     layer_keys: LayerKeys | None = None
     bridge_version: str | None = None
     art_version: str | None = None
+    vllm_version: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

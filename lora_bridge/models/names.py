@@ -81,6 +81,7 @@ class TransformersNames:
         self._any_prefix = re.compile(rf"(?:(?:{'|'.join(map(re.escape, segments))})\.)*")
         self._rest_of_body = self._any_prefix.sub("", prefixes.body, 1)
         own = {segment for path in self._by_path for segment in path.split(".")}
+        self._has_moe_module = "moe" in own  # some writers put Gemma 4's experts in one
         has_attn = any("attn" in site.path.split(".") for site in sites if not site.tower)
         self._spellings = _OTHER_SPELLINGS | ({"attn": "self_attn"} if "self_attn" in own and not has_attn else {})
 
@@ -114,6 +115,7 @@ class TransformersNames:
         """The name with no prefix, and without other trainers' spellings."""
         name = self._any_prefix.sub("", without_wrappers(name), 1).removeprefix(self._rest_of_body)
         name = _INNER_TOWER.sub(".", name)
+        name = name if self._has_moe_module else name.replace(f".moe.{EXPERTS}.", f".{EXPERTS}.")
         return ".".join(self._spellings.get(segment, segment) for segment in name.split("."))
 
     def sites_under(self, path: str) -> Sequence[Site]:

@@ -60,6 +60,7 @@ def check(
     progress: Progress | None = None,
     bridge_version: str | None = None,
     art_version: str | None = None,
+    vllm_version: str | None = None,
     model: ModelLike | None = None,
     exclude: Sequence[str] | None = None,
     include: Sequence[str] | None = None,
@@ -80,7 +81,7 @@ def check(
         consumer: Say what this one will do with the whole adapter as it stands, whatever `exclude` says.
         shapes_only: Read headers, and no values.
         progress: Called with the sites done and the sites in all.
-        bridge_version, art_version: The consumer's release, as for `convert`.
+        bridge_version, art_version, vllm_version: The consumer's release, as for `convert`.
         model, exclude, include, orientation, packing, row_order, source_alpha, source_tp, source_etp, expert_fc2,
         layer_numbering, allow:
             As for `open_adapter`.

@@ -57,6 +57,7 @@ def combine(
     layer_keys: LayerKeys | None = None,
     bridge_version: str | None = None,
     art_version: str | None = None,
+    vllm_version: str | None = None,
     model: ModelLike | None = None,
     exclude: Sequence[str] | None = None,
     include: Sequence[str] | None = None,
@@ -77,7 +78,7 @@ def combine(
         into: The folder to write. With none, the result has the `tensors`.
         weights: One for each adapter, which may be negative. By default, the result is their mean.
         to, force, progress, tp, ep, pp, etp, rank, alpha, dtype, lossy, max_error, peft_version, transformers_version,
-        model_class, layer_keys, bridge_version, art_version:
+        model_class, layer_keys, bridge_version, art_version, vllm_version:
             As for `convert`.
         model, exclude, include, orientation, packing, row_order, source_alpha, source_tp, source_etp, expert_fc2,
         layer_numbering, allow:

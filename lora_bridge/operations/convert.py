@@ -111,6 +111,7 @@ def convert(
     layer_keys: LayerKeys | None = None,
     bridge_version: str | None = None,
     art_version: str | None = None,
+    vllm_version: str | None = None,
     merge_rest: str | os.PathLike[str] | None = None,
     rounding: Rounding | None = None,
     model: ModelLike | None = None,
@@ -153,6 +154,7 @@ def convert(
         bridge_version: For those two: the release of Bridge that is to load it, such as "0.8.0". By default the
             installed one, or else the newest that is tested. For "verl", the one that verl has.
         art_version: For "art": likewise, such as "0.5.23".
+        vllm_version: For "vllm": likewise, such as "0.25.1".
         merge_rest: For a server or a trainer: write a base into this folder, with all that it cannot apply merged into
             that. The result is then the other modules, as an adapter of that base.
         rounding: For `merge_rest`, as for `merge`.

@@ -3,27 +3,30 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from ..adapter import Adapter
+from ..common.spelling import option
 from ..conversion.options import WriteOptions
 from ..errors import Finding, LoraBridgeError, explain_os_errors, warn
-from ..formats.table import FormatName
-from ..formats.trainers.steps import STEP_DEPTH, step_number
 from ..servers import connect
 from ..servers.background import in_background
-from ..servers.bases import require_same_base
+from ..servers.bases import require_same_base, require_same_template
 from ..servers.connection import Connection, NoAnswer, connections_to
-from ..servers.server import Export, Server, require_name
-from ..servers.versions import Claims, new_version, through_folder, version_in
+from ..servers.server import DEFAULT_NAME, TEMPORARY, Export, Server, require_name
+from ..servers.versions import Claims, Known, is_from, known_of, new_version, record, through_folder, version_in
 from ..storage.tasks import Progress
 from .convert import convert
+from .naming import STEP, VERSION, filled_in, is_one_of, source_of, step_of
+from .verify.effects import require_effects
 
+_LISTINGS = 16  # so that two replicas which take turns at random pass for one server once in 65,000 pushes
+_NAMES_KEPT = 4  # of a name for each version
 _MAY_YET_LOAD = "It may yet load the new version, so push again before you sample."
 
 
@@ -46,25 +49,33 @@ class Serving:
 
 
 class Route(NamedTuple):
-    """Where versions go, and by which folder. `push` describes each."""
+    """Where versions go, and by which folder. `push` describes each, but for these two.
+
+    Attributes:
+        is_named: The user gave the name, and so means to replace whatever has it.
+        keeps_trained: An adapter of zeros replaces no other.
+    """
 
     connections: Sequence[Connection]
     name: str
     through: Path
     same_base: bool
+    is_named: bool = True
+    keeps_trained: bool = False
 
     @classmethod
     def checked(
         cls,
         url: str | Sequence[str],
-        name: str,
+        name: str | None,
         through: str | os.PathLike[str] | None,
         same_base: bool,
         timeout: float,
     ) -> Self:
         """From a caller's arguments."""
-        require_name(name)
-        return cls(connections_to(url, timeout), name, through_folder(through), same_base)
+        own = DEFAULT_NAME if name is None else name
+        require_name(own)
+        return cls(connections_to(url, timeout), own, through_folder(through), same_base, is_named=name is not None)
 
 
 @dataclass
@@ -98,13 +109,15 @@ class Delivery:
 
     Attributes:
         version: Its name.
+        name: What requests are to call it.
         notes: What converting and sending it found worth saying.
     """
 
     def __init__(self, adapter: Adapter, route: Route, options: WriteOptions) -> None:
-        self.version, self.notes = new_version(_step_of(adapter)), list(adapter.notes)
+        self.version, self.notes = new_version(step_of(adapter)), list(adapter.notes)
+        self.name, self._source = filled_in(route.name, step_of(adapter), self.version), source_of(adapter)
         self._adapter, self._route, self._options = adapter, route, options
-        self._exports: dict[FormatName, Export] = {}
+        self._exports: dict[Path, Export] = {}
         self._untaken: dict[str, Claims] = {}  # by URL
 
     def __enter__(self) -> Self:
@@ -127,7 +140,7 @@ class Delivery:
                     visit.was_tried = True
                     with visit.keeping_findings():
                         self._claim(visit, locks)
-                        loads.append((visit, visit.server, self._export(visit.server.format, progress)))
+                        loads.append((visit, visit.server, self._export(visit.server, progress)))
             for loaded in [in_background(partial(self._load, *load)) for load in loads]:
                 loaded.result()
         notes = [note for visit in visits for note in visit.notes if note not in self.notes]
@@ -142,12 +155,40 @@ class Delivery:
         """What it is, what it serves, and whether it can take this adapter. Nothing is converted for one that can't."""
         with visit.keeping_findings():
             server = visit.server = connect(visit.connection)
-            visit.folder = server.adapters().get(self._route.name)
-            if self._route.name in server.base_names:
-                raise LoraBridgeError(f"{server} calls its base {self._route.name}", "Give the adapter another name.")
+            adapters = server.adapters()
+            visit.folder = adapters.get(self.name)
+            if self.name in server.base_names:
+                raise LoraBridgeError(f"{server} calls its base {self.name}", "Give the adapter another name.")
             if not self._has_it(visit):
                 visit.notes = require_same_base(server, self._adapter, self._route.same_base)
                 server.require_takes(self._adapter)
+                require_same_template(server, self._adapter)
+                self._require_replaceable(server, adapters)
+
+    def _require_replaceable(self, server: Server, adapters: Mapping[str, str]) -> None:
+        name, previous = self.name, adapters.get(self.name)
+        if previous is not None and not (self._route.is_named or is_from(previous, self._source)):
+            raise LoraBridgeError(
+                f"{server} has an adapter called {name}, from {version_in(previous)}, that was not pushed from here",
+                f"To replace it, pass {option('name', name)}. To keep it, pass another name.",
+            )
+        if (previous is not None or name in known_of(server.url, adapters.values()).names) and server.caches_by_name():
+            pattern = f"{self._route.name}-{VERSION if STEP in self._route.name else STEP}"
+            raise LoraBridgeError(
+                f"{server} keys its prefix cache by name, so cached prompts would keep the earlier {name}",
+                f"Give each version a name of its own, with {option('name', pattern)}.",
+                "Or start it with --no-enable-prefix-caching, or upgrade to vLLM 0.31.",
+            )
+        has_others = any(is_one_of(other, self._route.name) for other in adapters)
+        if self._route.keeps_trained and has_others and not self._is_trained:
+            problem = f"every B of {self.version} is zero, so it does not replace the adapter that {server} has"
+            raise LoraBridgeError(problem, "A later step will. To serve this one, push it without following the run.")
+
+    @cached_property
+    def _is_trained(self) -> bool:
+        with suppress(LoraBridgeError):  # converting it will say what is wrong
+            return any(bool(piece.load_all(site).b.any()) for site, piece in self._adapter.each_piece())
+        return True
 
     @explain_os_errors
     def _claim(self, visit: _Visit, locks: ExitStack) -> None:
@@ -155,40 +196,90 @@ class Delivery:
         self._untaken[visit.connection.url] = visit.claims
         visit.claims.add(self.version)
 
-    def _export(self, to: FormatName, progress: Progress | None) -> Export:
-        folder = self._route.through / self.version / to
-        if to not in self._exports or not folder.is_dir():
-            rank, lossy = self._options.rank, self._options.lossy
-            done = convert(self._adapter, folder, to=to, rank=rank, lossy=lossy, progress=progress)
-            self._exports[to] = Export(folder, done.config, self._adapter)
+    def _export(self, server: Server, progress: Progress | None) -> Export:
+        """One for each kind and release of server."""
+        folder = self._route.through / self.version / "-".join([server.format, *server.export_options.values()])
+        if folder not in self._exports or not folder.is_dir():
+            options: dict[str, Any] = {
+                "rank": self._options.rank,
+                "lossy": self._options.lossy,
+                **server.export_options,
+            }
+            done = convert(self._adapter, folder, to=server.format, progress=progress, **options)
+            self._exports[folder] = Export(folder, done.config, self._adapter)
             self.notes += [note for note in done.notes if note not in self.notes]
-        return self._exports[to]
+        return self._exports[folder]
 
     def _load(self, visit: _Visit, server: Server, export: Export) -> None:
-        name, visit.folder = self._route.name, None
         with visit.keeping_findings():
-            previous = server.adapters().get(name)
+            adapters = server.adapters()
+            previous = visit.folder = adapters.get(self.name)
+            self._clear_leftovers(visit, server, adapters)
+            try:
+                self._prove(server, export, known_of(server.url, adapters.values()))
+            except LoraBridgeError as error:
+                if not isinstance(error, NoAnswer):
+                    self._require_one_server(server, export)  # replicas would seem to drop, or not to know, a name
+                raise
+            visit.folder = None
             del self._untaken[server.url]  # with no answer, or after Ctrl-C, it may yet take it
             try:
-                server.load(name, export, previous)
+                server.load(self.name, export, previous)
             except NoAnswer as error:
                 raise LoraBridgeError(error.findings[0].problem, *error.findings[0].advice, _MAY_YET_LOAD) from None
             except LoraBridgeError as error:
                 visit.findings = error.findings
-            adapters = server.adapters()
-            visit.folder = adapters.get(name)
+            adapters = _listed_by_all(server, self.name)
+            visit.folder = adapters.get(self.name)
             if self._has_it(visit):
-                with suppress(OSError):  # the next push tries again
-                    # Requests that vLLM accepted before this push still carry the previous path.
-                    visit.claims.keep_only({version_in(folder) for folder in (*adapters.values(), previous or "")})
+                visit.findings = ()  # an answer was lost, but the list shows that the load was not
+                self._clear_earlier(visit, server, adapters, previous)
             elif visit.findings:
                 self._untaken[server.url] = visit.claims
             else:
-                problem = f"{server} took {export.folder}, but does not list it as {name}"
+                problem = f"{server} took {export.folder}, but does not list it as {self.name}"
                 raise LoraBridgeError(problem, "If several servers share this URL, give the URL of each.")
 
+    @explain_os_errors
+    def _prove(self, server: Server, export: Export, known: Known) -> None:
+        """A server may load modules and never apply them, so each kind that is new to it must show an effect."""
+        applied = require_effects(server, export, known.applies)
+        names = known.names | {self.name} if server.caches_by_name() else set()
+        record(export.folder.parent, server.url, self._source, Known(known.applies | applied, names))
 
-def _step_of(adapter: Adapter) -> int | None:
-    folder = adapter.origin.folder
-    around = [] if folder is None else [folder.absolute(), *folder.absolute().parents[:STEP_DEPTH]]
-    return next((number for number in map(step_number, around) if number is not None), None)
+    def _require_one_server(self, server: Server, export: Export) -> None:
+        with ExitStack() as loaded:
+            try:
+                name = loaded.enter_context(server.temporarily(export))
+            except LoraBridgeError:
+                return
+            _listed_by_all(server, name)
+
+    def _clear_leftovers(self, visit: _Visit, server: Server, adapters: Mapping[str, str]) -> None:
+        """Those of pushes that were killed, or whose answer was lost."""
+        with suppress(OSError):  # the next push tries again
+            claimed = visit.claims.versions()
+            temporary = [name for name in adapters if name.startswith(TEMPORARY)]
+            for name in (name for name in temporary if Path(adapters[name]).parent.name in claimed):
+                server.discard(name)
+            visit.claims.keep_only({self.version, *map(version_in, adapters.values())}, and_newest=2)
+
+    def _clear_earlier(self, visit: _Visit, server: Server, adapters: Mapping[str, str], previous: str | None) -> None:
+        """Requests that were accepted before this push still carry the folder of what it has unloaded."""
+        with suppress(OSError):
+            by_version = {
+                version_in(folder): name for name, folder in adapters.items() if is_one_of(name, self._route.name)
+            }
+            own = [by_version[version] for version in visit.claims.versions() if version in by_version]
+            for name in own[:-_NAMES_KEPT]:
+                server.discard(name)
+            visit.claims.keep_only({version_in(folder) for folder in (*adapters.values(), previous or "")})
+
+
+def _listed_by_all(server: Server, name: str) -> dict[str, str]:
+    """Just after a load under this name. A load balancer may give each request to another replica."""
+    listings = [server.adapters() for _ in range(_LISTINGS)]
+    if len({adapters.get(name) for adapters in listings}) > 1:
+        problem = f"several servers answer at {server.url}, and a load reaches only one of them"
+        raise LoraBridgeError(problem, "Give the URL of each replica.")
+    return listings[-1]

@@ -11,7 +11,6 @@ from ..conversion.options import ExpertFc2, ModelLike, ReadOptions, WriteOptions
 from ..errors import Allowance, Finding, LoraBridgeError
 from ..formats.opening import AdapterLike, open_one
 from ..servers.connection import DEFAULT_TIMEOUT
-from ..servers.server import DEFAULT_NAME
 from ..storage.tasks import Progress
 from .delivery import Delivery, Route, Serving
 
@@ -37,7 +36,7 @@ def push(
     adapter: AdapterLike,
     url: str | Sequence[str],
     *,
-    name: str = DEFAULT_NAME,
+    name: str | None = None,
     through: str | os.PathLike[str] | None = None,
     same_base: bool = False,
     timeout: float = DEFAULT_TIMEOUT,
@@ -64,7 +63,8 @@ def push(
     Args:
         adapter: A folder, a training run, a hub id, a PeftModel, or what `from_megatron` returns.
         url: One server or a list.
-        name: What requests are to call the adapter.
+        name: What requests are to call the adapter. With "{step}" or "{version}" in it, each version has a name of its
+            own, and the last four stay loaded. By default it is "adapter", and replaces only one from this source.
         through: A folder that the servers can read under the same path. By default, one in this user's cache.
         same_base: State that the servers' base is the adapter's, though it has another name.
         timeout: The most seconds to wait for any one answer.
@@ -94,7 +94,7 @@ def try_push(
     """As `push`, but a server that fails is only reported."""
     with Delivery(open_one(adapter, reading), route, writing) as delivery:
         servers = tuple(serving for serving, _ in delivery.send(route.connections, progress))
-    return Push(route.name, delivery.version, servers, tuple(delivery.notes))
+    return Push(delivery.name, delivery.version, servers, tuple(delivery.notes))
 
 
 def findings_of(done: Push) -> list[Finding]:

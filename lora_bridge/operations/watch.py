@@ -6,7 +6,7 @@ import os
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from ..conversion.source import CONFIG_FILE
 from ..errors import Finding, LoraBridgeError, explain_os_errors
 from ..formats.finding import find_adapter
 from ..formats.opening import open_one
-from ..formats.trainers.steps import step_number
+from ..formats.trainers.steps import read_pointer, step_number
 from ..servers.connection import Connection
 from ..storage.paths import local_path
 from .delivery import Delivery, Route
@@ -26,11 +26,24 @@ SETTLE_SECONDS = 1.0  # not every trainer marks a step as whole, so its files mu
 RETRY_SECONDS = 30.0  # after a step has failed to convert or to load, which is too costly to try at each poll
 
 
+_APART = 60 * 10**9  # in nanoseconds. Steps that were copied here together have their times in any order
+
+
 class _Saved(NamedTuple):
     """A step's folder, and the path, size and time of each of its adapter's files."""
 
     folder: Path
     files: frozenset[tuple[Path, int, int]]
+
+    @property
+    def began(self) -> int:
+        """When its first file was written."""
+        return min((written for _, _, written in self.files), default=0)
+
+    @property
+    def ended(self) -> int:
+        """When its last was."""
+        return max((written for _, _, written in self.files), default=0)
 
 
 def watch(run: str, route: Route, reading: ReadOptions, writing: WriteOptions) -> Iterator[Push | LoraBridgeError]:
@@ -47,7 +60,7 @@ class Follower(ExitStack):
     def __init__(self, run: str, route: Route, reading: ReadOptions, writing: WriteOptions) -> None:
         super().__init__()
         self._run = Path(os.path.abspath(local_path(run)))
-        self._route, self._reading, self._writing = route, reading, writing
+        self._route, self._reading, self._writing = route._replace(keeps_trained=True), reading, writing
         self._saved: _Saved | None = None
         self._newest: Delivery | None = None
         self._reason_to_wait: tuple[Finding, ...] = ()
@@ -98,14 +111,27 @@ class Follower(ExitStack):
                 news.append(serving)
             self._reported[url] = serving.findings
         if news:
-            yield Push(self._route.name, delivery.version, tuple(news), tuple(delivery.notes))
+            yield Push(delivery.name, delivery.version, tuple(news), tuple(delivery.notes))
 
 
 @explain_os_errors
 def _latest(run: Path) -> _Saved:
     if not run.exists():
         raise LoraBridgeError(f"{run} does not exist yet", "Only a folder on this machine can be watched.")
-    path = find_adapter(run).path
+    saved = _saved_at(run, find_adapter(run).path)
+    steps = saved.folder.parent
+    if saved.folder == run or read_pointer(run) or read_pointer(steps):
+        return saved
+    # A new run in a reused folder has lower numbers than the old one, but later files.
+    beside = (step for step in steps.iterdir() if step_number(step) is not None)
+    for step in sorted(beside, key=lambda step: step.stat().st_mtime_ns, reverse=True):
+        with suppress(LoraBridgeError):  # it is still being written
+            other = _saved_at(run, find_adapter(step).path)
+            return other if other.began > saved.ended + _APART else saved
+    return saved
+
+
+def _saved_at(run: Path, path: Path) -> _Saved:
     steps = [one for one in (path, *path.parents) if one.is_relative_to(run) and step_number(one) is not None]
     files = path.iterdir() if path.is_dir() else (path, path.with_name(CONFIG_FILE))
     statuses = ((file, file.stat()) for file in files if file.is_file())

@@ -25,7 +25,7 @@ def vllm_source(stream: WeightStream, *, device: str | torch.device | None = Non
     try:
         from vllm.distributed.weight_transfer import ParamMeta, WeightSource
     except ImportError as error:
-        raise LoraBridgeError(f"vLLM's weight transfer cannot be imported: {error}", "Install vLLM 0.35.") from None
+        raise LoraBridgeError(f"vLLM's weight transfer cannot be imported: {error}", "Install vLLM 0.36.") from None
 
     class StreamSource(WeightSource):  # type: ignore[misc]
         @cached_property

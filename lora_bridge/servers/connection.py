@@ -50,7 +50,7 @@ class Answer:
 
     def parse(self, shape: type[T]) -> T:
         """The body as JSON of this shape."""
-        advice = "Give the server's own URL. These routes are those of vLLM 0.35 and SGLang 1.0."
+        advice = "Give the server's own URL. These routes are those of vLLM 0.24 to 0.36 and SGLang 1.0."
         if not self.ok:
             raise LoraBridgeError(f"{self.url} answered {self.reason}", advice)
         try:

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import copy
 import math
+import os
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from http import HTTPStatus
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
@@ -20,7 +22,11 @@ from ..formats.table import FormatName
 from .connection import Answer, Connection, NoAnswer
 
 DEFAULT_NAME = "adapter"  # as in the lines that `convert` prints
+TEMPORARY = "lora-bridge-"  # how the names of the adapters that we load for a moment begin
 _TIDYING_SECONDS = 5
+_UNLOADING_SECONDS = 3600  # an unload that we gave up on would later leave the name with no adapter
+_TRIES = 3
+_BUSY = (HTTPStatus.BAD_GATEWAY, HTTPStatus.SERVICE_UNAVAILABLE, HTTPStatus.GATEWAY_TIMEOUT)
 
 Prompts = Sequence[Sequence[int]]
 
@@ -59,6 +65,13 @@ class ServedBase(NamedTuple):
     model_type: str | None = None
 
 
+class NextToken(NamedTuple):
+    """The likeliest token after a prompt, and its log-probability."""
+
+    token: int
+    score: float
+
+
 class Server(ABC):
     """A running server.
 
@@ -89,9 +102,9 @@ class Server(ABC):
     @contextmanager
     def temporarily(self, export: Export) -> Iterator[str]:
         """Load an export under a name of its own, which is yielded. It is unloaded however the block ends."""
-        name = f"lora-bridge-{secrets.token_hex(4)}"
+        name = TEMPORARY + secrets.token_hex(4)
         with ExitStack() as cleanup:
-            cleanup.callback(self._discard, name)
+            cleanup.callback(self.discard, name)
             try:
                 self.load(name, export)
             except LoraBridgeError as error:
@@ -100,17 +113,95 @@ class Server(ABC):
                 raise
             yield name
 
-    def hurried(self) -> Self:
-        """The same server with a short timeout, for tidying up after a failure that its slowness may have caused."""
-        hurried = copy.copy(self)
-        hurried.connection = Connection(self.url, min(_TIDYING_SECONDS, self.connection.timeout))
-        return hurried
+    def with_timeout(self, seconds: float) -> Self:
+        """The same server, for which we wait this long."""
+        other = copy.copy(self)
+        other.connection = Connection(self.url, seconds)
+        return other
 
-    def _discard(self, name: str) -> None:
+    def hurried(self) -> Self:
+        """With a short timeout, for tidying up after a failure that its slowness may have caused."""
+        return self.with_timeout(min(_TIDYING_SECONDS, self.connection.timeout))
+
+    def discard(self, name: str) -> None:
+        """Unload an adapter that is no longer needed. If that fails it only warns, and it does not wait long."""
         try:
             self.hurried().unload(name)
         except LoraBridgeError as error:
-            warn([f"{self} may still have the temporary adapter {name}: {error.findings[0].problem}"])
+            warn([f"{self} may still have the adapter {name}: {error.findings[0].problem}"])
+
+    def load(self, name: str, export: Export, previous: str | None = None) -> None:
+        """Serve the export under this name. If that fails, the `previous` folder of that name is loaded back."""
+        self._require_fits(export)
+        if previous is None:
+            if not (answer := self._load(name, str(export.folder), export)).ok:
+                raise LoraBridgeError([self._not_loaded(export, answer)])
+            return
+        if not os.path.isdir(previous):  # perhaps it came as tensors, and then it cannot come back
+            with self.temporarily(export):
+                pass
+        try:
+            self._replace(name, export)
+        except BaseException as error:
+            lost = self._restore(name, previous, export)
+            if lost and isinstance(error, LoraBridgeError):
+                raise LoraBridgeError([*error.findings, lost]) from None
+            raise
+
+    def _replace(self, name: str, export: Export) -> None:
+        """After a lost or a busy answer, the list of adapters tells how far the server has come."""
+        folder = str(export.folder)
+        for tries_left in reversed(range(_TRIES)):
+            try:
+                listed = self.adapters().get(name)
+                if listed == folder:
+                    return
+                answer = self._swap(name, export) if listed else self._load(name, folder, export)
+            except LoraBridgeError:
+                if tries_left:
+                    continue
+                raise
+            if answer.ok:
+                return
+            if answer.status not in _BUSY or not tries_left:
+                raise LoraBridgeError([self._not_loaded(export, answer, *self._advice_after_swap(name))])
+
+    def _restore(self, name: str, previous: str, export: Export) -> Finding | None:
+        """See that the name has some adapter. Returns what to say if it has none."""
+        reason = ""
+        for _ in range(_TRIES):
+            try:
+                if name in self.adapters() or (answer := self._load(name, previous, export)).ok:
+                    return None
+                reason = f"It answered {answer.reason}"
+            except LoraBridgeError as error:
+                reason = error.findings[0].problem
+        problem = f"{self} did not load {previous} back either. {reason}"
+        return Finding(problem, ("Do not sample from this adapter until a push succeeds.",))
+
+    def _swap(self, name: str, export: Export) -> Answer:
+        """Unload the name, and load the export under it."""
+        self._patiently().unload(name)
+        return self._load(name, str(export.folder), export)
+
+    def _patiently(self) -> Self:
+        return self.with_timeout(max(_UNLOADING_SECONDS, self.connection.timeout))
+
+    def _advice_after_swap(self, name: str) -> list[str]:
+        return []
+
+    @property
+    def export_options(self) -> Mapping[str, str]:
+        """What `convert` must be told of this server."""
+        return {}
+
+    def caches_by_name(self) -> bool:
+        """Whether prompts that were cached under a name would keep what its earlier adapter made of them."""
+        return False
+
+    def chat_template(self) -> str | None:
+        """The file or the folder from which it says that it has its template, if that is not its base."""
+        return None
 
     @abstractmethod
     def base(self) -> ServedBase:
@@ -121,8 +212,16 @@ class Server(ABC):
         """Raise if it lacks a flag for this adapter, as far as that shows before anything is converted."""
 
     @abstractmethod
-    def load(self, name: str, export: Export, previous: str | None = None) -> None:
-        """Serve the export under this name. If that fails, the `previous` folder of that name still serves."""
+    def _require_fits(self, export: Export) -> None:
+        """Raise if its flags show that it would not apply this export."""
+
+    @abstractmethod
+    def _load(self, name: str, folder: str, like: Export) -> Answer:
+        """Ask it to load a folder under a free name. The folder is that export's, or an earlier one of its kind."""
+
+    @abstractmethod
+    def _not_loaded(self, export: Export, answer: Answer, *advice: str) -> Finding:
+        """What to say of a refusal."""
 
     @abstractmethod
     def unload(self, name: str) -> None:
@@ -132,12 +231,9 @@ class Server(ABC):
     def log_probabilities(self, prompts: Prompts, name: str | None) -> list[list[float]]:
         """Of each token of each prompt but its first, with this adapter or with none. NaN where it gives none."""
 
-    def _not_loaded(self, export: Export, answer: Answer, *advice: str) -> Finding:
-        return Finding(f"{self} did not load {export.folder}. It answered {answer.reason}", advice)
-
-    def _not_restored(self, previous: str, answer: Answer) -> Finding:
-        problem = f"{self} did not load {previous} back either. It answered {answer.reason}"
-        return Finding(problem, ("Do not sample from this adapter until a push succeeds.",))
+    @abstractmethod
+    def next_tokens(self, prompts: Prompts, name: str | None) -> list[NextToken]:
+        """One for each prompt. Unlike a request for the prompt's own scores, this reads the prefix cache."""
 
     def _not_scored(self, answer: Answer, *advice: str) -> LoraBridgeError:
         return LoraBridgeError(f"{self} gave no log-probabilities for a prompt. It answered {answer.reason}", *advice)

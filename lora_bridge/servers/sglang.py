@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Mapping
 from concurrent.futures import wait
 from functools import cached_property, partial
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
 from ..adapter import Adapter
 from ..common import shell
 from ..common.spelling import operation
-from ..errors import LoraBridgeError
+from ..errors import Finding, LoraBridgeError
 from ..formats.sglang.names import targets_named
 from ..formats.sglang.support import NO_FUSION_FLAG, needs_unfused_shared_expert
 from .background import in_background
 from .connection import Answer
-from .server import Export, Prompts, ServedBase, Server, share_a_folder
+from .server import Export, NextToken, Prompts, ServedBase, Server, share_a_folder
 
 _SWAPS = 10
 _POLL_SECONDS = 0.002
@@ -34,6 +33,9 @@ class _Flags(msgspec.Struct):
     disable_shared_experts_fusion: bool = False
     dp_size: int = 1
     attn_dp_size: int = 1
+    tokenizer_worker_num: int = 1
+    chat_template: str | None = None
+    tokenizer_path: str | None = None
 
 
 class _ModelInfo(msgspec.Struct):
@@ -47,6 +49,14 @@ class _Scores(msgspec.Struct):
 
 class _Generation(msgspec.Struct):
     meta_info: _Scores
+
+
+class _Chosen(msgspec.Struct):
+    output_token_logprobs: Annotated[list[tuple[float, int, str | None]], msgspec.Meta(min_length=1)]
+
+
+class _Continuation(msgspec.Struct):
+    meta_info: _Chosen
 
 
 class Sglang(Server):
@@ -70,26 +80,25 @@ class Sglang(Server):
                 f"{self} has {self._flags.dp_size} replicas, and so loads no adapter while it runs",
                 "Start a server for each, with --dp-size 1, and give all their URLs.",
             )
+        if self._flags.tokenizer_worker_num != 1:
+            raise LoraBridgeError(
+                f"{self} has {self._flags.tokenizer_worker_num} tokenizer workers, and a load reaches only one of them",
+                "Start it with --tokenizer-worker-num 1.",
+            )
 
-    def load(self, name: str, export: Export, previous: str | None = None) -> None:
-        """It cannot replace an adapter, so the old one goes first, and comes back if the new one fails."""
-        self._require_fits(export)
-        if previous and not os.path.isdir(previous):  # perhaps it came as tensors, and then it cannot come back
-            with self.temporarily(export):
-                pass
-        answer = self._swap(name, str(export.folder)) if previous else self._load(name, str(export.folder))
-        if answer.ok:
-            return
-        advice = [f"If it cannot see the folder, {share_a_folder()}."]
+    def chat_template(self) -> str | None:
+        """What it was started with."""
+        return self._flags.chat_template or self._flags.tokenizer_path
+
+    def _not_loaded(self, export: Export, answer: Answer, *advice: str) -> Finding:
+        causes = [f"If it cannot see the folder, {share_a_folder()}."]
         if not (self._flags.max_lora_rank and self._flags.lora_target_modules):
-            advice.append(f"This adapter needs a server that was started with at least {_flags_for(export.config)}.")
-        is_back = previous and name in self.adapters()
-        if is_back:
-            advice.append("Requests kept bringing the old adapter back: hold them for a moment, and push again.")
-        findings = [self._not_loaded(export, answer, *advice)]
-        if previous and not is_back and not (restored := self._load(name, previous)).ok and name not in self.adapters():
-            findings.append(self._not_restored(previous, restored))
-        raise LoraBridgeError(findings)
+            causes.append(f"This adapter needs a server that was started with at least {_flags_for(export.config)}.")
+        return Finding(f"{self} did not load {export.folder}. It answered {answer.reason}", (*causes, *advice))
+
+    def _advice_after_swap(self, name: str) -> list[str]:
+        is_back = name in self.adapters()
+        return ["Requests kept bringing the old adapter back: hold them for a moment, and push again."] * is_back
 
     def unload(self, name: str) -> None:
         """Forget an adapter, if it has one of this name. That waits for the requests that use it."""
@@ -107,6 +116,17 @@ class Sglang(Server):
             [math.nan if score is None else score for score, _, _ in generation.meta_info.input_token_logprobs[1:]]
             for generation in answer.parse(list[_Generation])
         ]
+
+    def next_tokens(self, prompts: Prompts, name: str | None) -> list[NextToken]:
+        """One for each prompt, through the prefix cache."""
+        request = {"input_ids": prompts, "lora_path": name, "return_logprob": True}
+        answer = self.connection.post(
+            "/generate", request | {"sampling_params": {"max_new_tokens": 1, "temperature": 0}}
+        )
+        if not answer.ok:
+            raise self._not_scored(answer)
+        chosen = (own.meta_info.output_token_logprobs[0] for own in answer.parse(list[_Continuation]))
+        return [NextToken(token, score) for score, token, _ in chosen]
 
     def require_takes_weights(self) -> None:
         """LoRA's wrappers rename the experts' weights, and some model classes then skip them without an error."""
@@ -148,23 +168,27 @@ class Sglang(Server):
                 f"Start it with {NO_FUSION_FLAG}.",
             )
 
-    def _swap(self, name: str, folder: str) -> Answer:
+    def _swap(self, name: str, export: Export) -> Answer:
         """A request for an unloaded name makes SGLang load its old folder again, and then it refuses the new one.
 
         Loads queue behind an unload, which may take long. So ours joins the queue as soon as the name is gone.
         """
         for _ in range(_SWAPS):
-            unloading = in_background(partial(self._unload, name))
-            while not unloading.done() and name in self.adapters():
-                wait([unloading], _POLL_SECONDS)
+            unloading = in_background(partial(self._patiently()._unload, name))
+            try:
+                while not unloading.done() and name in self.adapters():
+                    wait([unloading], _POLL_SECONDS)
+            except BaseException:
+                wait([unloading])  # or it would undo whatever is loaded next
+                raise
             if unloading.done():
-                unloading.result()  # after no answer to this, do not wait for another
-            answer = self._load(name, folder)
+                unloading.result()
+            answer = self._load(name, str(export.folder), export)
             if answer.ok or name not in self.adapters():
                 break
         return answer
 
-    def _load(self, name: str, folder: str) -> Answer:
+    def _load(self, name: str, folder: str, like: Export) -> Answer:
         pinned = self._flags.attn_dp_size > 1  # it takes no other adapter then
         request = {"lora_name": name, "lora_path": folder, "pinned": pinned}
         return self.connection.post("/load_lora_adapter", request, admin=True)

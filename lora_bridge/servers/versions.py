@@ -3,8 +3,10 @@
     step-40-20260314-092653-1f0c/
         vllm/  sglang/     an export for each kind of server
         needed-by-3b9e…    an empty file for each server and name that may read them
+        source             a hash of where the adapter came from
+        known-of-71c2…     what pushes have learnt of one server, which holds while it has this version
 
-vLLM's prefix cache is keyed by an adapter's path, so no path is used twice. Both servers read a folder again after
+vLLM's prefix cache may be keyed by an adapter's path, so no path is used twice. Both servers read a folder again after
 they have evicted its adapter, so a version stays until no server needs it. Nothing else in the folder is touched.
 """
 
@@ -15,16 +17,20 @@ import os
 import re
 import secrets
 import shutil
+import socket
 import time
-from collections.abc import Collection, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from urllib.parse import urlsplit
+
+import msgspec
 
 from ..errors import LoraBridgeError
 from ..storage.paths import local_path
 from ..storage.staging.locking import only_writer
 
-_NEEDED_BY = "needed-by-"
+_NEEDED_BY, _SOURCE = "needed-by-", "source"
 _VERSION = re.compile(r"(?:step-\d+-)?\d{8}-\d{6}-[0-9a-f]{4}")
 
 
@@ -50,12 +56,67 @@ def version_in(folder: str) -> str:
     return Path(folder).parent.name if is_pushed(folder) else folder
 
 
+def is_from(folder: str, source: str) -> bool:
+    """Whether an adapter's folder is one that we have pushed from this source."""
+    return is_pushed(folder) and _read(Path(folder).parent / _SOURCE) == _digest(source).encode()
+
+
+class Known(msgspec.Struct):
+    """What pushes have learnt of a server since it started.
+
+    Attributes:
+        applies: The kinds of module that have had an effect there.
+        names: Those under which we have loaded an adapter, if it caches prompts by name.
+    """
+
+    applies: set[str] = set()
+    names: set[str] = set()
+
+
+def known_of(url: str, folders: Iterable[str]) -> Known:
+    """From the versions that a server has. A restart unloads them all, and so nothing is known of it."""
+    known = Known()
+    for folder in filter(is_pushed, folders):
+        with suppress(msgspec.DecodeError):
+            own = msgspec.json.decode(_read(Path(folder).parent / _known_file(url)), type=Known)
+            known = Known(known.applies | own.applies, known.names | own.names)
+    return known
+
+
+def record(version: Path, url: str, source: str, known: Known) -> None:
+    """Keep with a version what the next push must know."""
+    (version / _known_file(url)).write_bytes(msgspec.json.encode(known))
+    (version / _SOURCE).write_text(_digest(source))
+
+
+def _known_file(url: str) -> str:
+    return f"known-of-{_digest(_place(url))}"
+
+
+def _place(url: str) -> str:
+    """Machines that share a folder each have a localhost of their own."""
+    host = urlsplit(url).hostname or ""
+    is_local = host in ("localhost", "::1", "0.0.0.0") or host.startswith("127.")
+    return f"{url} on {socket.gethostname()}" if is_local else url
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(os.fsencode(text)).hexdigest()[:16]
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError:  # another user's, or from before these files were kept
+        return b""
+
+
 class Claims:
     """The versions that one name on one server needs. They outlast the process, so that a later push can clear them."""
 
     def __init__(self, through: Path, url: str, name: str) -> None:
         self._through, self._holder = through, f"{name} at {url}"
-        self._file = _NEEDED_BY + hashlib.sha256(self._holder.encode()).hexdigest()[:16]
+        self._file = _NEEDED_BY + _digest(f"{name} at {_place(url)}")
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -81,8 +142,13 @@ class Claims:
         if not any(folder.glob(f"{_NEEDED_BY}*")):
             shutil.rmtree(folder, ignore_errors=True)
 
-    def keep_only(self, versions: Collection[str]) -> None:
-        """Release all the others."""
-        for claim in list(self._through.glob(f"*/{self._file}")):
-            if claim.parent.name not in versions and _VERSION.fullmatch(claim.parent.name):
-                self.release(claim.parent.name)
+    def versions(self) -> list[str]:
+        """Those that are claimed, from the oldest to the newest."""
+        claims = [claim for claim in self._through.glob(f"*/{self._file}") if _VERSION.fullmatch(claim.parent.name)]
+        return [claim.parent.name for claim in sorted(claims, key=lambda claim: claim.stat().st_mtime_ns)]
+
+    def keep_only(self, versions: Collection[str], and_newest: int = 0) -> None:
+        """Release all the others, but for some of the newest, which a server may be about to load or still read."""
+        others = [version for version in self.versions() if version not in versions]
+        for version in others[: max(len(others) - and_newest, 0)]:
+            self.release(version)

@@ -3,23 +3,32 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
+from functools import cached_property
 from http import HTTPStatus
+from typing import Annotated
 
 import msgspec
 
 from ..adapter import Adapter
 from ..common.spelling import option
-from ..errors import LoraBridgeError
+from ..common.versions import Version, parse_version
+from ..errors import Finding, LoraBridgeError
+from ..formats.vllm.names import FUSED_EXPERTS_TARGET
+from ..formats.vllm.releases import CACHES_BY_PATH, EMBEDDINGS_FLAG, HAS_EMBEDDINGS_FLAG, NEWEST
 from ..formats.vllm.settings import VllmSettings
 from ..formats.vllm.support import serve_flags
 from ..formats.vllm.towers import TOWER_FLAG, adapts_a_tower
 from ..models.site import EMBEDDINGS
 from ..weights.simplifying import simplified
 from .connection import Answer
-from .server import Export, Prompts, ServedBase, Server, share_a_folder
+from .server import Export, NextToken, Prompts, ServedBase, Server, share_a_folder
 
 _LOAD, _UNLOAD = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
-_EMBEDDINGS_FLAG = "--enable-lora-embedding-modules"
+_DATA_PARALLELISM = (
+    "With data parallelism, add --api-server-count 1. From 0.36 on, vLLM cannot load while it runs a model with "
+    "experts that way: start a server for each replica, and give all their URLs."
+)
 
 
 class _Score(msgspec.Struct):
@@ -35,10 +44,45 @@ class _Completion(msgspec.Struct):
     choices: list[_Choice]
 
 
+class _Chosen(msgspec.Struct):
+    tokens: Annotated[list[Annotated[str, msgspec.Meta(pattern=r"^token_id:\d{1,9}$")]], msgspec.Meta(min_length=1)]
+    token_logprobs: Annotated[list[float], msgspec.Meta(min_length=1)]
+
+
+class _Continuation(msgspec.Struct):
+    index: int
+    logprobs: _Chosen
+
+
+class _Continuations(msgspec.Struct):
+    choices: list[_Continuation]
+
+
+class _Release(msgspec.Struct):
+    version: str
+
+
 class Vllm(Server):
     """`vllm serve`. It does not tell its flags, so some of them show only in what it refuses."""
 
     title, format, base_flag = "vLLM", "vllm", "vllm serve"
+
+    @cached_property
+    def release(self) -> Version:
+        """Its own. A build from a branch may call itself 0.1, and is taken to be the newest."""
+        version = parse_version(self.connection.get("/version").parse(_Release).version)
+        return version if version and version >= (0, 2, 0) else NEWEST
+
+    @property
+    def export_options(self) -> Mapping[str, str]:
+        """Its release."""
+        return {"vllm_version": ".".join(map(str, self.release))}
+
+    def caches_by_name(self) -> bool:
+        """Older releases do, unless that cache is off. A reset would not help: running requests fill it again."""
+        if self.release >= CACHES_BY_PATH:
+            return False
+        return b'enable_prefix_caching="False"' not in self.connection.get("/metrics").body
 
     def base(self) -> ServedBase:
         """The model that it serves."""
@@ -50,6 +94,7 @@ class Vllm(Server):
             raise LoraBridgeError(
                 f"{self} loads no adapter while it runs",
                 "Start it with --enable-lora, and with VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 in its environment.",
+                _DATA_PARALLELISM,
             )
         if adapts_a_tower(adapter) and adapts_a_tower(simplified(adapter, kinds=())):  # an untrained one is dropped
             raise LoraBridgeError(
@@ -57,26 +102,25 @@ class Vllm(Server):
                 f"Convert the adapter and start a server with it, or pass {option('exclude')} for the tower.",
             )
         # With LoRA on the head it scores no prompt, and nothing else shows whether it has that.
-        if any(site.role in EMBEDDINGS for site in adapter.pieces) and self._complete([[0, 0]], None).ok:
+        needs_flag = self.release >= HAS_EMBEDDINGS_FLAG and any(site.role in EMBEDDINGS for site in adapter.pieces)
+        if needs_flag and self._complete([[0, 0]], None).ok:
             raise LoraBridgeError(
                 f"{self} would silently drop the adapter of the embedding and the head",
-                f"Start it with {_EMBEDDINGS_FLAG}, or pass {option('exclude')} for them and lose what they learnt.",
+                f"Start it with {EMBEDDINGS_FLAG}, or pass {option('exclude')} for them and lose what they learnt.",
             )
 
-    def load(self, name: str, export: Export, previous: str | None = None) -> None:
-        """It replaces an adapter in place, with no moment at which the name is unknown."""
-        answer = self._load(name, str(export.folder))
-        if answer.ok:
-            return
+    def _require_fits(self, export: Export) -> None:
+        """It tells none of its flags."""
+
+    def _not_loaded(self, export: Export, answer: Answer, *advice: str) -> Finding:
         if answer.status == HTTPStatus.NOT_FOUND:
-            raise LoraBridgeError(f"{self} cannot see {export.folder}", f"To mend that, {share_a_folder()}.")
-        flags = serve_flags(export.adapter, VllmSettings(export.config).highest_rank)
-        advice = f"This adapter needs a server with its own base, started with at least {flags}."
-        findings = [self._not_loaded(export, answer, advice, f"If it may not read the folder, {share_a_folder()}.")]
-        # It drops the old adapter before it finds that a shape does not fit, and then serves a part of the new.
-        if previous and not (restored := self._load(name, previous)).ok:
-            findings.append(self._not_restored(previous, restored))
-        raise LoraBridgeError(findings)
+            return Finding(f"{self} cannot see {export.folder}", (f"To mend that, {share_a_folder()}.",))
+        flags = serve_flags(export.adapter, VllmSettings(export.config).highest_rank, self.release)
+        advice = (
+            f"This adapter needs a server with its own base, started with at least {flags}.",
+            f"If it may not read the folder, {share_a_folder()}.",
+        )
+        return Finding(f"{self} did not load {export.folder}. It answered {answer.reason}", advice)
 
     def unload(self, name: str) -> None:
         """Forget an adapter, if it has one of this name."""
@@ -88,15 +132,26 @@ class Vllm(Server):
         """Of each token of each prompt but its first, with this adapter or with none."""
         answer = self._complete(prompts, name)
         if not answer.ok:
-            raise self._not_scored(answer, f"It gives none if it was started with {_EMBEDDINGS_FLAG}.")
+            raise self._not_scored(answer, f"It gives none if it was started with {EMBEDDINGS_FLAG}.")
         tables = {choice.index: choice.prompt_logprobs for choice in answer.parse(_Completion).choices}
         return [
             [_score_of(token, table) for token, table in zip(prompt, tables.get(index, ()), strict=False)][1:]
             for index, prompt in enumerate(prompts)
         ]
 
-    def _load(self, name: str, folder: str) -> Answer:
-        return self.connection.post(_LOAD, {"lora_name": name, "lora_path": folder, "load_inplace": True})
+    def next_tokens(self, prompts: Prompts, name: str | None) -> list[NextToken]:
+        """One for each prompt, through the prefix cache."""
+        request = {"model": name or self._base.id, "prompt": prompts, "max_tokens": 1, "temperature": 0, "logprobs": 0}
+        answer = self.connection.post("/v1/completions", request | {"return_tokens_as_token_ids": True})
+        if not answer.ok:
+            raise self._not_scored(answer)
+        choices = sorted(answer.parse(_Continuations).choices, key=lambda choice: choice.index)
+        return [NextToken(int(c.logprobs.tokens[0].partition(":")[2]), c.logprobs.token_logprobs[0]) for c in choices]
+
+    def _load(self, name: str, folder: str, like: Export) -> Answer:
+        """Never in place: workers cache weights by a number, and an old request could then bring its own back."""
+        is_fused = FUSED_EXPERTS_TARGET in like.config["target_modules"]  # for --enable-mixed-moe-lora-format
+        return self.connection.post(_LOAD, {"lora_name": name, "lora_path": folder, "is_3d_lora_weight": is_fused})
 
     def _complete(self, prompts: Prompts, name: str | None) -> Answer:
         request = {"model": name or self._base.id, "prompt": prompts, "max_tokens": 1, "prompt_logprobs": 0}

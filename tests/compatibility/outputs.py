@@ -20,7 +20,7 @@ from safetensors.torch import save_file
 
 import lora_bridge
 from lora_bridge import LoraBridgeError, refit
-from tests.support import FIXTURES, case, cases, files, read_json
+from tests.support import FIXTURES, case, cases, files, read_json, release_for
 
 RECORD = Path(__file__).with_suffix(".json")
 REFUSED = "refused"
@@ -40,7 +40,7 @@ EXCLUDED = {
     "sglang": [*ONLY_IN_PEFT, *VOCABULARY, *ROUTERS, "linear_attn", "q_proj", "k_proj", "v_proj", "kv_a_proj_with_mqa"],
 }
 
-NEEDED = {"megatron-bridge": {"bridge_version": "0.8", "tp": 1}, "verl": {"tp": 1}}
+NEEDED = {"megatron-bridge": {"bridge_version": "0.8", "tp": 1}, "verl": {"tp": 1}, "vllm": {"vllm_version": "0.36"}}
 AMBIGUOUS_FC2 = ("sequential_etp2", "shared_etp2", "per_expert_etp2", "shared_expert_overlap_tp2")
 WRITTEN_FROM = {
     "art": "qwen3_moe-all",
@@ -140,7 +140,10 @@ def in_every_format(source, **flags):
         found |= hash_conversions(to, adapter, source, flags, to=to, **NEEDED.get(to, {}))
     # A consumer gets the whole file, which an adapter that was opened with exclusions no longer is.
     check = partial(lora_bridge.check, source, **flags) if "exclude" in flags else partial(lora_bridge.check, adapter)
-    return found | {f"for {consumer}": check(consumer=consumer, shapes_only=True).verdict for consumer in CONSUMERS}
+    return found | {
+        f"for {consumer}": check(consumer=consumer, shapes_only=True, **release_for(consumer)).verdict
+        for consumer in CONSUMERS
+    }
 
 
 def with_options(name):

@@ -44,7 +44,7 @@ def test_it_prints_a_line_for_each_tool(tmp_path):
     out = tmp_path / "out"
     server, ollama = lora_bridge.convert(source, out, to="gguf").next_step.split("\n")
     assert server.endswith(f"--lora {out}/adapter_model.gguf --chat-template-file {out}/chat_template.jinja")
-    assert ollama.startswith("# ") and ollama.endswith(f"ADAPTER {out}/adapter_model.gguf")
+    assert ollama.startswith("# ") and "lora-bridge merge" in ollama
 
 
 @pytest.mark.parametrize("name", ["deepseek_v3-all", "glm4_moe-all"])

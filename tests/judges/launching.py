@@ -18,8 +18,9 @@ _SECONDS_TO_START = 600
 # For a tiny model with no tokenizer, on a CPU. None of these is about LoRA.
 _VLLM_FLAGS = (
     "--dtype float32 --enforce-eager --skip-tokenizer-init --max-logprobs -1 --max-model-len 32 "
-    """--kv-cache-memory-bytes 4194304 --kernel-config '{"enable_jit_warmup": false}'"""
+    "--kv-cache-memory-bytes 4194304"
 )
+OLDER_VLLM = os.environ.get("OLDER_VLLM")  # a folder with another release, which is then the one that serves
 
 
 def free_port():
@@ -31,9 +32,14 @@ def free_port():
 def vllm(line, python=sys.executable, **environment):
     """Run a `vllm serve` line for the length of a `with` block, which gets the URL."""
     port = free_port()
-    program, *arguments = shlex.split(f"{line} --host {HOST} --port {port} {_VLLM_FLAGS}")
+    program, command, base, *flags = shlex.split(line)
     assert program == "vllm"
-    command = [python, "-m", "tests.judges.vllm_server", *arguments]
+    flags = [*_VLLM_FLAGS.split(), *flags, "--host", HOST, "--port", str(port)]
+    if OLDER_VLLM:
+        environment["PYTHONPATH"] = OLDER_VLLM
+    else:
+        flags += ["--kernel-config", '{"enable_jit_warmup": false}']
+    command = [python, "-m", "tests.judges.vllm_command", command, base, *flags]
     with (
         subprocess.Popen(command, cwd=ROOT, env=os.environ | environment, start_new_session=True) as process,
         once_healthy(port, process.pid, lambda: process.poll() is None) as url,

@@ -38,22 +38,25 @@ os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
 import torch
 import vllm.v1.worker.cpu.shm  # noqa: F401  vLLM's own stand-ins for CUDA streams and pinned memory
 from triton.runtime import interpreter
-from vllm import _custom_ops
-from vllm.distributed.weight_transfer import nccl_common
+from vllm import __version_tuple__, _custom_ops
 from vllm.lora.ops.triton_ops import lora_expand_op, lora_shrink_op
 from vllm.model_executor.custom_op import CustomOp
 from vllm.model_executor.layers.attention.mla_attention import MLACommonBackend
 from vllm.model_executor.layers.fused_moe import config as moe_config
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 from vllm.model_executor.layers.mamba.gdn import qwen_gdn_linear_attn
-from vllm.model_executor.layers.mamba.ops import gather_initial_states, scatter_states
 from vllm.model_executor.models import registry
 from vllm.platforms.cpu import CpuPlatform
-from vllm.third_party.flash_linear_attention.ops import chunk as chunked_delta_rule
 from vllm.triton_utils import force_first_config, tl
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from tests.judges import vllm_ops
+
+IS_OLDER = __version_tuple__ < (0, 26)  # 0.25.1, which trainers pin. It runs dense layers and experts here, no more
+if not IS_OLDER:
+    from vllm.distributed.weight_transfer import nccl_common
+    from vllm.model_executor.layers.mamba.ops import gather_initial_states, scatter_states
+    from vllm.third_party.flash_linear_attention.ops import chunk as chunked_delta_rule
 
 
 class _PassesForGpu(CpuPlatform):
@@ -107,10 +110,6 @@ def _lift_limits_that_the_interpreter_lacks():
     # These launchers insist on half precision, which would blur every comparison.
     _strip_asserts(lora_shrink_op, "_lora_shrink")
     _strip_asserts(lora_expand_op, "_lora_expand")
-    _strip_asserts(chunked_delta_rule, "chunk_gated_delta_rule")
-    # And these on CUDA tensors.
-    _strip_asserts(gather_initial_states, "gather_initial_states")
-    _strip_asserts(scatter_states, "scatter_states")
 
 
 class _LoopIndex(int):
@@ -123,6 +122,11 @@ class _LoopIndex(int):
 def _let_delta_net_be_interpreted():
     def late_bound(name):
         return lambda x: getattr(tl, name)(x)
+
+    # These launchers insist on half precision, or on CUDA tensors.
+    _strip_asserts(chunked_delta_rule, "chunk_gated_delta_rule")
+    _strip_asserts(gather_initial_states, "gather_initial_states")
+    _strip_asserts(scatter_states, "scatter_states")
 
     for path, module in list(sys.modules.items()):
         if path.startswith("vllm.third_party.flash_linear_attention."):
@@ -187,14 +191,30 @@ def _do_without_processors():
     importlib.import_module("vllm.config.model").processor_has_attr = lambda *arguments, **keywords: False
 
 
+def _start_what_the_older_cpu_worker_lacks():
+    from vllm.model_executor.layers.fused_moe.oracle import unquantized
+    from vllm.v1.sample.ops import topk_topp_sampler
+    from vllm.v1.worker.cpu_model_runner import CPUModelRunner
+    from vllm.v1.worker.workspace import init_workspace_manager
+
+    CPUModelRunner._postprocess_triton = lambda self: init_workspace_manager(torch.device("cpu"))
+    sampler = topk_topp_sampler.TopKTopPSampler
+    sampler.forward_cpu = sampler.forward_native  # the other is compiled
+    topk_topp_sampler.HAS_TRITON = False  # its kernel cannot be interpreted
+    unquantized.current_platform = _PassesForGpu()
+
+
 _choose_the_gpu_kernels()
 _replace_compiled_ops()
 _lift_limits_that_the_interpreter_lacks()
-_let_delta_net_be_interpreted()
 _hurry_the_interpreter()
-_transfer_weights_without_nccl()
 if not importlib.util.find_spec("torchvision"):
     _do_without_torchvision()
-_do_without_processors()
+if IS_OLDER:
+    _start_what_the_older_cpu_worker_lacks()
+else:
+    _let_delta_net_be_interpreted()
+    _transfer_weights_without_nccl()
+    _do_without_processors()
 # vLLM inspects a model class in a new process, which is slow and would lack all of the above.
 registry._run_in_subprocess = lambda inspect_class: inspect_class()

@@ -93,7 +93,7 @@ def concat_and_cache_mla(latent, rotary, cache, slots, *unused, **unused_by_name
             cache[divmod(slot, cache.shape[1])] = torch.cat([latent[token], rotary[token]])
 
 
-def mamba_scan(out, states, x, step, decay, b, c, skip, gate, starts):
+def mamba_scan(out, states, x, step, decay, b, c, skip, gate, starts, *unused):
     """Mamba 2's recurrence, a token at a time. `states` is `[sequence, head, channel, state]`."""
     assert gate is None
     b, c = (own.repeat_interleave(x.shape[1] // own.shape[1], 1)[:, :, None] for own in (b, c))

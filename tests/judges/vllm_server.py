@@ -1,11 +1,11 @@
-"""A real `vllm serve` on loopback, in a process of its own. Run as a module, this file is the `vllm` command."""
+"""A real `vllm serve` on loopback, in a process of its own."""
 
 import contextlib
 
 import httpx
 import torch
 
-from tests.judges import launching, vllm_cpu  # noqa: F401  the engine's process imports this file, and needs vllm_cpu
+from tests.judges import launching
 from tests.judges.vllm_engine import Scores
 
 
@@ -23,6 +23,15 @@ class Server:
         logprobs = [[table[token]["logprob"] for token in sorted(table, key=int)] for table in tables]
         return Scores(prompt[:-1], torch.tensor(logprobs))
 
+    def generate(self, prompt, model):
+        """The scores of the next token, of 64, and how much of the prompt came from the prefix cache."""
+        request = {"model": model, "prompt": prompt, "max_tokens": 1, "logprobs": 64}
+        answer = self.http.post("/v1/completions", json=request | {"return_tokens_as_token_ids": True})
+        answer = answer.raise_for_status().json()
+        (table,) = answer["choices"][0]["logprobs"]["top_logprobs"]
+        scores = Scores(prompt, torch.tensor([[table[f"token_id:{token}"] for token in range(64)]]))
+        return scores, (answer["usage"]["prompt_tokens_details"] or {}).get("cached_tokens", 0)
+
 
 @contextlib.contextmanager
 def serve(line, **environment):
@@ -31,9 +40,3 @@ def serve(line, **environment):
         server = Server(url)
         with server.http:
             yield server
-
-
-if __name__ == "__main__":
-    from vllm.entrypoints.cli.main import main
-
-    main()

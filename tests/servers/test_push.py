@@ -107,7 +107,7 @@ def test_after_a_failed_push_the_old_adapter_still_serves(fault, server, save, s
     old = lora_bridge.push(save("old"), server.url, through=shared).version
     new, flags = save("new", times=torch.nan if fault == "NaN" else 2), ["--rank", 32] if fault == "rank" else []
     server.sees = shared / old if fault == "folder" else shared
-    done = cli("push", new, server.url, "--through", shared, *flags)
+    done = cli("push", new, server.url, "--through", shared, "--name", "adapter", *flags)
     assert (done.status, done.out) == (1, f"{server.url}: adapter is still {old}\n")
     assert {"rank": "--max-lora-rank 32", "folder": "pass --through", "NaN": "NaN"}[fault] in done.err
     assert_serves(server, shared.with_name("old"))
@@ -117,10 +117,10 @@ def test_after_a_failed_push_the_old_adapter_still_serves(fault, server, save, s
 def test_an_adapter_that_sglang_could_not_load_back_is_not_unloaded_for_a_bad_one(sglang, save, shared):
     sglang.hold("adapter", lora_bridge.convert(save("old"), shared.with_name("tensors"), to="sglang").path)
     sglang.folders["adapter"], sglang.sees = "__tensor__", shared / "nothing"
-    assert "adapter is still __tensor__" in refusal(save(times=2), sglang.url, through=shared)
+    assert "adapter is still __tensor__" in refusal(save(times=2), sglang.url, through=shared, name="adapter")
     assert_serves(sglang, shared.with_name("old"))
     sglang.sees = shared
-    lora_bridge.push(save(times=2), sglang.url, through=shared)
+    lora_bridge.push(save(times=2), sglang.url, through=shared, name="adapter")
     assert list(sglang.folders) == ["adapter"]
     assert_serves(sglang, shared.with_name("adapter"))
 
@@ -140,6 +140,7 @@ def test_it_says_so_if_the_old_adapter_did_not_come_back(server, save, shared):
 
 
 def test_a_server_that_says_yes_and_loads_nothing(server, save, shared):
+    lora_bridge.push(save(), server.url, through=shared, name="other")
     server.before[load_route(server)] = lambda body: (200, {"success": True})
     assert "does not list it" in refusal(save(), server.url, through=shared)
 
@@ -153,6 +154,7 @@ def test_a_server_that_does_not_answer(vllm, save, shared, cli):
 
 
 def test_a_load_that_is_not_answered_keeps_its_folder(server, save, shared, monkeypatch):
+    lora_bridge.push(save(), server.url, through=shared, name="other")
     released, post = threading.Event(), Connection.post
     server.before[load_route(server)] = lambda body: body and released.wait() and (503, "")
     # Only the load has little time, so that a busy machine cannot fail the requests before it.
@@ -161,7 +163,7 @@ def test_a_load_that_is_not_answered_keeps_its_folder(server, save, shared, monk
     )
     text = refusal(save(), server.url, through=shared)
     released.set()
-    assert "may yet load" in text and any(shared.glob("*/*/adapter_config.json"))
+    assert "may yet load" in text and len(list(shared.glob("*/*/adapter_config.json"))) == 2
 
 
 def test_an_answer_that_trickles_without_end(vllm, save, shared):
@@ -196,8 +198,9 @@ def test_vllm_without_runtime_updates(vllm, save, shared):
         ({"enable_lora": None}, "--enable-lora --max-lora-rank 3 --lora-target-modules down_proj gate_up_proj o_proj"),
         ({"dp_size": 2}, "--dp-size 1"),
         ({"lora_target_modules": ["q_proj", "o_proj"]}, "no LoRA for down_proj, gate_up_proj"),
+        ({"tokenizer_worker_num": 4}, "--tokenizer-worker-num 1"),
     ],
-    ids=["no LoRA", "replicas", "targets"],
+    ids=["no LoRA", "replicas", "targets", "workers"],
 )
 def test_sglang_without_a_flag(flags, advice, sglang, save, shared):
     sglang.flags = flags

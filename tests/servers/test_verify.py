@@ -1,6 +1,8 @@
 """`verify` against imitations of the servers. The real ones are in tests/formats/vllm and tests/formats/sglang."""
 
 import json
+import re
+import shutil
 import sys
 
 import pytest
@@ -12,6 +14,7 @@ from lora_bridge.operations.verify.probes import Probes
 from lora_bridge.servers.server import Server
 from tests.judges import peft_loader, tiny_models
 from tests.mock_servers import MockVllm
+from tests.servers.conftest import QWEN
 from tests.support import WEIGHTS, case, edit_json
 
 IDS = torch.tensor(tiny_models.TOKENS)
@@ -44,23 +47,88 @@ def test_the_right_adapter_passes_and_a_stale_one_and_another_scale_fail(referen
         assert found.gap > found.tolerance and found.k3 > 1000 * found.bare_k3
 
 
-def test_with_no_reference_it_shows_only_an_effect(server, save, shared, cli):
+def drop(server, pattern):
+    """As after a restart with other flags, where the pushed folder is given on the command line."""
+    server.drops = pattern
+    server.hold("adapter", server.folders["adapter"])
+
+
+def test_with_no_flag_it_names_the_cause(server, save, shared, cli):
+    def verify(folder):
+        done = cli("verify", folder, server.url)
+        return done.status, done.out
+
+    lora_bridge.push(save("run/checkpoint-1"), server.url, through=shared)
+    assert verify(save())[0] == 0
+    turned = QWEN.copy(shared.with_name("turned"), {key: value.flip(0) for key, value in QWEN.tensors.items()})
+    edit_json(turned / "adapter_config.json", base_model_name_or_path=server.base)
+    for folder, cause in ((turned, "step-1-.*another step"), (save(lora_alpha=10), "0.5 times its scale")):
+        status, text = verify(folder)
+        assert status == 1 and re.search(cause, text) and text.endswith("verdict: different\n")
+    lora_bridge.push(save(), server.url, through=shared, name="adapter", exclude=["layers.1.mlp"])
+    assert "lacks layers.1.mlp.experts" in verify(save())[1]
     lora_bridge.push(save(), server.url, through=shared)
-    done = cli("verify", save(), server.url)
-    assert done.status == 0 and "verdict: has an effect\nThe test cannot tell which adapter" in done.out
-    server.drops = "lora"
-    lora_bridge.push(save(), server.url, through=shared)
-    for flags in ([], ["--against", "peft"]):
-        done = cli("verify", save(), server.url, *flags)
-        assert done.status == 1 and "adapter has no effect" in done.out and "verdict: dropped" in done.out
+    server.sees = shared
+    status, text = verify(save())
+    assert status == 1 and "pass --through" in text and text.endswith("verdict: cannot tell\n")
+    drop(server, "lora")
+    assert "adapter has no effect" in cli("verify", save(), server.url, "--against", "peft").out
+
+
+@pytest.mark.parametrize(
+    ("pattern", "places"),
+    [
+        (r"layers\.1\.mlp", [f"{EXPERTS} in layer 1"]),
+        (r"layers\.0\.self_attn", [f"{QKV} in layer 0", f"{OUT} in layer 0"]),
+        (r"experts\.3\.", [f"{EXPERTS} 3"]),
+    ],
+)
+def test_a_dropped_part_is_found_with_no_reference(pattern, places, vllm, save, shared):
+    lora_bridge.push(save(), vllm.url, through=shared)
+    drop(vllm, pattern)
+    found = lora_bridge.verify(save(), vllm.url)
+    assert (found.verdict, list(found.dropped)) == ("dropped", places)
+
+
+def test_a_part_that_is_applied_wrongly_is_found_by_halves(base, save, shared):
+    class Doubling(MockVllm):
+        def hold(self, name, folder):
+            super().hold(name, folder)
+            key = "model.layers.1.self_attn.o_proj.weight"
+            self._weights[name][key] += self._weights[name][key] - self.model.state_dict()[key]
+
+    with Doubling(base) as server:
+        lora_bridge.push(save(), server.url, through=shared)
+        found = lora_bridge.verify(save(), server.url, against="peft")
+    assert found.verdict == "different" and f"applies {OUT} in layer 1 otherwise" in found.findings[0].problem
+
+
+def test_a_stale_prefix_cache_is_seen(vllm, save, shared):
+    vllm.version = "0.25.1"
+    lora_bridge.push(save(), vllm.url, through=shared)
+    assert lora_bridge.verify(save(), vllm.url)
+    later = lora_bridge.convert(save(times=2), shared.with_name("later"), to="vllm").path
+    vllm.hold("adapter", later)  # as another tool would
+    assert "prefix cache" in lora_bridge.verify(later, vllm.url).findings[0].problem
+
+
+def test_the_bases_own_code_is_never_offered(vllm, base, save, shared, tmp_path, monkeypatch):
+    monkeypatch.setattr("builtins.input", lambda *_: pytest.fail("it asked"))
+    custom = shutil.copytree(base, tmp_path / "custom")
+    classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
+    edit_json(custom / "config.json", model_type="custom", architectures=["Custom"], auto_map=classes)
+    vllm.hold("adapter", lora_bridge.convert(save(), shared, to="vllm").path)
+    vllm.base = "owner/custom"
+    with pytest.raises(LoraBridgeError, match="transformers did not load"):
+        lora_bridge.verify(save(), vllm.url, model=custom, against="peft", exclude=["experts"])
 
 
 @pytest.mark.parametrize(
     ("drops", "kind", "server"), [("experts", EXPERTS, "vllm"), ("o_proj", OUT, "sglang")], indirect=["server"]
 )
 def test_a_kind_of_module_that_has_no_effect_is_named(drops, kind, server, save, shared, cli):
-    server.drops = drops
     version = lora_bridge.push(save(), server.url, through=shared).version
+    drop(server, drops)
     done = cli("verify", save(), server.url, "--through", shared, "--json")
     found = json.loads(done.out)
     assert (done.status, found["verdict"], found["dropped"]) == (1, "dropped", [kind])
@@ -99,7 +167,7 @@ def test_in_bfloat16_the_verdict_is_relative_to_the_noise(base, save, shared, cl
             done = cli("verify", save(times=expected), server.url, "--against", "peft", *flags)
             return done.status, done.out
 
-        status, text = verify(1, 1.002)
+        status, text = verify(1, 1)
         assert status == 0 and "The test cannot tell it from an adapter that is within" in text
         assert verify(1, 1.3)[1].endswith("verdict: different\n")
         # So weak an update vanishes in the rounding, but that is no sign that the server drops it.
@@ -136,6 +204,8 @@ def test_a_file_with_sequences_of_two_lengths_and_tokens_left_out(server, base, 
     edit_json(file, base_logprobs=None)
     assert verify() == ("applied", 13, True)
     lora_bridge.push(save(times=1.01), server.url, through=shared)
+    assert verify() == ("different", 13, True)  # its folder shows that
+    server.folders["adapter"] = "/elsewhere"
     assert verify() == ("cannot tell", 13, True)
 
 
@@ -178,8 +248,10 @@ def test_what_stops_the_test_from_running(vllm, save, shared, cli, monkeypatch):
     vllm.score = lambda prompt, name: [None] * (len(prompt) - 1)
     assert "not finite" in error()
     vllm.before["/v1/completions"] = lambda body: (200, {"choices": []})
-    assert "did not give a log-probability for each token" in error()
-    vllm.before["/v1/completions"] = lambda body: (400, {"error": {"message": "unsupported"}})
+    assert "did not give a token for each prompt" in error()
+    vllm.before["/v1/completions"] = lambda body: (
+        "prompt_logprobs" in body and (400, {"error": {"message": "unsupported"}})
+    )
     assert "--enable-lora-embedding-modules" in error()
 
 

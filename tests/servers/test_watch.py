@@ -133,3 +133,16 @@ def test_the_command_prints_each_push_as_it_happens_and_ends_on_ctrl_c(vllm, run
     assert process.returncode == 130 and line["ok"]
     assert versions(shared) == {line["version"]}
     assert_serves(vllm, run / "checkpoint-1")
+
+
+def test_a_new_run_in_a_reused_folder_is_followed_but_not_while_it_is_all_zeros(poll, server, run, save):
+    old = save("run/checkpoint-500")
+    for path in (*old.iterdir(), old):
+        os.utime(path, (1, 1))
+    assert "is now step-500-" in poll()
+    save("run/checkpoint-0", times=0)
+    assert "every B of step-0-" in poll()
+    assert_serves(server, old)
+    save("run/checkpoint-10", times=2)
+    assert "is now step-10-" in poll()
+    assert_serves(server, run / "checkpoint-10")

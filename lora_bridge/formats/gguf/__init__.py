@@ -1,4 +1,4 @@
-"""An adapter for llama.cpp and Ollama, in one GGUF file. It is written, and not read."""
+"""An adapter for llama.cpp, in one GGUF file. It is written, and not read."""
 
 from ...conversion.format import Format
 from .model_types import support

@@ -9,7 +9,6 @@ from functools import partial
 from ...adapter import Adapter
 from ...common import shell
 from ...common.spelling import option
-from ...common.text import is_printable
 from ...conversion import marker
 from ...conversion.options import WriteOptions
 from ...conversion.plan import Output, Plan
@@ -96,9 +95,9 @@ def _next_step(folder: str, has_template: bool) -> str:
     words = ["llama-server", "--model", "BASE.gguf", "--lora", _csv_field(path)]
     if has_template:
         words += ["--chat-template-file", f"{folder}/{CHAT_TEMPLATE}"]
-    if is_printable(path):
-        return f"{shell.join(words)}\n# or, in Ollama's Modelfile: ADAPTER {path}"
-    return f"{shell.join(words)}\n# or, in a Modelfile for Ollama in that folder: ADAPTER ./{FILE}"
+    return (
+        f"{shell.join(words)}\n# Ollama takes no adapter. For it, use lora-bridge merge, and convert the merged model."
+    )
 
 
 def _csv_field(path: str) -> str:

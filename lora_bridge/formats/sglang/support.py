@@ -83,6 +83,9 @@ def unsupported(spec: ModelSpec, site: Site, leaf: str) -> Problem | None:
     if site.role is Role.LATENT_KV_DOWN and not spec.has([Role.LATENT_Q_DOWN]):
         return "dropped", f"it adapts that module only together with {LATENT_PAIR[0]}, which this model lacks"
     served, module = sglang_class(spec), site.name_in_layer(site.leaf)  # it takes a site whole
+    has_no_head = spec.tied and targets_for(Role.HEAD) <= set(served.refuses)
+    if site.role is Role.EMBEDDING and has_no_head and served.outcome(module) == "applied":
+        return "refused", "its class calls that module as the head too, which fails once it has LoRA"
     if site.outputs.parts == ("up",) and served.outcome(module) == "unproved":
         return "unproved", "its classes mostly drop an up projection that has no gate"
     return served.problem(spec, site, module)

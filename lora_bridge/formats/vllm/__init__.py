@@ -1,4 +1,4 @@
-"""What vLLM 0.35 loads with default flags. Its files are read as PEFT's."""
+"""What vLLM 0.36 loads with default flags. Its files are read as PEFT's."""
 
 from ...conversion.format import Format, Server
 from .classifier import held
@@ -10,6 +10,7 @@ from .write import plan
 
 FORMAT = Format(
     plan=plan,
+    write_options=("vllm_version",),
     restore=restore,
     predict=predict,
     on_invalid=ON_INVALID,

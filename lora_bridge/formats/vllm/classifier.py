@@ -7,11 +7,13 @@ from dataclasses import replace
 
 from ...adapter import Adapter, ExtraKind, ExtraTensor
 from ...adapter.edits import Replacement, edits_of
+from ...common.versions import Version
 from ...conversion.survey import architecture
 from ...models.spec import ModelSpec
 from ..peft.names import PREFIX
 from .model_types import VllmClass, table
 from .names import ADDED_HEAD
+from .releases import TAKES_CLASSIFIERS
 
 TASK = "SEQ_CLS"
 
@@ -34,6 +36,11 @@ def held(adapter: Adapter) -> list[ExtraTensor]:
     ]
     is_trained = any(extra.kind is ExtraKind.SAVED_MODULE and extra.tensor.endswith(".weight") for extra in own)
     return own if is_trained else []
+
+
+def held_in(release: Version, adapter: Adapter) -> list[ExtraTensor]:
+    """As `held`, but older releases take no head."""
+    return held(adapter) if release >= TAKES_CLASSIFIERS else []
 
 
 def head_tensors(adapter: Adapter) -> list[ExtraTensor]:

@@ -1,4 +1,4 @@
-"""What vLLM 0.35's class for each model type does with an adapter, and with base weights.
+"""What vLLM 0.36's class for each model type does with an adapter, and with base weights.
 
 `./dev servers` writes model_types.json from what vLLM's loader does. What only a forward pass shows is written here.
 """
@@ -13,7 +13,8 @@ from pathlib import Path
 import msgspec
 
 from ...conversion.format import Support
-from ...conversion.survey import Survey, row_of
+from ...conversion.survey import Survey, architecture, row_of
+from ...models.derived.packed import CHATGLM_MODULES, CUT_MODULES
 from ...models.site import Role
 from ...models.spec import ModelSpec
 
@@ -30,6 +31,7 @@ class VllmClass(Survey, frozen=True):
         stacks: What may stand before a layer's number in a key.
         renames: Its names for the modules that it does not find under the checkpoint's.
         packs: The modules whose weights it holds as one.
+        cuts: The modules that it wants a pair for each projection of. No survey fills this in.
     """
 
     fused_experts: bool = False
@@ -38,6 +40,7 @@ class VllmClass(Survey, frozen=True):
     stacks: tuple[str, ...] = ()
     renames: dict[str, str] = msgspec.field(default_factory=dict)
     packs: tuple[tuple[str, ...], ...] = ()
+    cuts: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -132,7 +135,24 @@ def table() -> dict[str, VllmClass]:
 
 def vllm_class(spec: ModelSpec) -> VllmClass:
     """The class that vLLM serves this model with. Its row is empty if none is on record."""
-    return row_of(table(), spec) or VllmClass()
+    row = row_of(table(), spec) or VllmClass()
+    if spec.source == "checkpoint":
+        return msgspec.structs.replace(
+            row, takes=CHATGLM_MODULES if architecture(spec).startswith("ChatGLM") else row.takes
+        )
+    if module := CUT_MODULES.get(spec.family):
+        return with_taken(row, module, cuts=(module,))
+    return row
+
+
+def _without(modules: tuple[str, ...], module: str) -> tuple[str, ...]:
+    return tuple(own for own in modules if own != module)
+
+
+def with_taken(row: VllmClass, module: str, cuts: tuple[str, ...]) -> VllmClass:
+    """A survey gave the class this module whole, and saw it fail. It is applied in the form that `cuts` says."""
+    refuses, drops = (_without(modules, module) for modules in (row.refuses, row.drops))
+    return msgspec.structs.replace(row, takes=(*row.takes, module), refuses=refuses, drops=drops, cuts=cuts)
 
 
 def forward_pass(spec: ModelSpec) -> ForwardPass | None:

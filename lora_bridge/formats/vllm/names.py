@@ -11,7 +11,7 @@ from ...models.names import EXPERTS, start_of_experts, with_expert
 from ...models.site import EMBEDDINGS, Site
 from ...models.spec import ModelSpec
 from ..peft.names import INNER, PREFIX
-from .model_types import reload_of, vllm_class
+from .model_types import VllmClass, reload_of, vllm_class
 
 FUSED_EXPERTS_TARGET = EXPERTS
 ADDED_HEAD = "score"  # what it gives a base that has no head for classes
@@ -23,9 +23,18 @@ _TEXT_PREFIX = "model."
 _UP_TO_A_LAYER = re.compile(r".*?(?<![^.])\d+\.")
 
 
-def modules_of(spec: ModelSpec, site: Site) -> Mapping[str, Layout]:
-    """The modules that vLLM wants a site's tensors for."""
-    return site.modules if vllm_class(spec).fused_experts else site.separate
+def modules_of(spec: ModelSpec, site: Site, served: VllmClass | None = None) -> Mapping[str, Layout]:
+    """The modules that vLLM wants a site's tensors for. `served` is its class, if that is not the newest release's."""
+    served = served or vllm_class(spec)
+    if served.cuts and site.name_in_layer(site.leaf) in served.cuts:
+        return site.aliases
+    return site.modules if served.fused_experts else site.separate
+
+
+def in_older_gemma4(spec: ModelSpec) -> dict[str, str]:
+    """Up to 0.30, its class has the experts within a module of its own."""
+    names = (site.name_in_layer(leaf) for site in spec.sites if site.experts for leaf in site.separate)
+    return {name: f"moe.{name}" for name in names}
 
 
 def usual_name(spec: ModelSpec, site: Site, leaf: str) -> str:
@@ -34,9 +43,9 @@ def usual_name(spec: ModelSpec, site: Site, leaf: str) -> str:
     return spec.names.name(site, leaf) if site.experts and not start_of_experts(name) else name
 
 
-def served_name(spec: ModelSpec, site: Site, leaf: str) -> str:
+def served_name(spec: ModelSpec, site: Site, leaf: str, served: VllmClass | None = None) -> str:
     """The full name under which vLLM finds one of `modules_of`."""
-    served = vllm_class(spec)
+    served = served or vllm_class(spec)
     stack, module = split_at_layer(site, usual_name(spec, site, leaf))
     module = served.renames.get(site.name_in_layer(leaf), module)
     if not stack:

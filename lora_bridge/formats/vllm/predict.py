@@ -18,9 +18,10 @@ from ...models.site import Site
 from ...models.spec import ModelSpec
 from ..peft.names import INNER, PREFIX, has_adapter_name
 from ..peft.read import WEIGHTS_FILES
-from .classifier import head_name, held
-from .model_types import vllm_class
+from .classifier import head_name, held_in
+from .model_types import VllmClass, table, vllm_class
 from .names import has_text_prefix, modules_of, name_of, served_name, split_at_layer
+from .releases import class_in, is_judged, release_of, require_settled
 from .rotary import vllm_reorders
 from .settings import KNOWN_VARIANTS, VllmSettings
 from .support import MAX_LORA_RANKS, caveats, is_proved, serve_flags, unproved_parts, unsupported
@@ -39,23 +40,33 @@ ON_INVALID: Mapping[FindingKind, Outcome] = {
 def predict(adapter: Adapter, options: WriteOptions) -> Verdict:
     """What vLLM does with the adapter, given the flags in the verdict's notes."""
     verdict, settings = Verdict("vLLM"), VllmSettings(adapter.config)
-    vllm_class(adapter.spec).require_lora("vLLM", adapter.spec)
+    release = release_of(options)
+    served = class_in(release.version, adapter.spec)
+    served.require_lora("vLLM", adapter.spec)
     if add_if_not_whole(verdict, adapter):
         return verdict
     add_if_not_utf8(verdict, adapter)
     add_if_another_file(verdict, adapter, [*WEIGHTS_FILES, "adapter_model.pt"])
     if adapter.origin.folder and not (adapter.origin.folder / CONFIG_FILE).is_file():  # ours came from elsewhere
         verdict.add("refused", "this folder", f"it needs {CONFIG_FILE}")
-    for reason in settings.refusals():
+    for reason in settings.refusals(release.version):
         verdict.add("refused", "the config", reason)
-    head = held(adapter)
+    head = held_in(release.version, adapter)
     for extra in adapter.extras:
         if extra not in head:
             _add_extra(verdict, extra)
         elif extra.name.split(".")[-2] != head_name(adapter.spec):
             verdict.add("refused", extra.name, "it wants a classifier's head under the key that PEFT saves")
     for site, piece in adapter.each_piece():
-        _add_piece(verdict, adapter, site, piece, settings)
+        if site.experts and served.fused_experts != vllm_class(adapter.spec).fused_experts:
+            verdict.add_problem(piece.key, _problem_of_older_experts(adapter.spec, site, piece, served))
+        else:
+            _add_piece(verdict, adapter, site, piece, settings)
+    if verdict.outcome == "applied":
+        require_settled(release, adapter)
+    if not is_judged(release.version):
+        verdict.add("unproved", "this adapter", f"{release} has been run on a few model types at most")
+        verdict.mendable = verdict.outcome != "unproved"
     if not is_proved(adapter):
         verdict.add_unproved(adapter.spec.family)
     for part in unproved_parts(adapter):
@@ -65,11 +76,21 @@ def predict(adapter: Adapter, options: WriteOptions) -> Verdict:
     if rank > MAX_LORA_RANKS[-1]:
         verdict.add("refused", f"rank {rank}", f"it stops at {MAX_LORA_RANKS[-1]}")
     elif verdict.outcome == "applied":
-        verdict.notes.append(f"serve it with {serve_flags(adapter, rank)}")
+        verdict.notes.append(f"serve it with {serve_flags(adapter, rank, release.version)}")
     if settings.patterned or adapter.config.get("use_rslora"):
         verdict.notes.append("vLLM 0.19 and 0.20 ignore rank_pattern, alpha_pattern and rsLoRA on experts")
-    verdict.notes = list(dict.fromkeys([*verdict.notes, *caveats(adapter)]))
+    verdict.notes = list(dict.fromkeys([*verdict.notes, *caveats(adapter, release.version)]))
     return verdict
+
+
+def _problem_of_older_experts(spec: ModelSpec, site: Site, piece: Piece, served: VllmClass) -> Problem | None:
+    """In a release that wants a pair for each expert, where the newest wants them fused."""
+    if (
+        name_of(site, piece) in (served_name(spec, site, leaf, served) for leaf in site.separate)
+        and piece.form != "fused"
+    ):
+        return None
+    return "dropped" if served.renames else "refused", "this release wants a pair for each expert, under its own names"
 
 
 def _add_extra(verdict: Verdict, extra: Extra) -> None:
@@ -104,6 +125,8 @@ def _key_problem(spec: ModelSpec, site: Site, piece: Piece) -> Problem | None:
         return "refused", "its keys hold the adapter's name"
     if site.experts and piece.form != "fused" and (piece.form == "stacked" or vllm_class(spec).fused_experts):
         return "refused", _wanted_experts(spec)
+    if piece.leaf == site.leaf and site.name_in_layer(site.leaf) in vllm_class(spec).cuts:
+        return table()[spec.family].outcome(site.name_in_layer(site.leaf)), "it wants a pair for each projection there"
     return _name_problem(spec, site, piece)
 
 

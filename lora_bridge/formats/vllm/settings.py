@@ -1,4 +1,4 @@
-"""How vLLM 0.35 reads an adapter_config.json. Unlike us, it tells a null field from an absent one."""
+"""How vLLM 0.36 reads an adapter_config.json. Unlike us, it tells a null field from an absent one."""
 
 from __future__ import annotations
 
@@ -7,8 +7,10 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from ...common.versions import Version
 from ..peft.patterns import Patterns
 from .names import CLASSIFIER_HEADS
+from .releases import SKIPS_PRE_CLASSIFIER
 
 _REQUIRED = ("r", "lora_alpha", "target_modules")
 _FEATURES_THAT_IT_LACKS = ("use_dora", "lora_bias", "alora_invocation_tokens", "use_bdlora", "use_qalora")
@@ -43,7 +45,7 @@ class VllmSettings:
         alpha = self._fields.get("lora_alpha")
         return isinstance(alpha, float) or (isinstance(alpha, int) and abs(alpha) <= sys.float_info.max)
 
-    def refusals(self) -> Iterator[str]:
+    def refusals(self, release: Version) -> Iterator[str]:
         """Each reason for which it raises an error, before it has looked at a tensor."""
         fields = self._fields
         yield from (f"it needs {field}" for field in _REQUIRED if field not in fields)
@@ -55,7 +57,9 @@ class VllmSettings:
         init = fields.get("init_lora_weights")
         if isinstance(init, str) and init.lower() not in _INITS_THAT_IT_TAKES:
             yield f"it does not take init_lora_weights={init!r}"
-        if any(module not in CLASSIFIER_HEADS for module in fields.get("modules_to_save") or ()):
+        is_skipped = release >= SKIPS_PRE_CLASSIFIER and fields.get("task_type") in ("SEQ_CLS", "TOKEN_CLS")
+        taken = (*CLASSIFIER_HEADS, *["pre_classifier"] * is_skipped)
+        if any(module not in taken for module in fields.get("modules_to_save") or ()):
             yield "it wants modules_to_save to list nothing but a classifier's head"
         if not all(isinstance(rank, int) for rank in self._ranks.values()):
             yield "it wants the ranks in rank_pattern without a decimal point"

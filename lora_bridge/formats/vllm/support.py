@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from ...adapter import Adapter
+from ...common.versions import Version
 from ...conversion.survey import unproved_note
 from ...conversion.verdict import Problem
 from ...models.quantisation import quantisation_method
@@ -13,6 +14,7 @@ from ...models.spec import ModelSpec
 from .classifier import head_flags, head_notes, held
 from .model_types import CLASSIFIED, ForwardPass, forward_pass, vllm_class
 from .names import DELTA_NET_PAIR, surveyed_name
+from .releases import EMBEDDINGS_FLAG, HAS_EMBEDDINGS_FLAG, OLDEST
 from .rotary import vllm_reorders
 from .towers import TOWER_FLAG, adapts_a_tower, tower_problem
 
@@ -72,25 +74,29 @@ def unproved_notes(adapter: Adapter) -> Iterator[str]:
         yield f"no forward pass has proved vLLM with {part} on {spec.family}: compare its output with PEFT's"
 
 
-def serve_flags(adapter: Adapter, rank: int) -> str:
+def serve_flags(adapter: Adapter, rank: int, release: Version) -> str:
     """Those that the adapter needs at this rank."""
     flags = [f"--enable-lora --max-lora-rank {min(allowed for allowed in MAX_LORA_RANKS if allowed >= rank)}"]
-    if any(site.role in EMBEDDINGS for site in adapter.pieces):
-        flags.append("--enable-lora-embedding-modules")
+    if release >= HAS_EMBEDDINGS_FLAG and any(site.role in EMBEDDINGS for site in adapter.pieces):
+        flags.append(EMBEDDINGS_FLAG)
     if adapts_a_tower(adapter):
         flags.append(TOWER_FLAG)
     return " ".join([*flags, *head_flags(adapter)])
 
 
-def caveats(adapter: Adapter) -> Iterator[str]:
+def caveats(adapter: Adapter, release: Version) -> Iterator[str]:
     """Where a server may differ from the one that we have run, however the adapter is written."""
     yield from head_notes(adapter)
     for site, pieces in adapter.pieces.items():
         adapted = {part for piece in pieces for part in piece.layout.parts}
-        if site.modules.keys() >= set(DELTA_NET_PAIR) and ("q" in adapted) != ("z" in adapted):
+        if (
+            release[:2] == OLDEST[:2]
+            and site.modules.keys() >= set(DELTA_NET_PAIR)
+            and ("q" in adapted) != ("z" in adapted)
+        ):
             yield (
-                f"vLLM 0.21 to 0.24 are reported to crash unless {' and '.join(DELTA_NET_PAIR)} are both adapted: "
-                "serve this with 0.35, which applies either alone"
+                f"vLLM 0.24 is reported to crash unless {' and '.join(DELTA_NET_PAIR)} are both adapted: "
+                "serve this with 0.36, which applies either alone"
             )
             break
     if (method := quantisation_method(adapter.spec.config)) and adapter.adapts_experts:

@@ -16,21 +16,23 @@ from ...conversion.slots import at_one_rank, slots_of
 from ...conversion.unsupported import refuse_unsupported
 from ...errors import LoraBridgeError
 from ..peft.outputs import as_fused, as_pairs, copies_of, nested_slots, plain_config
-from .classifier import head_name, head_tensors, held
-from .model_types import vllm_class
+from .classifier import head_name, head_tensors, held_in
 from .names import FUSED_EXPERTS_TARGET, modules_of, served_name
+from .releases import class_in, release_of, require_settled
 from .rotary import to_vllm_order, vllm_reorders
 from .support import MAX_LORA_RANKS, caveats, serve_flags, unproved_notes, unsupported
 
 
 def plan(adapter: Adapter, options: WriteOptions) -> Plan:
     """One rank, a plain scale, and the experts in the form that the model's class takes."""
-    spec, served = adapter.spec, vllm_class(adapter.spec)
+    spec, release = adapter.spec, release_of(options)
+    served = class_in(release.version, spec)
+    require_settled(release, adapter)
     served.require_lora("vLLM", spec)
-    refuse_unsupported(adapter, "vLLM", unsupported, held(adapter))
+    refuse_unsupported(adapter, "vLLM", unsupported, held_in(release.version, adapter))
     slots = slots_of(
         adapter,
-        partial(modules_of, spec),
+        partial(modules_of, spec, served=served),
         options,
         required=lambda site: bool(site.experts and adapter.pieces_beside(site)),  # gate, up and down, or none
     )
@@ -40,13 +42,13 @@ def plan(adapter: Adapter, options: WriteOptions) -> Plan:
         raise LoraBridgeError(f"this needs rank {rank}, and vLLM stops at {most}", advice)
     nested, outputs, targets = nested_slots(slots), {}, []
     for slot in slots:
-        name, is_fused = served_name(spec, slot.site, slot.leaf), served.fused_experts and slot.site.experts
+        name, is_fused = served_name(spec, slot.site, slot.leaf, served), served.fused_experts and slot.site.experts
         a, b = as_fused(slot, name, "standard", slot in nested) if is_fused else as_pairs(slot, name)
         if vllm_reorders(spec, slot.site, slot.layout):
             b = b._replace(take=partial(to_vllm_order, spec, slot.site))
         outputs[slot] = [a, b]
         targets.append(FUSED_EXPERTS_TARGET if is_fused else slot.leaf)
-    serve = f"vllm serve {base_argument(adapter)} {serve_flags(adapter, rank)} --lora-modules"
+    serve = f"vllm serve {base_argument(adapter)} {serve_flags(adapter, rank, release.version)} --lora-modules"
     head = head_tensors(adapter)
     return Plan(
         adapter,
@@ -54,7 +56,7 @@ def plan(adapter: Adapter, options: WriteOptions) -> Plan:
         plain_config(adapter, rank, alpha, targets) | ({"modules_to_save": [head_name(spec)]} if head else {}),
         marker.make("vllm", orientation="standard", packing="rank-major", row_order="hf"),
         copies=copies_of(head),
-        notes=[*unproved_notes(adapter), *caveats(adapter)],
+        notes=[*unproved_notes(adapter), *caveats(adapter, release.version)],
         next_step=lambda path: f"{serve} {shlex.quote(_lora_module(path))}",
         only_moves=True,
     )

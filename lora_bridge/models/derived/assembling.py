@@ -15,6 +15,7 @@ from ..names import Prefixes
 from ..site import Role, Site, Stored
 from ..spec import ExpertStorage, ModelSpec, SpecSource
 from .inventory import CheckpointTensor, Inventory, Run, Weight
+from .packed import with_parts
 from .rules import Parent, sites_of
 
 _IN_A_STACK = re.compile(r"(.*?)(?<![^.])(\d{1,9})\.")
@@ -35,6 +36,7 @@ def assemble(inventory: Inventory, document: Mapping[str, Any], source: SpecSour
         sites.append(_placed(site, inventory, body, stack))
     if document["model_type"] == "qwen3_vl":
         sites = _with_details(sites, towers.qwen(Config(document), deepstack=True))
+    sites = [with_parts(site, document) for site in sites]
     experts = [weight for weight in inventory.weights if weight.experts]
     stacks = [tensor for weight in experts for tensor in tensors[weight.name]]
     transposed = any(weight.transposed for weight in experts)

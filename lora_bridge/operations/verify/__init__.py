@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ...adapter.adapter import ExpertPacking, LayerNumbering, Orientation, RowOrder
@@ -18,10 +18,12 @@ from ...servers import connect
 from ...servers.bases import require_same_base
 from ...servers.connection import DEFAULT_TIMEOUT, Connection
 from ...servers.server import DEFAULT_NAME, require_name
-from ...servers.versions import is_pushed, through_folder, version_in
-from .copies import known_faults, try_copies
-from .judgement import Outcome, judge
-from .reference import from_peft, from_trainer, random_prompts
+from ...servers.versions import version_in
+from ..naming import VERSION, filled_in, step_of
+from .causes import cause_in_files
+from .examination import Examination
+from .judgement import Outcome
+from .reference import PeftReference, from_trainer, random_prompts
 from .scores import Scorer
 
 
@@ -31,8 +33,7 @@ class Verification:
 
     Attributes:
         ok: There are no findings.
-        verdict: "applied" if the server agrees with a reference, and "has an effect" if there was none. Otherwise
-            "dropped", "different" or "cannot tell".
+        verdict: "applied", "dropped", "different" or "cannot tell".
         version: What the server has under the name: a version that was pushed, or any other folder.
         tokens: How many were compared.
         effect: The mean gap between the server with the adapter and without.
@@ -44,7 +45,7 @@ class Verification:
         bare_largest_gap: As `largest_gap`, with no adapter on either side.
         bare_k3: As `k3`, likewise.
         applied: The kinds of module that had an effect when they were loaded alone.
-        dropped: Those that had none.
+        dropped: Those that had none, or the layers and experts in which they had none.
         findings: Why it is not ok.
         notes: What else is worth saying.
     """
@@ -95,16 +96,16 @@ def verify(
 ) -> Verification:
     """Say whether a running vLLM or SGLang server applies this adapter, by the log-probabilities of a few prompts.
 
-    With neither `against` nor `through`, it shows only that what the server has under the name has an effect.
+    The server loads, under temporary names, a fresh copy to compare with, and then its parts alone. With `against`,
+    it does that only if `through` is given, or to find the cause of a difference.
 
     Args:
         adapter: What the server should have, as for `push`.
         url: The server.
-        name: What requests call the adapter.
+        name: What requests call the adapter. "{step}" stands for its step, as in `push`.
         against: "peft" runs the base and the adapter here. Or the trainer's `input_ids`, `logprobs` and
             `base_logprobs`, as a JSON file or a dict.
-        through: A folder that the server can read under the same path. The server then loads, under temporary names,
-            a fresh copy of the adapter to compare with, and each kind of module alone.
+        through: A folder that the server can read under the same path. By default, one in this user's cache.
         same_base, timeout: As for `push`.
         model, exclude, include, orientation, packing, row_order, source_alpha, source_tp, source_etp, expert_fc2,
         layer_numbering, allow:
@@ -120,6 +121,7 @@ def verify(
     reading, connection = ReadOptions.pick(locals()), Connection(url, timeout)
     require_name(name)
     opened = without_mtp(open_one(adapter, reading))
+    name = filled_in(name, step_of(opened), VERSION)
     reference = None if against is None or against == "peft" else from_trainer(against, opened.spec)
     server = connect(connection)
     notes, adapters = require_same_base(server, opened, same_base), server.adapters()
@@ -130,15 +132,16 @@ def verify(
         server.require_takes(opened)
     prompts = reference.prompts if reference else random_prompts(opened.spec, server.context)
     scorer = Scorer(server, prompts, reference.adapted if reference else None)
+    cache_gap = scorer.cache_gap(name)  # first, since other requests may replace what is cached
     served = scorer.baseline(name)
-    if against == "peft":  # last, because it is slow, and the server may refuse at once
-        reference = from_peft(opened, prompts)
-    folder = adapters[name]
-    copies = None if through is None else try_copies(opened, folder, scorer, served, through_folder(through))
-    own_folder = opened.origin.folder and os.path.abspath(opened.origin.folder)
-    has_own_file = copies.has_own_file if copies else os.path.normpath(folder) == own_folder
-    faults = [] if is_pushed(folder) else known_faults(opened, server)
-    found = judge(served, reference, copies, faults, has_own_file)
+    peft = PeftReference(opened, prompts) if against == "peft" else None  # late, as the server may refuse at once
+    reference = peft.with_adapter(opened) if peft else reference
+    folder, examination = adapters[name], Examination(opened, scorer, served, through)
+    found, copies = examination.judge(folder, reference)
+    causes = [cause_in_files(opened, folder), examination.stale_cache(cache_gap, found)]
+    if peft and copies and found.outcome == "different" and not any(causes):
+        causes.append(examination.misapplied_place(peft, copies, found))
+    found = replace(found, findings=[*filter(None, causes), *found.findings])
     warn(notes)
     gap, bare = found.gap, found.bare_gap
     return Verification(

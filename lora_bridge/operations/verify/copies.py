@@ -3,26 +3,27 @@
 from __future__ import annotations
 
 import secrets
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from ...adapter import Adapter
-from ...conversion.options import ReadOptions, WriteOptions
-from ...conversion.source import WEIGHTS_FILE
+from ...conversion.options import WriteOptions
 from ...conversion.verdict import Verdict
 from ...errors import Finding, FindingKind, LoraBridgeError
-from ...formats.opening import open_one
 from ...formats.table import FORMATS
 from ...servers.connection import NoAnswer
-from ...servers.server import Export, Server
-from ...servers.versions import is_pushed
+from ...servers.server import TEMPORARY, Export, Server
+from ...servers.versions import Claims, is_pushed, new_version
 from ..convert import convert
+from .effects import Effects, probes_of
 from .gaps import gap_between, tolerance_for
-from .probes import Kind, Probes
+from .probes import Probes
 from .scores import Scorer, Scores, Served
+
+_AT_ONCE = 4  # other tests of one server, whose folders are left alone
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Copies:
         has_own_file: The server has the adapter's own file, which was therefore the one copied, and not our export.
         noise: The server's, which now includes what an adapter of zeros does to its rounding.
         applied: The kinds of module that have an effect.
-        dropped: Those that have none.
+        dropped: Those that have none, and the layers and experts in which one of the others has none.
     """
 
     whole: Scores
@@ -46,41 +47,40 @@ class Copies:
 
 def try_copies(adapter: Adapter, folder: str, scorer: Scorer, served: Served, through: Path) -> Copies:
     """`folder` is the one that the server was given. What a server drops depends on the file, so we copy that file."""
-    with _scratch(through) as scratch:
-
-        def score_export(export: Export) -> Scores:
-            with scorer.server.temporarily(export) as name:
-                return scorer.score(name)
-
-        def score(probes: Probes, kind: Kind) -> Scores:
-            export = probes.write(kind, scratch / secrets.token_hex(4))
-            scores = score_export(export)
-            shutil.rmtree(export.folder)
-            return scores
-
-        probes = None if is_pushed(folder) else _own_file(adapter, scorer.server)
+    server = scorer.server
+    with scratch_folder(through, server) as scratch:
+        probes = None if is_pushed(folder) else _own_file(adapter, server)
         try:
-            whole = score(probes, probes.whole) if probes else None
+            whole = Effects(server, probes, scorer.score, scratch).scores_with(probes.whole) if probes else None
         except NoAnswer:
             raise
         except LoraBridgeError:  # it refuses that file, so it has another
             whole = None
-        has_own_file = whole is not None and gap_between(served.adapted, whole).mean <= tolerance_for(
-            served.repeat.mean
-        )
+        tolerance = tolerance_for(served.repeat.mean)
+        has_own_file = whole is not None and gap_between(served.adapted, whole).mean <= tolerance
         if not (probes and whole and has_own_file):
-            done = convert(adapter, scratch / "export", to=scorer.server.format)
-            whole = score_export(Export(scratch / "export", done.config, adapter))
-            exported = open_one(scratch / "export", ReadOptions(model=adapter.spec.config))
-            probes = Probes(exported, scratch / "export" / WEIGHTS_FILE)
+            export = exported(adapter, server, scratch)
+            with server.temporarily(export) as name:
+                probes, whole = probes_of(export), scorer.score(name)
         if not probes.kinds:
             return Copies(whole, has_own_file, served.repeat.mean, [], [])
-        # With any adapter a server may run other kernels, so the control is an adapter too.
-        control = score(probes, replace(min(probes.kinds, key=lambda kind: len(kind.keys)), gain=0))
-        noise = max(served.repeat.mean, gap_between(control, served.bare).mean)
-        effects = {kind.name: gap_between(score(probes, kind), control).mean for kind in probes.kinds}
-    applied = [name for name, effect in effects.items() if effect > tolerance_for(noise)]
-    return Copies(whole, has_own_file, noise, applied, [name for name in effects if name not in applied])
+        effects = Effects(server, probes, scorer.score, scratch)
+        noise, applied, dropped = effects.measure_noise(served.repeat.mean), [], []
+        for kind in probes.kinds:
+            if not effects.is_applied(kind):
+                dropped.append(kind.name)
+                continue
+            applied.append(kind.name)
+            layers = [part.name for part in probes.by_layer(kind) if not effects.is_applied(part)]
+            dropped += layers or [part.name for part in probes.by_experts(kind) if not effects.is_applied(part)]
+    return Copies(whole, has_own_file, noise, applied, dropped)
+
+
+def exported(adapter: Adapter, server: Server, scratch: Path) -> Export:
+    """A fresh export for this server, in a new folder."""
+    folder = scratch / f"export-{secrets.token_hex(4)}"
+    options: dict[str, Any] = {"to": server.format, **server.export_options}
+    return Export(folder, convert(adapter, folder, **options).config, adapter)
 
 
 def known_faults(adapter: Adapter, server: Server) -> list[Finding]:
@@ -101,15 +101,17 @@ def _own_file(adapter: Adapter, server: Server) -> Probes | None:
 
 def _predict(adapter: Adapter, server: Server) -> Verdict | None:
     predict = FORMATS[server.format].predict
-    return predict(adapter, WriteOptions()) if predict and adapter.origin.weights else None
+    return predict(adapter, WriteOptions.pick(server.export_options)) if predict and adapter.origin.weights else None
 
 
 @contextmanager
-def _scratch(through: Path) -> Iterator[Path]:
-    """Unlike a temporary folder of the system's, one that a server of another user can read."""
-    folder = through / f"verify-{secrets.token_hex(4)}"
-    folder.mkdir(parents=True)
+def scratch_folder(through: Path, server: Server) -> Iterator[Path]:
+    """One that a server of another user can read. Those that killed tests have left are removed first."""
+    claims, version = Claims(through, server.url, TEMPORARY), new_version(None)
+    through.mkdir(parents=True, exist_ok=True)
+    claims.keep_only((), and_newest=_AT_ONCE)
     try:
-        yield folder
+        claims.add(version)
+        yield through / version
     finally:
-        shutil.rmtree(folder, ignore_errors=True)
+        claims.release(version)

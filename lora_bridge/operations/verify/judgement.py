@@ -6,20 +6,25 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from ...common.spelling import operation, option
+from ...common.spelling import operation
 from ...errors import Finding, FindingKind
+from .causes import push_it
 from .copies import Copies
+from .effects import DROPPED_ADVICE
 from .gaps import Gap, gap_between, tolerance_for
 from .reference import Reference, counted
 from .scores import Scores, Served
 
-Outcome = Literal["applied", "has an effect", "dropped", "different", "cannot tell"]
+Outcome = Literal["applied", "dropped", "different", "cannot tell"]
 
 _OUTCOMES: dict[FindingKind, Outcome] = {  # the first that any finding has
     FindingKind.DROPPED: "dropped",
     FindingKind.MISREAD: "different",
     FindingKind.UNPROVED: "cannot tell",
 }
+
+
+_OTHER_BASE = 0.3  # a mean gap between bare models that no rounding explains
 
 
 @dataclass(frozen=True)
@@ -37,8 +42,7 @@ class Judgement:
     def outcome(self) -> Outcome:
         """All that in a word."""
         kinds = {finding.kind for finding in self.findings}
-        passed: Outcome = "applied" if self.gap else "has an effect"
-        return next((outcome for kind, outcome in _OUTCOMES.items() if kind in kinds), passed)
+        return next((outcome for kind, outcome in _OUTCOMES.items() if kind in kinds), "applied")
 
 
 def judge(
@@ -57,7 +61,7 @@ def judge(
         found = replace(found, findings=[_no_effect(served.name, found)] if found.effect <= found.tolerance else [])
     findings = [*found.findings, *(_kind_dropped(kind, has_own_file) for kind in (copies.dropped if copies else ()))]
     if has_own_file:
-        findings += [replace(fault, advice=(_push_it(),)) for fault in faults]
+        findings += [replace(fault, advice=(push_it(),)) for fault in faults]
     elif faults and not copies and found.outcome in ("dropped", "different"):
         suspicions = (f"If it was given this file as it stands: {fault.problem}." for fault in faults)
         findings[0] = replace(findings[0], advice=(*suspicions, *findings[0].advice))
@@ -70,7 +74,12 @@ def _compare(served: Served, own_noise: float, title: str, adapted: Scores, bare
     found = Judgement(gap_between(served.adapted, served.bare).mean, noise, tolerance_for(noise), gap, bare_gap)
     due = gap_between(adapted, bare or served.bare).mean  # the effect that it should have
     figures = f"a mean gap of {gap.mean:.2g}, where noise explains {found.tolerance:.2g}"
-    if gap.mean > found.tolerance and bare is None:
+    if noise > max(_OTHER_BASE, tolerance_for(own_noise)):
+        problem = f"the server has another base: with no adapter, its mean gap to {title} is {noise:.2g}"
+        finding = Finding(
+            problem, ("Start it with the base that the adapter was trained on.",), kind=FindingKind.MISREAD
+        )
+    elif gap.mean > found.tolerance and bare is None:
         problem = f"the test cannot tell whether {served.name} is another adapter, or the trainer only rounds otherwise"
         advice = f"To {title} it has {figures}. Save base_logprobs too, which show the trainer's share of the noise."
         finding = Finding(problem, (advice,), kind=FindingKind.UNPROVED)
@@ -79,7 +88,7 @@ def _compare(served: Served, own_noise: float, title: str, adapted: Scores, bare
     elif gap.mean > found.tolerance:
         problem = f"{served.name} does not compute what {title} does: {figures}"
         advice = "It may be another step, at another scale, or applied in part."
-        finding = Finding(problem, (advice, _push_it()), kind=FindingKind.MISREAD)
+        finding = Finding(problem, (advice, push_it()), kind=FindingKind.MISREAD)
     elif due <= 2 * found.tolerance:  # then a server without the adapter might have come this far too
         problem = f"the test cannot tell: this adapter moves log-probabilities by {due:.2g}, and noise by {noise:.2g}"
         advice = "Verify a step that has been trained for longer. If the noise is large, the server has another base."
@@ -91,17 +100,13 @@ def _compare(served: Served, own_noise: float, title: str, adapted: Scores, bare
 
 def _no_effect(name: str, found: Judgement) -> Finding:
     problem = f"{name} has no effect: it moves log-probabilities by {found.effect:.2g}, which is within the noise"
-    advice = [_push_it()]
+    advice = [push_it()]
     if found.gap is None:
-        advice.append(f"One that has hardly been trained does the same. To tell which, pass {option('through')}.")
+        advice.append("One that has hardly been trained does the same.")
     return Finding(problem, tuple(advice), kind=FindingKind.DROPPED)
 
 
 def _kind_dropped(kind: str, has_own_file: bool) -> Finding:
-    flags = f"Start it with a --lora-target-modules that has them, or serve merged weights ({operation('merge')})."
+    flags = DROPPED_ADVICE.format(merge=operation("merge"))
     problem = f"the server drops {kind}: loaded alone, these modules have no effect"
-    return Finding(problem, (_push_it() if has_own_file else flags,), kind=FindingKind.DROPPED)
-
-
-def _push_it() -> str:
-    return f"Load the adapter with {operation('push')}, which converts it for this server."
+    return Finding(problem, (push_it() if has_own_file else flags,), kind=FindingKind.DROPPED)

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from typing import Any
 from ...adapter import Adapter, Piece
 from ...common.lazy import torch
 from ...conversion.source import CONFIG_FILE, WEIGHTS_FILE
+from ...models.names import split_expert
 from ...models.site import Role, Site
 from ...servers.server import Export
 from ...storage.blocks import Block, Stack
@@ -26,6 +27,8 @@ from ...storage.tensors import Tensors, read_pickled
 # A weaker update is scaled up to this: the size of its output for an input of size 1, both as root mean squares.
 # Otherwise one that is applied, but is early in its training, could vanish in a server's rounding.
 _STRENGTH = 0.3
+_RUNS_OF_EXPERTS, _LAYERS_FOR_EXPERTS = 8, 4
+_FIRST_NUMBER = re.compile(r"(?<=\.)\d{1,9}(?=\.)")
 _LATENT_PAIR = (Role.LATENT_Q_DOWN, Role.LATENT_KV_DOWN)
 
 
@@ -37,11 +40,15 @@ class Kind:
         name: Their names within a layer.
         keys: Their tensors in the file.
         gain: What their scale is multiplied by, so that their effect shows.
+        pieces: The same modules, with their sites.
+        experts: If given, the other experts are made zeros.
     """
 
     name: str
     keys: Sequence[str]
     gain: float
+    pieces: Sequence[tuple[Site, Piece]] = ()
+    experts: range | None = None
 
 
 class Probes:
@@ -57,7 +64,7 @@ class Probes:
         self._tensors: Tensors = SafetensorsFile(weights) if weights.suffix == ".safetensors" else read_pickled(weights)
         groups: dict[str, list[tuple[Site, Piece]]] = defaultdict(list)
         for site, piece in adapter.each_piece():
-            groups[_group_of(site)].append((site, piece))
+            groups[group_of(site)].append((site, piece))
         keys: dict[str, list[str]] = defaultdict(list)
         for key in self._tensors.infos:
             keys[_module_in(key)].append(key)
@@ -69,17 +76,63 @@ class Probes:
         folder.mkdir()
         stage, config = Stage(folder), _scaled(self._config, kind.gain)
         stacks = [Stack([key], self._tensors.infos[key], WEIGHTS_FILE) for key in kind.keys]
-        blocks = [Block.of_tensors([stack], partial(self._read, stack)) for stack in stacks]
+        blocks = [Block.of_tensors([stack], partial(self._read, stack, kind)) for stack in stacks]
         metadata = self._tensors.metadata if isinstance(self._tensors, SafetensorsFile) else {}
         write_safetensors(stage, {WEIGHTS_FILE: metadata}, blocks, None)
         stage.create(CONFIG_FILE, to_json(config))
         return Export(folder, config, self._adapter)
 
-    def _read(self, stack: Stack) -> Iterator[torch.Tensor]:
-        yield self._tensors.stack(stack.names)
+    def by_layer(self, kind: Kind) -> list[Kind]:
+        """Its modules in each layer alone."""
+        layers = dict.fromkeys(site.layer for site, _ in kind.pieces if site.layer is not None)
+        parts = (self._in_layers(kind, [layer], f"{kind.name} in layer {layer}") for layer in layers)
+        return [part for part in parts if part] if len(layers) > 1 else []
+
+    def by_experts(self, kind: Kind) -> list[Kind]:
+        """Runs of its experts alone, in a few layers. A prompt may never reach one particular expert of many."""
+        count, layers = kind.pieces[0][0].experts, sorted({site.layer or 0 for site, _ in kind.pieces})
+        some = self._in_layers(kind, layers[:: math.ceil(len(layers) / _LAYERS_FOR_EXPERTS)], kind.name)
+        if not (count and some):
+            return []
+        trained = sum(piece.load_all(site).norms() for site, piece in some.pieces)
+        step = math.ceil(count / _RUNS_OF_EXPERTS)
+        runs = [range(start, min(start + step, count)) for start in range(0, count, step)]
+        spelled = (f"{run.start}" if len(run) == 1 else f"{run.start} to {run[-1]}" for run in runs)
+        return [
+            replace(some, name=f"{kind.name} {numbers}", experts=run)
+            for run, numbers in zip(runs, spelled, strict=True)
+            if torch.as_tensor(trained)[run.start : run.stop].any()
+        ]
+
+    def _in_layers(self, kind: Kind, layers: Collection[int], name: str) -> Kind | None:
+        keys: dict[str, list[str]] = defaultdict(list)
+        for key in kind.keys:
+            if (number := _FIRST_NUMBER.search(key)) and int(number[0]) in layers:
+                keys[_module_in(key)].append(key)
+        part = _kind([(site, piece) for site, piece in kind.pieces if site.layer in layers], keys)
+        return part and replace(part, name=name)
+
+    def _read(self, stack: Stack, kind: Kind) -> Iterator[torch.Tensor]:
+        values, key = self._tensors.stack(stack.names), stack.names[0]
+        if kind.experts is not None and ".lora_A" in key:
+            count, expert = kind.pieces[0][0].experts, split_expert(key)[1]
+            numbers = range(count) if expert is None else [expert]  # an A of all experts has them one after the other
+            is_kept = torch.tensor([number in kind.experts for number in numbers])
+            values = (values.reshape(len(numbers), -1) * is_kept[:, None]).reshape(values.shape)
+        yield values
 
 
-def _group_of(site: Site) -> str:
+def kinds_in(adapter: Adapter) -> set[str]:
+    """The names of its modules within a layer, from shapes alone."""
+    return {name for site, piece in adapter.each_piece() for name in _names(site, piece)}
+
+
+def names_in(kind: Kind) -> set[str]:
+    """Those of `kinds_in` that it has."""
+    return {name for site, piece in kind.pieces for name in _names(site, piece)}
+
+
+def group_of(site: Site) -> str:
     """Servers refuse half of a layer's experts, and SGLang half of the latent pair."""
     if site.experts or site.role in _LATENT_PAIR:
         return site.name_in_layer("")
@@ -98,7 +151,7 @@ def _kind(pieces: Sequence[tuple[Site, Piece]], keys: Mapping[str, Sequence[str]
         return None
     modules = dict.fromkeys(_module_in(piece.key) for _, piece in pieces)
     gain = max(1.0, _STRENGTH / max(strength for _, _, strength in strengths))
-    return Kind(" + ".join(dict.fromkeys(names)), [key for module in modules for key in keys[module]], gain)
+    return Kind(" + ".join(dict.fromkeys(names)), [key for module in modules for key in keys[module]], gain, pieces)
 
 
 def _strength(site: Site, piece: Piece) -> float:

@@ -62,10 +62,31 @@ def _vocabulary(spec: ModelSpec) -> int:
     return Config(spec.config).integer("vocab_size")
 
 
-def from_peft(adapter: Adapter, prompts: Sequence[Sequence[int]]) -> Reference:
-    """Run the base here with transformers, on the CPU and in its own dtype, and then with PEFT's adapter on it."""
-    try:
+class PeftReference:
+    """The base, run here by transformers, on the CPU and in its own dtype."""
+
+    def __init__(self, adapter: Adapter, prompts: Sequence[Sequence[int]]) -> None:
+        self._model, self._prompts = _load_base(adapter), prompts
+        self._bare = _log_probabilities(self._model, prompts)
+
+    def with_adapter(self, adapter: Adapter) -> Reference:
+        """What PEFT computes with this one."""
         import peft
+
+        with tempfile.TemporaryDirectory() as scratch:
+            folder = convert(adapter, Path(scratch, "adapter"), to="peft").path
+            try:
+                model = peft.PeftModel.from_pretrained(self._model, str(folder), torch_device="cpu")
+            except Exception as error:
+                raise LoraBridgeError(f"PEFT did not load the adapter: {error}", "Upgrade PEFT.") from error
+        adapted = _log_probabilities(model, self._prompts)
+        self._model = model.unload()
+        return Reference("PEFT", self._prompts, adapted, self._bare)
+
+
+def _load_base(adapter: Adapter) -> Any:
+    try:
+        import peft  # noqa: F401  before the base is loaded in vain
         import transformers
     except ImportError:
         advice = f"Run pip install 'lora-bridge[peft]', or give {option('against')} a file that the trainer saved."
@@ -77,17 +98,9 @@ def from_peft(adapter: Adapter, prompts: Sequence[Sequence[int]]) -> Reference:
     model_class = getattr(transformers, str(architecture), transformers.AutoModelForCausalLM)
     settings = {"experts_implementation": "eager"} if adapter.spec.experts else {}  # the one that takes any size
     try:
-        model = model_class.from_pretrained(base, revision=revision, dtype="auto", **settings)
+        return model_class.from_pretrained(base, revision=revision, dtype="auto", trust_remote_code=False, **settings)
     except Exception as error:  # its errors have no common base
         raise LoraBridgeError(f"transformers did not load {base}: {error}", advice) from error
-    bare = _log_probabilities(model, prompts)
-    with tempfile.TemporaryDirectory() as scratch:
-        folder = convert(adapter, Path(scratch, "adapter"), to="peft").path
-        try:
-            model = peft.PeftModel.from_pretrained(model, str(folder), torch_device="cpu")
-        except Exception as error:
-            raise LoraBridgeError(f"PEFT did not load the adapter: {error}", "Upgrade PEFT.") from error
-    return Reference("PEFT", prompts, _log_probabilities(model, prompts), bare)
 
 
 def _log_probabilities(model: Any, prompts: Sequence[Sequence[int]]) -> Table:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ...errors import LoraBridgeError
-from ...servers.server import Prompts, Server
+from ...servers.server import NextToken, Prompts, Server
 from .gaps import Gap, gap_between
 from .reference import Table, counted
 
@@ -40,10 +40,28 @@ class Scorer:
         (alone,) = self._table([self._prompts[longest]], None)
         return Served(name, adapted, counted(bare, self._mask or bare), gap_between(bare[longest], alone))
 
-    def score(self, name: str) -> Scores:
+    def score(self, name: str | None) -> Scores:
         """With the adapter of this name."""
         table = self._table(self._prompts, name)
         return counted(table, self._mask or table)
+
+    def any_scores(self, name: str | None) -> Scores:
+        """Those of the next tokens, which a server gives even if it scores no prompt. Each prefix is a prompt too."""
+        prompts = [prompt[:length] for prompt in self._prompts for length in (len(prompt) // 2, len(prompt))]
+        return [chosen.score for chosen in self._next_tokens(prompts, name)]
+
+    def cache_gap(self, name: str | None) -> float:
+        """How far the next tokens' scores through the prefix cache are from those that are computed afresh."""
+        prompts = [prompt[:-1] for prompt in self._prompts]
+        cached = self._next_tokens(prompts, name)
+        afresh = self._table([[*prompt, chosen.token] for prompt, chosen in zip(prompts, cached, strict=True)], name)
+        return gap_between([chosen.score for chosen in cached], [row[-1] for row in afresh]).mean
+
+    def _next_tokens(self, prompts: Prompts, name: str | None) -> list[NextToken]:
+        chosen = self.server.next_tokens(prompts, name)
+        if len(chosen) != len(prompts):
+            raise LoraBridgeError(f"{self.server} did not give a token for each prompt")
+        return chosen
 
     def _table(self, prompts: Prompts, name: str | None) -> list[list[float]]:
         table = self.server.log_probabilities(prompts, name)

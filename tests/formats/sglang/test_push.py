@@ -120,6 +120,8 @@ def test_after_a_push_that_fails_the_old_adapter_still_serves(old_from, http, ad
         patch.delenv("SGLANG_ADMIN_API_KEY")
         assert "set SGLANG_ADMIN_API_KEY" in refusal(new)
     load = Sglang._load  # as if it ran elsewhere, where new folders do not appear
-    monkeypatch.setattr(Sglang, "_load", lambda self, name, path: load(self, name, path + "-x" * (version not in path)))
+    monkeypatch.setattr(
+        Sglang, "_load", lambda self, name, path, like: load(self, name, path + "-x" * (version not in path), like)
+    )
     assert "cannot see the folder" in refusal(new)
     assert distance(generate(http, old_from), old) < TOLERANCE

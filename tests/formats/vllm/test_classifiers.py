@@ -60,11 +60,8 @@ def test_a_classifier_as_peft_saves_it_and_as_we_export_it(model_type, tmp_path)
     assert report.verdict == "applied" and "--runner pooling" in str(report.notes)
     with engine_of(done) as engine:
         assert_scores(engine, done.path, run)
-        # PEFT also lists the heads of other models, and vLLM does not know them all.
-        assert lora_bridge.check(run.adapter, consumer="vllm").verdict == "refused"
-        with pytest.raises(Refused, match="pre_classifier"):
-            engine.load(run.adapter)
-        edit_json(run.adapter / "adapter_config.json", modules_to_save=None)
+        # PEFT also lists the heads of other models, and older releases do not know them all.
+        assert lora_bridge.check(run.adapter, consumer="vllm", vllm_version="0.35.0").verdict == "refused"
         assert lora_bridge.check(run.adapter, consumer="vllm").verdict == "applied"
         assert_scores(engine, run.adapter, run)
 

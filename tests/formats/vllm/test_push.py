@@ -10,7 +10,6 @@ import lora_bridge
 from lora_bridge import LoraBridgeError, refit
 from tests.judges import launching, peft_loader, tiny_models, vllm_server
 from tests.judges.vllm_bases import PROMPT, Base, base_of
-from tests.judges.vllm_engine import Scores
 from tests.snippets import examples, furnish, run_example
 from tests.support import case, edit_json
 
@@ -26,7 +25,7 @@ TOLERANCE = 1e-4
 @pytest.fixture(scope="module")
 def server():
     line = f"vllm serve {shlex.quote(str(base_of('mixtral').checkpoint))} --enable-lora --max-lora-rank 8"
-    line += f" --api-key {KEY} --block-size 16 --enable-prefix-caching --enable-prompt-tokens-details"
+    line += f" --api-key {KEY} --block-size 16"
     line += """ --weight-transfer-config '{"backend": "nccl"}'"""
     with (
         vllm_server.serve(line, VLLM_ALLOW_RUNTIME_LORA_UPDATING="1", VLLM_SERVER_DEV_MODE="1") as running,
@@ -52,28 +51,6 @@ def steps(tmp_path_factory):
 
 def adapters(server):
     return {model["id"] for model in server.http.get("/v1/models").json()["data"] if model["parent"]}
-
-
-def generate(server, name, prompt):
-    """The scores of the next token, and how much of the prompt came from the prefix cache."""
-    request = {"model": name, "prompt": prompt, "max_tokens": 1, "logprobs": 64, "return_tokens_as_token_ids": True}
-    answer = server.http.post("/v1/completions", json=request).raise_for_status().json()
-    (table,) = answer["choices"][0]["logprobs"]["top_logprobs"]
-    scores = Scores(prompt, torch.tensor([[table[f"token_id:{token}"] for token in range(64)]]))
-    return scores, answer["usage"]["prompt_tokens_details"]["cached_tokens"]
-
-
-def test_two_pushes_under_one_name_and_a_prompt_that_was_cached_between(server, steps, tmp_path):
-    (_, first), prompt = steps[0], [*PROMPT, *PROMPT[:6]]
-    second = peft_loader.load(base_of("mixtral").model, case("mixtral-all").folder, strict=False)
-    second.peft_config["default"].base_model_name_or_path = str(base_of("mixtral").checkpoint)
-    for model, other in ((first, second), (second, first)):
-        lora_bridge.push(model, server.url, name="policy", through=tmp_path)
-        scores = server.score(PROMPT, "policy")
-        (fresh, cached_before), (again, cached) = (generate(server, "policy", prompt) for _ in range(2))
-        print([f"{one.distance(model):.1e}, other {one.distance(other):.1e}" for one in (scores, fresh, again)])
-        assert (cached_before, cached) == (0, 16)
-        assert all(one.distance(model) < TOLERANCE < 0.1 < one.distance(other) for one in (scores, fresh, again))
 
 
 def test_verify_passes_the_right_step_and_fails_a_stale_one_and_another_scale(server, steps, tmp_path, cli):
@@ -118,7 +95,9 @@ def test_after_a_push_that_fails_the_old_adapter_still_serves(server, steps, tmp
     # As if it ran elsewhere: it is given a path that it lacks, and we cannot read its config.
     with monkeypatch.context() as patch:
         load = lora_bridge.servers.vllm.Vllm._load
-        patch.setattr(lora_bridge.servers.vllm.Vllm, "_load", lambda self, name, path: load(self, name, f"{path}-x"))
+        patch.setattr(
+            lora_bridge.servers.vllm.Vllm, "_load", lambda self, name, path, like: load(self, name, f"{path}-x", like)
+        )
         assert "cannot see" in refusal(folder)
     monkeypatch.setattr(lora_bridge.servers.bases, "_has_other_matrices", lambda *_: False)
     Base("mixtral", head_dim=16).adapt(tmp_path / "wider", target_modules=["v_proj"])

@@ -1,0 +1,82 @@
+"""Whether some of an adapter's modules have an effect in a server, when they are loaded alone."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import shutil
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from pathlib import Path
+
+from ...common.spelling import operation
+from ...common.text import listing
+from ...conversion.options import ReadOptions
+from ...conversion.source import WEIGHTS_FILE
+from ...errors import FindingKind, LoraBridgeError
+from ...formats.opening import open_one
+from ...servers.server import Export, Server
+from .gaps import gap_between, tolerance_for
+from .probes import Kind, Probes, kinds_in, names_in
+from .reference import random_prompts
+from .scores import Scorer, Scores
+
+_LOUDER = 30  # deep in a large model, a module's output is small beside what the layers before it have added up
+_SHORT = 12  # tokens in each of a push's prompts
+DROPPED_ADVICE = "Start it with a --lora-target-modules that has them, or serve merged weights ({merge})."
+
+
+class Effects:
+    """Loads parts of one folder under temporary names. `score` gives the server's scores with an adapter, or none."""
+
+    def __init__(self, server: Server, probes: Probes, score: Callable[[str | None], Scores], scratch: Path) -> None:
+        self._server, self._probes, self._score, self._scratch = server, probes, score, scratch
+        self._control: Scores = ()
+        self._tolerance, self._numbers = 0.0, itertools.count()
+
+    def scores_with(self, kind: Kind) -> Scores:
+        """With these modules alone."""
+        own = hashlib.sha256(self._server.url.encode()).hexdigest()[:8]  # pushes to several servers run side by side
+        folder = self._scratch / f"probe-{own}-{next(self._numbers)}"
+        try:
+            with self._server.temporarily(self._probes.write(kind, folder)) as name:
+                return self._score(name)
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def measure_noise(self, at_least: float = 0) -> float:
+        """With any adapter a server may run other kernels, so the control is an adapter too. Call this first."""
+        self._control = self.scores_with(replace(min(self._probes.kinds, key=lambda kind: len(kind.keys)), gain=0))
+        noise = max(at_least, gap_between(self._control, self._score(None)).mean)
+        self._tolerance = tolerance_for(noise)
+        return noise
+
+    def is_applied(self, kind: Kind) -> bool:
+        """Whether these modules move the scores by more than the noise."""
+        tries = (kind, replace(kind, gain=kind.gain * _LOUDER))
+        return any(gap_between(self.scores_with(own), self._control).mean > self._tolerance for own in tries)
+
+
+def probes_of(export: Export) -> Probes:
+    """Those of a folder that we have written."""
+    return Probes(open_one(export.folder, ReadOptions(model=export.adapter.spec.config)), export.folder / WEIGHTS_FILE)
+
+
+def require_effects(server: Server, export: Export, known: Collection[str]) -> set[str]:
+    """Raise unless each kind of module that is trained, and not `known` to have one, has an effect. Returns those."""
+    if kinds_in(export.adapter).issubset(known):
+        return set()
+    probes = probes_of(export)
+    kinds = [kind for kind in probes.kinds if not names_in(kind).issubset(known)]
+    if not kinds:
+        return set()
+    prompts = [prompt[:_SHORT] for prompt in random_prompts(export.adapter.spec, server.context)]
+    effects = Effects(server, probes, Scorer(server, prompts, None).any_scores, export.folder.parent)
+    effects.measure_noise()
+    if dropped := [kind.name for kind in kinds if not effects.is_applied(kind)]:
+        raise LoraBridgeError(
+            f"{server} would drop {listing(dropped)}: loaded alone, these modules have no effect",
+            DROPPED_ADVICE.format(merge=operation("merge")),
+            kind=FindingKind.DROPPED,
+        )
+    return {name for kind in kinds for name in names_in(kind)}
