@@ -7,16 +7,18 @@ from concurrent.futures import as_completed
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
+from itertools import product
 from typing import Any
 
 from ..common import dtypes
 from ..common.lazy import torch
-from ..common.spelling import option
+from ..common.spelling import option, through_open_adapter
 from ..errors import LoraBridgeError, warn
 from ..formats.sglang.model_types import support_of
 from ..ranks import device_of
 from ..servers import connect
 from ..servers.background import in_background
+from ..servers.bases import require_same_template
 from ..servers.connection import connections_to
 from ..servers.sglang import Sglang
 from .stream import WeightStream
@@ -52,6 +54,9 @@ def send_to_sglang(
     try:
         _require_names_fit(stream)
         servers = [_sglang(connect(connection)) for connection in connections_to(url, timeout)]
+        with through_open_adapter(["allow"]):
+            for server, adapter in product(servers, stream._first_adapters):
+                require_same_template(server, adapter)
         device = device_of(group)
         for number, bucket in enumerate(stream.buckets(), 1):
             for server in servers[len(begun) :]:  # only once there is something to send

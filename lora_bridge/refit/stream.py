@@ -102,7 +102,7 @@ class WeightStream:
                 "a stream needs the base's weights", "Pass `base`: a folder, a hub id or a state dict."
             )
         self._model = find_base(model)
-        self._served, _ = self._open()
+        self._served, self._first_adapters = self._open()
         self.metadata = _metadata(self._served.blocks())
         self.bucket_lengths = _bucket_lengths(self.metadata, bucket_bytes)
         self._forget_pass()

@@ -270,3 +270,9 @@ def test_ctrl_c_leaves_no_temporary_adapter(during, server, save, shared, monkey
     monkeypatch.setattr(client, during, interrupted)
     assert cli("verify", save(), server.url, "--through", shared).status == 130
     assert list(server.folders) == ["adapter"] and [path.name for path in shared.iterdir()] == [version]
+
+
+def test_a_server_that_has_more_is_not_said_to_lack_it(vllm, save, shared):
+    lora_bridge.push(save(), vllm.url, through=shared)
+    found = lora_bridge.verify(save(), vllm.url, exclude=["o_proj"])
+    assert found.verdict == "different" and "another adapter" in found.findings[0].problem

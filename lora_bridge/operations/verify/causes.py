@@ -40,7 +40,8 @@ def cause_in_files(adapter: Adapter, folder: str) -> Finding | None:
     if difference.same:
         return None
     has, modules = f"the server has {version_in(folder)}", difference.modules
-    if len(modules) < difference.compared and all(math.isclose(module.error, 1) for module in modules):
+    are_one_sided = len(modules) < difference.compared and all(math.isclose(module.error, 1) for module in modules)
+    if are_one_sided and _adds_nothing(adapter, served):
         problem = f"{has}, which lacks {listing([module.module for module in modules], 4)}"
         return Finding(problem, (push_it(),), kind=FindingKind.DROPPED)
     ratio = math.sqrt(squared_norm(served) / (squared_norm(adapter) or math.inf))
@@ -50,6 +51,12 @@ def cause_in_files(adapter: Adapter, folder: str) -> Finding | None:
         return Finding(problem, (advice, push_it()), kind=FindingKind.MISREAD)
     problem = f"{has}, which is another step or another adapter: {len(modules)} of {difference.compared} modules differ"
     return Finding(problem, (push_it(),), kind=FindingKind.MISREAD)
+
+
+def _adds_nothing(adapter: Adapter, served: Adapter) -> bool:
+    """If the server's is a part of it, that part and the rest add up to the whole."""
+    rest = weighted_sum([adapter, served], [1, -1])
+    return math.isclose(squared_norm(served) + squared_norm(rest), squared_norm(adapter), rel_tol=1e-3)
 
 
 def _is_scaled(adapter: Adapter, served: Adapter, ratio: float) -> bool:

@@ -18,7 +18,8 @@ EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
 
 
 def verdict(base, folder, **hints):
-    return lora_bridge.check(folder, consumer="sglang", shapes_only=True, model=base.folder, **hints).verdict
+    hints |= {"shapes_only": True, "model": base.folder, "allow": ["unexplained-files"]}
+    return lora_bridge.check(folder, consumer="sglang", **hints).verdict
 
 
 REAL = {
@@ -316,4 +317,7 @@ def test_varied_configs_and_side_files(fields, file, small_adapter, tmp_path):
         return alpha / (RANK**0.5 if config.get("use_rslora") else RANK)
 
     meant = {name: delta * scale(name) * RANK / ALPHA for name, delta in small_adapter.update.items()}
-    assert verdict(base, folder, **hints) == base.outcome(folder, meant)
+    outcome = base.outcome(folder, meant)
+    if outcome == "applied" and file in ("a value head", "a norm"):  # these were trained too, and it passed over them
+        outcome = "dropped"
+    assert verdict(base, folder, **hints) == outcome
