@@ -258,7 +258,8 @@ def test_varied_configs_and_side_files(variation, trained, cli, tmp_path):
     config = {field: value for field, value in (config | changes).items() if value is not ABSENT}
     folder = save_adapter(tmp_path / "varied", tensors, config)
     source = (files and files[0](folder, files[1])) or folder
-    report = lora_bridge.check(source, consumer="vllm", source_alpha=ALPHA, shapes_only=True)
+    hints = {"source_alpha": ALPHA, "allow": ["unexplained-files"]}
+    report = lora_bridge.check(source, consumer="vllm", shapes_only=True, **hints)
     if report.verdict == "invalid":  # which claims nothing of vLLM, and is for what we cannot read ourselves
         assert {"r", "use_rslora", "layer_replication"} & changes.keys()
         with pytest.raises(lora_bridge.LoraBridgeError):
