@@ -141,18 +141,9 @@ def vllm_class(spec: ModelSpec) -> VllmClass:
             row, takes=CHATGLM_MODULES if architecture(spec).startswith("ChatGLM") else row.takes
         )
     if module := CUT_MODULES.get(spec.family):
-        return with_taken(row, module, cuts=(module,))
+        refuses = tuple(own for own in row.refuses if own != module)  # the survey gave it the module whole
+        return msgspec.structs.replace(row, takes=(*row.takes, module), refuses=refuses, cuts=(module,))
     return row
-
-
-def _without(modules: tuple[str, ...], module: str) -> tuple[str, ...]:
-    return tuple(own for own in modules if own != module)
-
-
-def with_taken(row: VllmClass, module: str, cuts: tuple[str, ...]) -> VllmClass:
-    """A survey gave the class this module whole, and saw it fail. It is applied in the form that `cuts` says."""
-    refuses, drops = (_without(modules, module) for modules in (row.refuses, row.drops))
-    return msgspec.structs.replace(row, takes=(*row.takes, module), refuses=refuses, drops=drops, cuts=cuts)
 
 
 def forward_pass(spec: ModelSpec) -> ForwardPass | None:

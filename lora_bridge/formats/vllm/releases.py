@@ -41,8 +41,6 @@ def class_in(release: Version, spec: ModelSpec) -> VllmClass:
         problem = f"vLLM {ChosenRelease(release)} has no class for {spec.family}"
         raise LoraBridgeError(problem, "Upgrade vLLM, or serve the multimodal checkpoint.", kind=FindingKind.REFUSED)
     served = vllm_class(spec)
-    if spec.family == "phi3" and release < (0, 26, 0):  # it had a class of its own, which refuses the cut module
-        return msgspec.structs.replace(served, cuts=())
     if spec.family not in _GEMMA4 or release >= FUSES_GEMMA4_EXPERTS:
         return served
     renames = in_older_gemma4(spec) if release < MOVES_GEMMA4_EXPERTS else {}

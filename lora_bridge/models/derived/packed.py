@@ -9,7 +9,7 @@ from typing import Any
 from ...algebra.layout import Layout
 from ..site import Site
 
-CUT_MODULES = {"phi3": "self_attn.qkv_proj", "glm4": "mlp.gate_up_proj"}  # by model type
+CUT_MODULES = {"glm4": "mlp.gate_up_proj"}  # by model type
 # In its remote code. Their rows are in the plain order, which a checkpoint does not show.
 CHATGLM_MODULES = ("self_attention.query_key_value", "self_attention.dense", "mlp.dense_h_to_4h", "mlp.dense_4h_to_h")
 
@@ -18,13 +18,7 @@ def with_parts(site: Site, document: Mapping[str, Any]) -> Site:
     """The site, with a part and another name for each projection if it is such a module."""
     if site.layer is None or site.name_in_layer(site.leaf) != CUT_MODULES.get(document["model_type"]):
         return site
-    rows = site.outputs.rows
-    if site.leaf == "gate_up_proj":
-        layout = Layout.of(gate=rows // 2, up=rows // 2)
-    else:
-        heads = document.get("num_attention_heads") or 32
-        queries = heads * (document.get("head_dim") or site.inputs // heads)
-        layout = Layout.of(q=queries, k=(rows - queries) // 2, v=(rows - queries) // 2)
+    layout = Layout.of(gate=site.outputs.rows // 2, up=site.outputs.rows // 2)
     return replace(
         site,
         outputs=layout,

@@ -68,7 +68,9 @@ def test_part_of_a_matrix_that_vllm_holds_fused(family, modules, tmp_path):
     expected = base.adapt(tmp_path / "source", target_modules=modules.split())
     done = assert_served(base, tmp_path / "source", expected)
     older_releases_fail = "in_proj_qkv" in modules or "in_proj_z" in modules
-    for notes in (done.notes, lora_bridge.check(done.path, consumer="vllm").notes):
+    assert not any("in_proj_qkv" in note for note in done.notes)
+    if family == "qwen3_5_vl":  # 0.24 has no class for the others
+        notes = lora_bridge.convert(tmp_path / "source", to="vllm", vllm_version="0.24.0").notes
         assert any("in_proj_qkv" in note and "in_proj_z" in note for note in notes) == older_releases_fail
 
 

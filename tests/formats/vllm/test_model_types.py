@@ -36,19 +36,26 @@ def test_the_engine_gives_pefts_log_probabilities(model_type, tmp_path):
         assert (run.change if is_ignored else run.error) <= tolerance, part
 
 
-@pytest.mark.parametrize(("model_type", "as_saved"), [("phi3", "dropped"), ("glm4", "refused")])
-def test_a_fused_module_that_vllm_does_not_take_is_cut_for_it(model_type, as_saved, tmp_path):
-    base, source = save_base(model_type, tmp_path / "base"), tmp_path / "source"
+def test_a_module_that_the_table_calls_dropped_has_no_effect(tmp_path):
+    base, source = save_base("phi3", tmp_path / "base"), tmp_path / "source"
+    adapted = vllm_proof.adapt(base, [(site, site.leaf) for site in base.spec.sites if site.leaf == "qkv_proj"], source)
+    with Engine(base.checkpoint, enable_lora=True) as engine:
+        scores = engine.score(vllm_proof.PROMPT, engine.load(source))
+    assert scores.distance(base.model) < 1e-4 < 0.1 < scores.distance(adapted)
+    assert lora_bridge.check(source, consumer="vllm", model=base.checkpoint).verdict == "dropped"
+    with pytest.raises(lora_bridge.LoraBridgeError, match=r"cannot apply \S+qkv_proj"):
+        lora_bridge.convert(source, to="vllm", model=base.checkpoint)
+
+
+def test_a_fused_module_that_vllm_refuses_is_cut_for_it(tmp_path):
+    base, source = save_base("glm4", tmp_path / "base"), tmp_path / "source"
     adapted = vllm_proof.adapt(base, [(site, site.leaf) for site in base.spec.sites if site.layer is not None], source)
     done = lora_bridge.convert(source, tmp_path / "cut", to="vllm", model=base.checkpoint)
     with Engine(base.checkpoint, enable_lora=True) as engine:
         cut = engine.score(vllm_proof.PROMPT, engine.load(done.path))
-        if as_saved == "refused":
-            with pytest.raises(Refused):
-                engine.load(source)
-        else:
-            assert engine.score(vllm_proof.PROMPT, engine.load(source)).distance(adapted) > 0.01
+        with pytest.raises(Refused):
+            engine.load(source)
     print(f"error {cut.distance(adapted):.1e}, effect {cut.distance(base.model):.1e}")
     assert cut.distance(adapted) < 1e-4 < 0.1 < cut.distance(base.model)
     verdicts = [lora_bridge.check(own, consumer="vllm", model=base.checkpoint).verdict for own in (source, done.path)]
-    assert verdicts == [as_saved, "applied"]
+    assert verdicts == ["refused", "applied"]

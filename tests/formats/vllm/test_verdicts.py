@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import lora_bridge
 from tests.formats.bent import BY_EXPERT, bend, drop, export, rename
-from tests.judges import tiny_models
+from tests.judges import peft_loader, tiny_models
 from tests.judges.vllm_bases import PROMPT, base_of
 from tests.support import CONFIG, WEIGHTS, case, cases, read_json, renamed, save_adapter, without
 
@@ -92,7 +92,7 @@ def test_other_prefixes_before_the_layers(family, tmp_path):
     for prefix, weight in zip(prefixes, weights[: len(prefixes)], strict=True):
         pair = {key: value for key, value in found.tensors.items() if weight.removesuffix("weight") in key}
         pair = renamed(pair, r"^.*?layers", f"base_model.model.{prefix}layers")
-        alone = lora_bridge.open_adapter(pair, found.config, model=found.base)
+        alone = lora_bridge.open_adapter(pair, found.config, model=found.base, allow=["missing-layers"])
         verdict = lora_bridge.check(alone, consumer="vllm", shapes_only=True).verdict
         assert verdict in ("applied", "dropped")
         tensors |= pair
@@ -269,6 +269,9 @@ def test_varied_configs_and_side_files(variation, trained, cli, tmp_path):
     assert report.verdict == base.outcome(folder, expected, advised_flags(report), prompt=SHORT_PROMPT)
     if report.command:
         assert cli(*shlex.split(report.command)[1:]).status == 0
+        if config.get("init_lora_weights") == "pissa":  # PEFT takes its starting pair out of the base
+            plain = save_adapter(tmp_path / "plain", tensors, config | {"lora_alpha": ALPHA})
+            expected = peft_loader.load(base.model, plain, strict=False)
         assert base.outcome(tmp_path / "varied-vllm", expected, prompt=SHORT_PROMPT) == "applied"
 
 
