@@ -1,4 +1,4 @@
-"""What vLLM 0.36's class for each model type does with an adapter, and with base weights.
+"""What vLLM's class for each model type does with an adapter, and with base weights.
 
 `./dev servers` writes model_types.json from what vLLM's loader does. What only a forward pass shows is written here.
 """

@@ -14,7 +14,7 @@ from ...models.spec import ModelSpec
 from .model_types import VllmClass, vllm_class
 from .names import in_older_gemma4
 
-OLDEST, NEWEST = (0, 24, 0), (0, 36, 0)
+OLDEST, _SURVEYED, NEWEST = (0, 24, 0), (0, 35, 0), (0, 36, 0)
 CACHES_BY_PATH = TAKES_CLASSIFIERS = MOVES_GEMMA4_EXPERTS = (0, 31, 0)
 HAS_EMBEDDINGS_FLAG = FUSES_GEMMA4_EXPERTS = (0, 35, 0)
 SKIPS_PRE_CLASSIFIER = (0, 36, 0)
@@ -28,8 +28,8 @@ def release_of(options: WriteOptions) -> ChosenRelease:
 
 
 def is_judged(release: Version) -> bool:
-    """Whether its engine is the one that has been run on every proved model type."""
-    return release[:2] == NEWEST[:2]
+    """Whether it is the one from which the table of classes was written, or the one that the tests run."""
+    return release[:2] in (_SURVEYED[:2], NEWEST[:2])
 
 
 def class_in(release: Version, spec: ModelSpec) -> VllmClass:
