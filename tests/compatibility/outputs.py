@@ -9,10 +9,11 @@ import hashlib
 import json
 import logging
 import math
+import multiprocessing
 import re
 import tempfile
 import zlib
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -20,11 +21,13 @@ from safetensors.torch import save_file
 
 import lora_bridge
 from lora_bridge import LoraBridgeError, refit
+from tests.fixtures.make_written import WRITTEN
+from tests.judges import tiny_models
 from tests.support import FIXTURES, case, cases, files, read_json, release_for
 
 RECORD = Path(__file__).with_suffix(".json")
 REFUSED = "refused"
-CONSUMERS = ("peft", "art", "vllm", "sglang")
+CONSUMERS = ("peft", "art", "vllm", "sglang", "megatron-bridge")
 
 ONLY_IN_PEFT = ["visual", "modules_to_save"]
 ROUTERS = ["gate", "router", "shared_expert_gate"]
@@ -36,12 +39,17 @@ EXCLUDED = {
     "art": [*ONLY_IN_PEFT, *VOCABULARY, *ROUTERS, "shared_expert", "in_proj_a", "in_proj_b"],
     "megatron-bridge": [*ONLY_IN_PEFT, *VOCABULARY, *ROUTERS],
     "verl": [*ONLY_IN_PEFT, *VOCABULARY, *ROUTERS],
+    "gguf": [*ONLY_IN_PEFT, *VOCABULARY, *ROUTERS],
+    "mlx": [*ONLY_IN_PEFT, *VOCABULARY, *ROUTERS],
     "vllm": [*ONLY_IN_PEFT, *VOCABULARY, *ROUTERS, "kv_b_proj", "feed_forward.experts"],
     "sglang": [*ONLY_IN_PEFT, *VOCABULARY, *ROUTERS, "linear_attn", "q_proj", "k_proj", "v_proj", "kv_a_proj_with_mqa"],
 }
 
 NEEDED = {"megatron-bridge": {"bridge_version": "0.8", "tp": 1}, "verl": {"tp": 1}, "vllm": {"vllm_version": "0.36"}}
-AMBIGUOUS_FC2 = ("sequential_etp2", "shared_etp2", "per_expert_etp2", "shared_expert_overlap_tp2")
+AMBIGUOUS_FC2 = (
+    *("sequential_etp2", "shared_etp2", "per_expert_etp2", "shared_expert_overlap_tp2"),
+    *("verl_overlap_tp2", "skyrl_etp2", "skyrl_deepseek_tp2", "miles_etp2"),
+)
 WRITTEN_FROM = {
     "art": "qwen3_moe-all",
     "megatron": "qwen3_5_moe_vl-all",
@@ -52,13 +60,15 @@ WRITTEN_FROM = {
     "vllm": "llama4-all",
 }
 
-VARIED = ("qwen3_moe-all", "qwen3_moe-patterns", "gpt_oss-all", "deepseek_v3-all", "qwen3_5_moe_vl-all")
+VARIED = ("qwen3_moe-all", "qwen3_moe-patterns", "gpt_oss-all", "deepseek_v3-all", "qwen3_5_moe_vl-all", "gemma4-all")
 OPTIONS = [
     {"to": "megatron", "tp": 2},
     {"to": "megatron", "tp": 2, "ep": 2, "pp": 2},
     {"to": "megatron", "tp": 2, "etp": 2},
     {"to": "art", "tp": 2, "ep": 2},
-    {"to": "art", "art_version": "0.5.23"},
+    *({"to": "art", "art_version": f"0.5.{patch}"} for patch in range(18, 24)),
+    *({"to": "vllm", "vllm_version": line} for line in ("0.24", "0.25.1", "0.31", "0.35")),
+    {"to": "verl", "tp": 2, "bridge_version": "0.6"},
     *({"to": "megatron-bridge", "tp": 2, "ep": 2, "pp": 2, "bridge_version": line} for line in ("0.5", "0.6", "0.8")),
     {"to": "megatron-bridge", "tp": 1, "bridge_version": "0.6", "layer_keys": "stacked"},
     {"to": "megatron-bridge", "tp": 1, "bridge_version": "0.6", "layer_keys": "separate"},
@@ -70,6 +80,20 @@ OPTIONS = [
     {"to": "peft", "transformers_version": 4},
     {"to": "vllm", "rank": 32, "alpha": 16, "dtype": "float16"},
     {"to": "sglang", "rank": 32, "alpha": 16, "dtype": "bfloat16"},
+]
+SELECTIONS = [
+    {"include": ["self_attn"]},
+    {"include": ["experts", "layers.0"]},
+    {"include": ["layers.1"], "exclude": ["o_proj"]},
+    {"exclude": ["layers.0"]},
+    {"exclude": ["k_proj", "up_proj"]},
+]
+# (fixtures of one model, their weights)
+SUMS = [
+    (["qwen3_moe-all"], [0.5]),
+    (["qwen3_moe-all", "qwen3_moe-all"], [0.5, 0.5]),
+    (["qwen3_moe-all", "qwen3_moe-patterns", "qwen3_moe-all"], [1, -2, 0.25]),
+    (["qwen3_moe-down", "qwen3_moe-gate_up", "qwen3_moe-bf16"], [1, 1, 1]),
 ]
 
 # (the adapter, how the base holds experts, its dtype)
@@ -111,10 +135,10 @@ def model_of(name):
     return read_json(case(name).base / "config.json")
 
 
-def hash_conversion(source, **options):
+def hash_conversion(source, operation=lora_bridge.convert, **options):
     with tempfile.TemporaryDirectory() as scratch:
         destination = Path(scratch).resolve() / "out"
-        done = lora_bridge.convert(source, destination, **options)
+        done = operation(source, destination, **options)
         written = {name: _SAVE_TAG.sub(rb"\1", data) for name, data in files(destination).items()}
     written = {name: data.replace(bytes(destination), b"DESTINATION") for name, data in written.items()}
     next_step = done.next_step and done.next_step.replace(str(destination), "DESTINATION")
@@ -153,6 +177,32 @@ def with_options(name):
         label = " ".join(f"{keyword}={value}" for keyword, value in options.items())
         found |= hash_conversions(label, adapter, source, flags, **options)
     return found
+
+
+def with_selections(source, **flags):
+    return {
+        json.dumps(selection): unless_refused(hash_conversion, source, to="peft", **flags, **selection)
+        for selection in SELECTIONS
+    }
+
+
+def summed(names, weights):
+    sources, flags = list(map(case, names)), {"model": model_of(names[0]), "weights": weights}
+    return {to: hash_conversion(sources, lora_bridge.combine, to=to, **flags) for to in ("peft", "megatron", "sglang")}
+
+
+def flags_of_run(folder):
+    """Its model, and what its trainer records nowhere."""
+    about, flags = read_json(folder / "about.json"), {}
+    if (folder / "config.json").exists():
+        flags["model"] = read_json(folder / "config.json")
+    elif "model" in about:
+        flags["model"] = tiny_models.CONFIGS[about["model"]] | about["config"]
+    else:
+        flags |= {"model": model_of("qwen3-all"), "source_alpha": case("qwen3-all").config["lora_alpha"]}
+    if folder.name.startswith(("verl0.7", "trainer_")) or not about.get("exports", True):
+        flags["source_alpha"] = 12
+    return flags | ({"expert_fc2": "as-trained"} if folder.name in AMBIGUOUS_FC2 else {})
 
 
 def made_up(name, shape):
@@ -227,6 +277,7 @@ def merged_and_streamed(name, experts, dtype):
     return found
 
 
+@cache
 def entries():
     """The name of each line of the record, and the function that computes it."""
     found = {}
@@ -248,11 +299,26 @@ def entries():
             add_fixture(folder, model=model)
     for folder, name in WRITTEN_FROM.items():
         add_fixture(FIXTURES / "written" / "v1" / folder, model=model_of(name))
+    for folder, (name, _) in WRITTEN[2].items():
+        add_fixture(FIXTURES / "written" / "v2" / folder, model=model_of(name))
+    for folder in sorted(FIXTURES.glob("runs/*")):
+        add_fixture(folder / "run", **flags_of_run(folder))
+    for folder in sorted(FIXTURES.glob("mlx/*")):
+        add_fixture(folder, model=read_json(folder / "base" / "config.json"))
+    found |= {f"selections/{name}": partial(with_selections, case(name), model=model_of(name)) for name in VARIED}
+    for folder in (FIXTURES / "runs" / name for name in ("verl_tp2_ep2", "miles_tp2_ep2_pp2", "verl_fsdp2")):
+        found[f"selections/{folder.name}"] = partial(with_selections, folder / "run", **flags_of_run(folder))
+    found |= {f"sums/{' '.join(names)}": partial(summed, names, weights) for names, weights in SUMS}
     found |= {f"options/{name}": partial(with_options, name) for name in VARIED}
     return found | {f"weights/{' '.join(base)}": partial(merged_and_streamed, *base) for base in BASES}
 
 
-if __name__ == "__main__":
+def line_of(name):
     logging.getLogger("lora_bridge").setLevel(logging.ERROR)
-    lines = [f"{json.dumps(name)}: {json.dumps(compute())}" for name, compute in entries().items()]
-    RECORD.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    torch.set_num_threads(1)
+    return f"{json.dumps(name)}: {json.dumps(entries()[name]())}"
+
+
+if __name__ == "__main__":
+    with multiprocessing.Pool(2) as pool:
+        RECORD.write_text("{\n" + ",\n".join(pool.imap(line_of, entries())) + "\n}\n")
