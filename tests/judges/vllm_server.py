@@ -17,7 +17,7 @@ class Server:
 
     def score(self, prompt, model):
         """Scores after each token of the prompt but the last, from the base or the adapter of this name."""
-        request = {"model": model, "prompt": prompt, "max_tokens": 1, "prompt_logprobs": -1}
+        request = {"model": model, "prompt": prompt, "max_tokens": 1, "temperature": 0, "prompt_logprobs": -1}
         (choice,) = self.http.post("/v1/completions", json=request).raise_for_status().json()["choices"]
         tables = choice["prompt_logprobs"][1:]
         logprobs = [[table[token]["logprob"] for token in sorted(table, key=int)] for table in tables]

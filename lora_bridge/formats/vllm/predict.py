@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from functools import partial
+
+from lora_bridge.common.versions import Version
 
 from ...adapter import Adapter, Extra, ExtraTensor, Piece
 from ...adapter.extras import is_under_a_pair
@@ -61,7 +64,7 @@ def predict(adapter: Adapter, options: WriteOptions) -> Verdict:
         if site.experts and served.fused_experts != vllm_class(adapter.spec).fused_experts:
             verdict.add_problem(piece.key, _problem_of_older_experts(adapter.spec, site, piece, served))
         else:
-            _add_piece(verdict, adapter, site, piece, settings)
+            _add_piece(verdict, adapter, site, piece, settings, release.version)
     if verdict.outcome == "applied":
         require_settled(release, adapter)
     if not is_judged(release.version):
@@ -106,13 +109,16 @@ def _add_extra(verdict: Verdict, extra: Extra) -> None:
         )
 
 
-def _add_piece(verdict: Verdict, adapter: Adapter, site: Site, piece: Piece, settings: VllmSettings) -> None:
-    if site.tower and add_unsupported(verdict, adapter, site, piece, unsupported):
+def _add_piece(
+    verdict: Verdict, adapter: Adapter, site: Site, piece: Piece, settings: VllmSettings, release: Version
+) -> None:
+    in_release = partial(unsupported, release=release)
+    if site.tower and add_unsupported(verdict, adapter, site, piece, in_release):
         return
     misnamed = _key_problem(adapter.spec, site, piece)
     verdict.add_problem(piece.key, misnamed)
     # Even under a wrong name, since the command that mends the adapter must leave these out.
-    add_unsupported(verdict, adapter, site, piece, unsupported)
+    add_unsupported(verdict, adapter, site, piece, in_release)
     if misnamed:
         return
     verdict.add_problem(piece.key, _layout_problem(adapter, site, piece) or _scale_problem(site, piece, settings))

@@ -17,6 +17,7 @@ from .names import in_older_gemma4
 OLDEST, _SURVEYED, NEWEST = (0, 24, 0), (0, 35, 0), (0, 36, 0)
 CACHES_BY_PATH = TAKES_CLASSIFIERS = MOVES_GEMMA4_EXPERTS = (0, 31, 0)
 HAS_EMBEDDINGS_FLAG = FUSES_GEMMA4_EXPERTS = (0, 35, 0)
+LOSES_PHI3_QKV = (0, 26, 0)  # from then on, transformers' own class runs Phi-3
 SKIPS_PRE_CLASSIFIER = (0, 36, 0)
 EMBEDDINGS_FLAG = "--enable-lora-embedding-modules"
 _GEMMA4, _TEXT_QWEN3_5 = ("gemma4", "gemma4_text"), ("qwen3_5_text", "qwen3_5_moe_text")
@@ -41,6 +42,8 @@ def class_in(release: Version, spec: ModelSpec) -> VllmClass:
         problem = f"vLLM {ChosenRelease(release)} has no class for {spec.family}"
         raise LoraBridgeError(problem, "Upgrade vLLM, or serve the multimodal checkpoint.", kind=FindingKind.REFUSED)
     served = vllm_class(spec)
+    if spec.family == "phi3" and release < LOSES_PHI3_QKV:
+        return msgspec.structs.replace(served, takes=(*served.takes, "self_attn.qkv_proj"))
     if spec.family not in _GEMMA4 or release >= FUSES_GEMMA4_EXPERTS:
         return served
     renames = in_older_gemma4(spec) if release < MOVES_GEMMA4_EXPERTS else {}

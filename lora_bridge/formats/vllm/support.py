@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from lora_bridge.formats.vllm.releases import NEWEST, class_in
+
 from ...adapter import Adapter
 from ...common.versions import Version
 from ...conversion.survey import unproved_note
@@ -21,11 +23,11 @@ from .towers import TOWER_FLAG, adapts_a_tower, tower_problem
 MAX_LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 
 
-def unsupported(spec: ModelSpec, site: Site, leaf: str) -> Problem | None:
+def unsupported(spec: ModelSpec, site: Site, leaf: str, release: Version = NEWEST) -> Problem | None:
     """What vLLM does with a module that it cannot adapt in any layout."""
     if site.tower:
         return tower_problem(spec, site)
-    problem = vllm_class(spec).problem(spec, site, surveyed_name(spec, site, leaf))
+    problem = class_in(release, spec).problem(spec, site, surveyed_name(spec, site, leaf))
     if problem and not (problem[0] == "misread" and vllm_reorders(spec, site, site.outputs)):  # we reorder those
         return problem
     shown = forward_pass(spec)

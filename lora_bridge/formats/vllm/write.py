@@ -29,7 +29,9 @@ def plan(adapter: Adapter, options: WriteOptions) -> Plan:
     served = class_in(release.version, spec)
     require_settled(release, adapter)
     served.require_lora("vLLM", spec)
-    refuse_unsupported(adapter, "vLLM", unsupported, held_in(release.version, adapter))
+    refuse_unsupported(
+        adapter, "vLLM", partial(unsupported, release=release.version), held_in(release.version, adapter)
+    )
     slots = slots_of(
         adapter,
         partial(modules_of, spec, served=served),

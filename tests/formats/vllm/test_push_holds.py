@@ -9,6 +9,8 @@ import torch
 import lora_bridge
 from tests.judges import launching, vllm_server
 from tests.judges.vllm_bases import PROMPT, base_of
+from tests.surveys import vllm_proof
+from tests.surveys.bases import save_base
 
 TARGETS = {"target_modules": ["v_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
 
@@ -46,3 +48,16 @@ def test_three_pushes_with_a_request_in_flight_and_a_second_name(tmp_path):
         if launching.OLDER_VLLM:
             with pytest.raises(lora_bridge.LoraBridgeError, match="keys its prefix cache by name"):
                 lora_bridge.push(model, name="other", **push)
+
+
+@pytest.mark.skipif(not launching.OLDER_VLLM, reason="the newest has no LoRA layer for Phi-3's qkv_proj")
+def test_phi3_with_every_linear_layer_adapted(tmp_path):
+    base = save_base("phi3", tmp_path / "base")
+    modules = [(site, site.leaf) for site in base.spec.sites if site.layer is not None]
+    model = vllm_proof.adapt(base, modules, tmp_path / "source")
+    options = {"model": base.checkpoint, "vllm_version": "0.25.1"}
+    done = lora_bridge.convert(tmp_path / "source", tmp_path / "served", to="vllm", **options)
+    with vllm_server.serve(done.next_step) as server:
+        scores = server.score(PROMPT, "adapter")
+    print(f"error {scores.distance(model):.1e}, effect {scores.distance(base.model):.1e}")
+    assert scores.distance(model) < 1e-4 < 0.1 < scores.distance(base.model)
