@@ -33,7 +33,7 @@ dist.init_process_group("gloo")
 first = dist.get_rank() == 0
 # q, k and v each have an A of rank 3, so linear_qkv needs rank 9, and TP must divide it.
 model = bridge_lora.apply(bridge_model.build(base, tp=2, ep=2), dim=10, alpha=20, share_expert_adapters=False)
-lora_bridge.load_into_megatron(model, start.folder, base=start.base)
+lora_bridge.load_into_megatron(model, start.folder, model=start.base)
 
 # With TP = EP = the world's size, no LoRA weight has a replica, so a plain optimizer will do.
 optimizer = torch.optim.AdamW([p for p in model[0].parameters() if p.requires_grad], lr=0.003)

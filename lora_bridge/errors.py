@@ -1,11 +1,10 @@
 """The one exception that users see, and the findings that it carries."""
 
 import functools
-import logging
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
-from typing import Literal, ParamSpec, TypeVar, get_args
+from typing import Literal, ParamSpec, TypeVar
 
 from .common.spelling import option
 from .common.text import printable
@@ -25,7 +24,6 @@ Allowance = Literal[
     "stale-files",
     "unexplained-files",
 ]
-ALLOWANCES: tuple[Allowance, ...] = get_args(Allowance)
 
 
 class FindingKind(StrEnum):
@@ -43,13 +41,13 @@ class FindingKind(StrEnum):
     NOT_FINITE = "not finite"
     # A key that does not fit the model.
     LAYER = "layer"
-    LAYER_COUNT = "layers"
+    LAYER_COUNT = "layer count"
     EXPERT = "expert"
     MODULE = "module"
     PATH = "path"  # a module that the model has, under a parent that it lacks
     UNKNOWN_KEY = "unknown key"
     UNLISTED = "unlisted"
-    OTHER_STATE = "state"
+    OTHER_STATE = "other state"
     # Tensors that are missing, or there twice.
     UNPAIRED = "unpaired"
     MISSING_EXPERT = "missing expert"
@@ -57,7 +55,7 @@ class FindingKind(StrEnum):
     NESTING = "nesting"
     COVERAGE = "coverage"
     TWICE = "twice"
-    SEVERAL_ADAPTERS = "several"
+    SEVERAL_ADAPTERS = "several adapters"
     # A layout that nothing settles, or that is stated wrongly.
     ORIENTATION = "orientation"
     PACKING = "packing"
@@ -149,12 +147,6 @@ class Findings:
 def wrong_model() -> str:
     """The advice for a tensor that does not fit the model."""
     return f"Was this adapter trained on another model? Check {option('model')}."
-
-
-def warn(notes: Iterable[str]) -> None:
-    """Log each note as a warning."""
-    for note in notes:
-        logging.getLogger("lora_bridge").warning("%s", printable(note))
 
 
 def explain_os_errors(function: Callable[P, R]) -> Callable[P, R]:

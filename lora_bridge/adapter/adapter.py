@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from ..algebra.lora import Lora
 from ..common.lazy import torch
+from ..common.notes import Note
 from ..errors import Allowance
 from ..models.site import Site
 from ..models.spec import ModelSpec
@@ -31,7 +32,6 @@ class StoredLayout:
         packing: Of the B of fused experts.
         row_order: Of the modules whose rows transformers and Megatron order differently.
         layer_numbering: Of Megatron's own modules.
-        expert_rows_swapped: The experts' gate and up rows are in the order that Megatron-Bridge 0.5 needs.
         nesting_reversed: The wrapper of the experts' first projection holds that of their second, unlike PEFT's.
         expert_keys: Its experts are fused under PEFT's keys but left with three axes, or under a trainer's own keys.
         like_peft: Its keys and its config are of PEFT's kind, if it is whole.
@@ -43,7 +43,6 @@ class StoredLayout:
     packing: ExpertPacking | None = None
     row_order: RowOrder | None = None
     layer_numbering: LayerNumbering | None = None
-    expert_rows_swapped: bool = False
     nesting_reversed: bool = False
     expert_keys: Literal["fused in 3-D", "native"] | None = None
     like_peft: bool = True
@@ -111,8 +110,7 @@ class Adapter:
     extras: Sequence[Extra] = ()
     stored: StoredLayout = field(default_factory=StoredLayout)
     evidence: Mapping[str, Evidence] = field(default_factory=dict)
-    notes: Sequence[str] = ()
-    notes_with_flags: Sequence[str] = ()  # the same, as the command spells them
+    notes: Sequence[Note] = ()
     left_out: LeftOut = field(default_factory=LeftOut)
     changes: frozenset[Change] = frozenset()  # what reading and compacting did to its values
     origin: Origin = Origin()
@@ -149,8 +147,12 @@ class Adapter:
             "layout": {question: answer._asdict() for question, answer in self.evidence.items()},
             "modules": list(modules.values()),
             "other": [{"name": extra.name, "kind": extra.kind.value} for extra in self.extras],
-            "notes": list(self.notes_with_flags),
+            "notes": [note.with_flags for note in self.notes],
         }
+
+    def noting(self, *notes: str) -> Adapter:
+        """The same adapter, with these notes after its own."""
+        return replace(self, notes=[*self.notes, *map(Note, notes)])
 
     def each_piece(self) -> Iterator[tuple[Site, Piece]]:
         """Every piece with its site, in the model's order."""
@@ -171,7 +173,9 @@ class Adapter:
     def is_stored_in_other_order(self, site: Site, piece: Piece) -> bool:
         """Whether the source holds the piece's rows in another order than transformers' module has them."""
         in_transformers = {**site.aliases, **site.modules}.get(piece.leaf, piece.layout)
-        return piece.rotary_reordered or (self.stored.row_order == "megatron" and in_transformers != piece.layout)
+        return piece.permutation is not None or (
+            self.stored.row_order == "megatron" and in_transformers != piece.layout
+        )
 
     @property
     def adapts_experts(self) -> bool:

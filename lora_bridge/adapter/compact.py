@@ -59,7 +59,7 @@ def compact(adapter: Adapter, trust_sample: bool = False) -> Adapter:
     by_site = {site: _joined(site, compacted[site]) for site in adapter.pieces}
     columns = sum(len(strand.columns) for groups in compacted.values() for group in groups for strand in group)
     trimmed = 0 < columns < sum(piece.rank for pieces in adapter.pieces.values() for piece in pieces)
-    notes = list(adapter.notes)
+    notes = []
     if untrained := [piece.name for pieces in by_site.values() for piece in pieces if piece.untrained]:
         notes.append(untrained_note(untrained))
     if empty := [adapter.pieces[site][0].name for site, pieces in by_site.items() if not pieces]:
@@ -67,7 +67,7 @@ def compact(adapter: Adapter, trust_sample: bool = False) -> Adapter:
     # With nothing else left, the zeros stay, so that there is still an adapter.
     remaining = {site: pieces for site, pieces in by_site.items() if pieces} or adapter.pieces
     changes: frozenset[Change] = frozenset(["trimmed"] if trimmed else [])
-    return replace(adapter, pieces=remaining, notes=notes, changes=adapter.changes | changes)
+    return replace(adapter, pieces=remaining, changes=adapter.changes | changes).noting(*notes)
 
 
 def compact_site(site: Site, pieces: Sequence[Piece], experts: range | None = None) -> list[Piece]:
@@ -97,22 +97,25 @@ def untrained_note(names: Sequence[str]) -> str:
 
 def _survey(pieces: Sequence[Piece], experts: range, final: bool = False) -> list[list[_Strand]] | None:
     """The strands, grouped by their A. None if these experts are untrained, and others might not be."""
-    groups: list[tuple[Lora, list[_Strand]]] = []
+    groups: list[list[_Strand]] = []
+    candidates: dict[bytes, list[tuple[Lora, list[_Strand]]]] = {}
     for piece in pieces:
         lora = piece.read(experts)
         strands = _strands_of(piece, lora)
         if not final and (not strands or strands[0].piece.untrained):
             return None
         for strand in strands:
-            own = strand.of(lora)
-            for first, group in groups:
+            factors = strand.of(lora)
+            alike = candidates.setdefault(likeness(factors), [])
+            for first, group in alike:
                 apart = not any(strand.layout.overlaps(other.layout) for other in group)
-                if apart and piece.dtype == group[0].piece.dtype and _same_a(first, own):
+                if apart and piece.dtype == group[0].piece.dtype and _same_a(first, factors):
                     group.append(strand)
                     break
             else:
-                groups.append((own, [strand]))
-    return [group for _, group in groups]
+                groups.append([strand])
+                alike.append((factors, groups[-1]))
+    return groups
 
 
 def _strands_of(piece: Piece, lora: Lora) -> list[_Strand]:
@@ -159,3 +162,8 @@ def _join(site: Site, group: Sequence[_Strand]) -> Piece:
         read=load,
         untrained=all(strand.piece.untrained for strand in group),
     )
+
+
+def likeness(lora: Lora) -> bytes:
+    """A few values of A. Only factors in which these are equal need comparing whole."""
+    return bytes(arrays.bytes_of(lora.a[0, 0, :16]))

@@ -22,13 +22,13 @@ def without_mtp(adapter: Adapter, has_place: Callable[[Site], bool] = lambda _: 
     pieces = {site: own for site, own in adapter.pieces.items() if site not in gone}
     if not (gone and pieces):
         return adapter
-    notes = list(adapter.notes)
     if len(pieces) < len(adapter.pieces):
-        notes.append("left out the pairs of the MTP layers, which have no place here and no part in the logits")
+        adapter = adapter.noting(
+            "left out the pairs of the MTP layers, which have no place here and no part in the logits"
+        )
     return replace(
         adapter,
         spec=replace(adapter.spec, sites=tuple(site for site in adapter.spec.sites if site not in gone)),
         pieces=pieces,
         extras=[extra for extra in adapter.extras if not (isinstance(extra, RouterBias) and extra.router in gone)],
-        notes=notes,
     )

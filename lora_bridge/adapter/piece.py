@@ -11,6 +11,7 @@ from ..algebra.lora import Lora
 from ..algebra.regroup import Update, regroup
 from ..models.site import Site
 from ..models.spec import ModelSpec
+from .permutations import Permutation
 
 # How a source holds a piece: one pair; all experts packed in one; a pair for each expert; or with an axis of experts.
 Form = Literal["plain", "fused", "per-expert", "stacked"]
@@ -48,7 +49,7 @@ class Piece:
         key: One of its As, as the source calls it.
         absent_experts: How many experts the source does not adapt. They load as zeros.
         untrained: B is all zeros. That is known only after compacting.
-        rotary_reordered: The source holds its rows in the order of a server's rotary kernel. Loading undoes that.
+        permutation: The order in which the source holds its rows, if loading undoes one.
     """
 
     name: str
@@ -61,7 +62,7 @@ class Piece:
     key: str = ""
     absent_experts: int = 0
     untrained: bool = False
-    rotary_reordered: bool = False
+    permutation: Permutation | None = None
 
     @property
     def leaf(self) -> str:
@@ -75,6 +76,19 @@ class Piece:
     def load_all(self, site: Site) -> Lora:
         """Its factors, with an entry for every expert."""
         return self.load(range(site.batch)).expand(site.batch)
+
+    def undoing(self, permutation: Permutation, site: Site) -> Piece:
+        """The update that this stands for, given that its source holds rows in that order."""
+
+        def read(experts: range) -> Lora:
+            lora = self.read(experts)
+            return replace(lora, b=permutation.undo(site, lora.b))
+
+        return replace(self, read=read, permutation=permutation) if permutation.touches(site, self.layout) else self
+
+    def with_scale(self, scale: float) -> Piece:
+        """The same factors at another scale."""
+        return replace(self, scale=scale, read=lambda experts: replace(self.read(experts), scale=scale))
 
     def only(self, parts: Iterable[str]) -> Piece:
         """The same update on some of its rows."""

@@ -14,7 +14,7 @@ from ..common import arrays, dtypes
 from ..common.arrays import Array
 from ..models.site import Site
 from .adapter import Adapter, LeftOut
-from .compact import compact_site
+from .compact import compact_site, likeness
 from .piece import Piece, in_model_order
 
 
@@ -24,7 +24,11 @@ def weighted_sum(adapters: Sequence[Adapter], weights: Sequence[float]) -> Adapt
     pieces = {}
     for site in spec.sites:
         own = (compact_site(site, adapter.pieces.get(site, ())) for adapter in adapters)
-        terms = [_scaled(piece, weight) for found, weight in zip(own, weights, strict=True) for piece in found]
+        terms = [
+            piece.with_scale(piece.scale * weight)
+            for found, weight in zip(own, weights, strict=True)
+            for piece in found
+        ]
         pieces[site] = [_summed(site, group) for group in _by_their_a(site, terms)]
     if len({piece.scale for own in pieces.values() for piece in own}) > 1:
         # The ratios go into B. Where updates cancel, the rounding of a narrow dtype would be much of what is left.
@@ -51,11 +55,6 @@ def _times(load: Callable[[], Lora], weight: float) -> Lora:
     return replace(lora, scale=lora.scale * weight)
 
 
-def _scaled(piece: Piece, weight: float) -> Piece:
-    scale = piece.scale * weight
-    return replace(piece, scale=scale, read=lambda experts: replace(piece.read(experts), scale=scale))
-
-
 def _widened(piece: Piece) -> Piece:
     dtype = dtypes.widest([piece.dtype, "float32"])
     return replace(piece, dtype=dtype, read=lambda experts: piece.read(experts).cast(dtype))
@@ -67,11 +66,17 @@ def _by_their_a(site: Site, pieces: Sequence[Piece]) -> list[list[Piece]]:
         return arrays.same_bits(a, b)
 
     groups: list[list[Piece]] = []
+    candidates: dict[bytes, list[list[Piece]]] = {}
     for piece in pieces:
-        alike = (own for own in groups if own[0].rank == piece.rank and own[0].layout.overlaps(piece.layout))
-        runs = (range(1), range(site.batch))  # one expert is usually enough to tell them apart
-        group = next((own for own in alike if all(have_one_a(own[0], piece, experts) for experts in runs)), None)
-        group.append(piece) if group else groups.append([piece])
+        alike = candidates.setdefault(likeness(piece.read(range(1))), [])
+        for group in alike:
+            is_comparable = group[0].rank == piece.rank and group[0].layout.overlaps(piece.layout)
+            if is_comparable and have_one_a(group[0], piece, range(site.batch)):
+                group.append(piece)
+                break
+        else:
+            groups.append([piece])
+            alike.append(groups[-1])
     return groups
 
 

@@ -7,8 +7,16 @@ from typer.core import TyperCommand, TyperGroup
 
 from .. import __version__
 from ..formats.table import FORMATS, consumers
+from ..operations.check import check
+from ..operations.combine import combine
+from ..operations.convert import convert
+from ..operations.diff import diff
+from ..operations.merge import merge
+from ..operations.open_adapter import open_adapter
+from ..operations.push import push
+from ..operations.verify import verify
 from . import commands, server_commands
-from .flags import JOBS, MERGE_REST, MERGED_DTYPE, NOISY, READING, RELEASES, ROUNDING, WRITING, Flag, with_flags
+from .flags import choice_of, with_flags
 from .model_types import models_command
 from .terminal import say
 
@@ -63,20 +71,18 @@ def build_app() -> typer.Typer:
         pretty_exceptions_enable=False,
         context_settings={"help_option_names": ["-h", "--help"]},
     )
-    to = Flag("to", str, "The format to write.", choices=list(FORMATS), required=True)
-    consumer = Flag("consumer", str, "Say what this consumer will do with it.", choices=consumers())
-    app.command("inspect", cls=_Command)(with_flags(commands.inspect_command, *READING))
-    app.command("check", cls=_Command)(with_flags(commands.check_command, consumer, *READING, *RELEASES))
-    app.command("convert", cls=_Command)(
-        with_flags(commands.convert_command, to, *READING, *WRITING, MERGE_REST, ROUNDING, *RELEASES)
-    )
-    app.command("combine", cls=_Command)(with_flags(commands.combine_command, to, *READING, *WRITING, *RELEASES))
-    app.command("diff", cls=_Command)(with_flags(commands.diff_command, *READING))
-    app.command("merge", cls=_Command)(
-        with_flags(commands.merge_command, MERGED_DTYPE, ROUNDING, NOISY, JOBS, *READING)
-    )
-    lowering = [flag for flag in WRITING if flag.keyword in ("rank", "lossy")]
-    app.command("push", cls=_Command)(with_flags(server_commands.push_command, *READING, *lowering))
-    app.command("verify", cls=_Command)(with_flags(server_commands.verify_command, *READING))
+    to = choice_of("to", "The format to write.", list(FORMATS), required=True)
+    consumer = choice_of("consumer", "Say what this consumer will do with it.", consumers())
+    for name, command in {
+        "inspect": with_flags(commands.inspect_command, open_adapter),
+        "check": with_flags(commands.check_command, check, consumer),
+        "convert": with_flags(commands.convert_command, convert, to),
+        "combine": with_flags(commands.combine_command, combine, to),
+        "diff": with_flags(commands.diff_command, diff),
+        "merge": with_flags(commands.merge_command, merge),
+        "push": with_flags(server_commands.push_command, push),
+        "verify": with_flags(server_commands.verify_command, verify),
+    }.items():
+        app.command(name, cls=_Command)(command)
     app.command("models", cls=_Command)(models_command)
     return app

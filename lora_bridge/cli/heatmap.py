@@ -4,7 +4,7 @@ from pathlib import Path
 
 from ..common.text import listing
 from ..errors import LoraBridgeError, explain_os_errors
-from ..operations.sizes import Sizes
+from ..operations.sizes import UpdateSizes
 from .terminal import runs
 
 Colour = tuple[int, int, int]
@@ -15,7 +15,7 @@ _ABSENT: Colour = (225, 225, 225)
 _SHADES = "▁▂▃▄▅▆▇█"
 
 
-def _top(sizes: Sizes) -> float:
+def _top(sizes: UpdateSizes) -> float:
     return max(value or 0.0 for row in sizes.rows for value in row) or 1.0
 
 
@@ -30,7 +30,7 @@ def _colour(value: float | None, top: float) -> Colour:
     return red, green, blue
 
 
-def zero_report(sizes: Sizes) -> list[str]:
+def zero_report(sizes: UpdateSizes) -> list[str]:
     """Lines that name the experts or modules with no update."""
     layers_by_gap: dict[str, list[int]] = {}
     for layer, row in enumerate(sizes.rows):
@@ -41,7 +41,7 @@ def zero_report(sizes: Sizes) -> list[str]:
     return lines if len(lines) <= 10 else [*lines[:10], f"no update: {len(lines) - 10} more such groups"]
 
 
-def print_heatmap(sizes: Sizes) -> None:
+def print_heatmap(sizes: UpdateSizes) -> None:
     """Print the sizes as a grid, as wide as the terminal allows."""
     from rich.console import Console
     from rich.text import Text
@@ -70,7 +70,7 @@ def print_heatmap(sizes: Sizes) -> None:
 
 
 @explain_os_errors
-def save_heatmap(sizes: Sizes, path: Path) -> None:
+def save_heatmap(sizes: UpdateSizes, path: Path) -> None:
     """Draw the sizes into a PNG file."""
     try:
         from PIL import Image, ImageDraw, ImageFont

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from .. import verify
-from ..conversion.options import ReadOptions, WriteOptions
+from ..conversion.options import ReadOptions, WriteOptions, pick
 from ..errors import LoraBridgeError
 from ..operations.delivery import Route
 from ..operations.push import Push, findings_of, states_of, try_push
@@ -47,7 +47,7 @@ def push_command(
     """
     with json_errors(as_json):
         route = Route.checked(url, name, through, same_base, timeout)
-        reading, writing = ReadOptions.pick(options), WriteOptions.pick(options)
+        reading, writing = pick(ReadOptions, options), pick(WriteOptions, options)
         if watch:
             for news in follow(adapter, route, reading, writing):
                 _show(news, as_json, indent=None)

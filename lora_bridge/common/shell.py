@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from .text import is_printable
 
 
-def quote(word: str) -> str:
+def shell_word(word: str) -> str:
     """One word for the shell. What a terminal must not be sent is spelled as bytes, which bash and zsh read."""
     if is_printable(word):
         return shlex.quote(word)
@@ -15,6 +15,6 @@ def quote(word: str) -> str:
     return f"$'{''.join(spelled)}'"
 
 
-def join(words: Iterable[str]) -> str:
+def shell_line(words: Iterable[str]) -> str:
     """A command in which each word stays one."""
-    return " ".join(map(quote, words))
+    return " ".join(map(shell_word, words))

@@ -1,12 +1,12 @@
 """Advice names an option as its reader would type it: as a keyword in Python, and as a flag in the command."""
 
 import json
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 
 _in_command = ContextVar("in_command", default=False)
-_only_in_open_adapter: ContextVar[Collection[str]] = ContextVar("only_in_open_adapter", default=())
+_taken_elsewhere: ContextVar[Mapping[str, str] | None] = ContextVar("taken_elsewhere", default=None)
 _FLAGS = {"consumer": "--for", "weights": "--weight"}
 _TAKE_LISTS = ("exclude", "include", "allow")
 
@@ -22,13 +22,14 @@ def as_flags() -> Iterator[None]:
 
 
 @contextmanager
-def through_open_adapter(keywords: Collection[str]) -> Iterator[None]:
-    """Within this, these options are spelled as a call of `open_adapter`, for a function that lacks them."""
-    token = _only_in_open_adapter.set(keywords)
+def lacking(owners: Mapping[str, str]) -> Iterator[None]:
+    """Within this, advice sends its reader to another operation for these options. `owners` names one for each."""
+    is_outermost = _taken_elsewhere.get() is None  # the user knows only the call that they made
+    token = _taken_elsewhere.set(owners if is_outermost else _taken_elsewhere.get())
     try:
         yield
     finally:
-        _only_in_open_adapter.reset(token)
+        _taken_elsewhere.reset(token)
 
 
 def flag(keyword: str) -> str:
@@ -45,13 +46,19 @@ def option(keyword: str, value: object = None) -> str:
     ...     option("source_alpha", 16), option("lossy", True), option("exclude", "visual")
     ('--source-alpha 16', '--lossy', '--exclude visual')
     """
+    owner = (_taken_elsewhere.get() or {}).get(keyword)
     if _in_command.get():
-        return flag(keyword) if value is None or value is True else f"{flag(keyword)} {value}"
+        return as_flag(keyword, value) + (f" (to {operation(owner)})" if owner else "")
     if isinstance(value, str):
         value = json.dumps([value] if keyword in _TAKE_LISTS else value)
-    if keyword in _only_in_open_adapter.get():
-        return f"open_adapter(..., {keyword}={'...' if value is None else value})"
+    if owner:
+        return f"{owner}(..., {keyword}={'...' if value is None else value})"
     return f"`{keyword}`" if value is None else f"{keyword}={value}"
+
+
+def as_flag(keyword: str, value: object) -> str:
+    """An option and its value, as the command takes them."""
+    return flag(keyword) if value is None or value is True else f"{flag(keyword)} {value}"
 
 
 def operation(name: str) -> str:

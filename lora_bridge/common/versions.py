@@ -24,3 +24,8 @@ def installed_version(package: str) -> str | None:
 def installed_transformers() -> int:
     """4 or 5. A later one is taken to be like 5."""
     return min((parse_version(installed_version("transformers")) or (5,))[0], 5)
+
+
+def dotted(version: Version) -> str:
+    """A release as its users write it."""
+    return ".".join(map(str, version))

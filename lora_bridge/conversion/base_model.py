@@ -139,4 +139,4 @@ def naming_here(adapter: Adapter) -> dict[str, Any]:
 def _word(text: object) -> str | None:
     """It comes from a file, so it must not pass for a flag."""
     usable = isinstance(text, str) and text and is_printable(text) and not text.startswith("-")
-    return shell.quote(str(text)) if usable else None
+    return shell.shell_word(str(text)) if usable else None

@@ -8,14 +8,13 @@ from pathlib import Path
 from typing import Literal
 
 from ..adapter import Adapter, Extra
+from ..common import limits
 from ..errors import FindingKind
 from .options import WriteOptions
 from .plan import Plan
 from .source import Source
 from .unsupported import Unsupported
 from .verdict import Outcome, Verdict
-
-COMMON_WRITE_OPTIONS = ("rank", "alpha", "dtype", "lossy", "max_error")
 
 # How far a format goes on one model type. docs/models.md explains each.
 Support = Literal["proved", "in part", "unproved", "refused"]
@@ -59,16 +58,18 @@ class Consumer:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Server(Consumer):
+class ServingConsumer(Consumer):
     """A server.
 
     Attributes:
         families: The model types that it has been run on.
         tokenizer_flag: What names a tokenizer's folder on its command line.
+        most_rank: The highest that it takes.
     """
 
     families: Collection[str]
     tokenizer_flag: str
+    most_rank: int = limits.RANK
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,7 +80,6 @@ class Format:
         plan: Says which tensors to write, from shapes alone.
         write_options: Those that `plan` takes, besides the common ones.
         reader: None if its files are read as another format's.
-        restore: Undoes what `plan` has done to rows for the consumer's sake.
         predict: Says what its consumer does with any adapter as it stands. The options may name its release.
         on_invalid: What that consumer does with a file that we refuse, by the kind of finding.
         for_training: What is written is for a trainer to start from.
@@ -94,13 +94,12 @@ class Format:
     plan: Callable[[Adapter, WriteOptions], Plan]
     write_options: tuple[str, ...] = ()
     reader: Reader | None = None
-    restore: Callable[[Adapter], Adapter] | None = None
     predict: Callable[[Adapter, WriteOptions], Verdict] | None = None
     on_invalid: Mapping[FindingKind, Outcome] = field(default_factory=dict)
     for_training: bool = False
     carries_edits: bool = False
     carries_mtp: bool = False
-    server: Server | None = None
+    server: ServingConsumer | None = None
     trainer: Callable[[WriteOptions], Consumer] | None = None
     needs_router_biases: Callable[[WriteOptions], bool] = lambda _: False
     support: Callable[[str], Support] = lambda _: "unproved"

@@ -1,18 +1,23 @@
-"""What a caller can state about a source, and ask of a target. Each keyword is a flag of the command as well."""
+"""What a caller can state about a source, and ask of a target.
 
-from __future__ import annotations
+Each option is declared once, here. The functions' keywords, their checks, the command's flags and the help of both
+all come from that declaration. None means that an option was not given.
+"""
 
 import math
 import os
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, Any, Literal, Protocol, Self, TypeAlias, get_args
+import typing
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from types import NoneType
+from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Protocol, TypeAlias, TypedDict, TypeVar, Union
 
 from ..adapter.adapter import ExpertPacking, LayerNumbering, Orientation, RowOrder
 from ..common import dtypes, limits
 from ..common.spelling import option
 from ..common.versions import parse_version
-from ..errors import ALLOWANCES, Allowance, LoraBridgeError
+from ..errors import Allowance, LoraBridgeError
 
 if TYPE_CHECKING:
     import torch
@@ -28,113 +33,28 @@ class ConfigObject(Protocol):
 ConfigLike: TypeAlias = Mapping[str, Any] | ConfigObject
 ModelLike: TypeAlias = str | os.PathLike[str] | ConfigLike  # a folder, a config.json, a hub id, or the config itself
 DtypeName = Literal["float64", "float32", "bfloat16", "float16", "fp64", "fp32", "bf16", "fp16"]
+DtypeLike: TypeAlias = Union[DtypeName, "torch.dtype"]
 ExpertFc2 = Literal["as-trained", "as-stored"]
-LayerKeys = Literal["stacked", "separate"]
-TransformersVersion = Literal[4, 5]
 ModelClass = Literal["multimodal", "text", "headless"]
 Rounding = Literal["dithered", "nearest"]
-
-CHOICES: Mapping[str, tuple[object, ...]] = {
-    "orientation": get_args(Orientation),
-    "packing": get_args(ExpertPacking),
-    "row_order": get_args(RowOrder),
-    "expert_fc2": get_args(ExpertFc2),
-    "layer_numbering": get_args(LayerNumbering),
-    "transformers_version": get_args(TransformersVersion),
-    "layer_keys": get_args(LayerKeys),
-    "model_class": get_args(ModelClass),
-    "rounding": get_args(Rounding),
-}
-LAYOUT_OPTIONS = ("orientation", "packing", "row_order")  # for one file of whole tensors
-CHECKPOINT_OPTIONS = ("source_tp", "source_etp", "expert_fc2", "layer_numbering")  # for a distributed checkpoint
-_LISTS = ("exclude", "include", "allow")
-_PARALLEL_SIZES = ("tp", "ep", "pp", "etp", "source_tp", "source_etp")
-_RELEASES = {"bridge_version": "0.8.0", "art_version": "0.5.23", "vllm_version": "0.36.0"}
+_Group = TypeVar("_Group", bound=Mapping[str, object])
 
 
 @dataclass(frozen=True)
-class _Options:
-    """Keywords of the public functions, checked. None means that one was not given."""
+class Option:
+    """What an option's type does not say.
 
-    @classmethod
-    def pick(cls, keywords: Mapping[str, Any]) -> Self:
-        """Pick these options out of a function's arguments, which need not have them all."""
-        return cls(
-            **{field.name: keywords[field.name] for field in fields(cls) if keywords.get(field.name) is not None}
-        )
+    Attributes:
+        help: For the function's docstring and the command's help. Another option's name stands in backticks.
+        expected: What a value must be, for the refusal of one that `accepts` does not.
+        accepts: Tests a value, or each value of a list. A `Literal` type needs no test.
+        metavar: What the command's help shows in the place of the value.
+    """
 
-    def given(self) -> dict[str, Any]:
-        """The options that have a value."""
-        return {keyword: value for keyword, value in vars(self).items() if value is not None}
-
-    def __post_init__(self) -> None:
-        for keyword, value in self.given().items():
-            if expected := _expectation(keyword, value):
-                raise LoraBridgeError(f"{option(keyword)} must be {expected}, not {value!r}")
-
-
-@dataclass(frozen=True, kw_only=True)
-class ReadOptions(_Options):
-    """What a caller can state about a source. `open_adapter` describes each."""
-
-    model: ModelLike | None = None
-    exclude: Sequence[str] | None = None
-    include: Sequence[str] | None = None
-    orientation: Orientation | None = None
-    packing: ExpertPacking | None = None
-    row_order: RowOrder | None = None
-    source_alpha: float | None = None
-    source_tp: int | None = None
-    source_etp: int | None = None
-    expert_fc2: ExpertFc2 | None = None
-    layer_numbering: LayerNumbering | None = None
-    allow: Sequence[Allowance] | None = None
-
-    def __post_init__(self) -> None:
-        for keyword in _LISTS:
-            if isinstance(given := getattr(self, keyword), Iterable):  # a generator would be empty for a second adapter
-                object.__setattr__(self, keyword, (given,) if isinstance(given, str) else (*given,))
-        super().__post_init__()
-
-
-# `load_into_megatron` and `WeightStream` take an adapter and its model, and none of these.
-OPEN_ADAPTER_OPTIONS = tuple(field.name for field in fields(ReadOptions) if field.name != "model")
-
-
-@dataclass(frozen=True, kw_only=True)
-class WriteOptions(_Options):
-    """What a caller can ask of a target. `convert` describes each."""
-
-    tp: int | None = None
-    ep: int | None = None
-    pp: int | None = None
-    etp: int | None = None
-    rank: int | None = None
-    alpha: float | None = None
-    dtype: DtypeName | torch.dtype | None = None
-    lossy: bool | None = None
-    max_error: float | None = None
-    peft_version: str | None = None
-    transformers_version: TransformersVersion | None = None
-    model_class: ModelClass | None = None
-    layer_keys: LayerKeys | None = None
-    bridge_version: str | None = None
-    art_version: str | None = None
-    vllm_version: str | None = None
-
-
-@dataclass(frozen=True, kw_only=True)
-class MergeOptions(_Options):
-    """How an update is added to weights. `merge` describes each."""
-
-    rounding: Rounding = "dithered"
-    dtype: DtypeName | torch.dtype | None = None
-    lossy: bool | None = None
-
-    @property
-    def must_keep_update(self) -> bool:
-        """Whether a result that loses the update is refused. Rounding to the nearest asks for one that may."""
-        return self.rounding == "dithered" and not self.lossy
+    help: str
+    expected: str = ""
+    accepts: Callable[[Any], object] = lambda _: True
+    metavar: str | None = None
 
 
 def is_alpha(value: Any) -> bool:
@@ -142,25 +62,238 @@ def is_alpha(value: Any) -> bool:
     return type(value) in (int, float) and 1e-30 < abs(value) < 1e30 and math.isfinite(value)
 
 
-def _expectation(keyword: str, value: Any) -> str | None:
-    """What the value should have been, if it is wrong."""
-    if keyword in CHOICES and value not in CHOICES[keyword]:
-        return " or ".join(map(str, CHOICES[keyword]))
-    if keyword == "rank" or keyword in _PARALLEL_SIZES:
-        most = limits.RANK if keyword == "rank" else limits.SHARDS
-        return None if type(value) is int and 1 <= value <= most else f"an int from 1 to {most}"
-    if keyword in ("alpha", "source_alpha") and not is_alpha(value):
-        return "a number other than 0"
-    if keyword in _RELEASES and not parse_version(value):
-        return f"a release such as {_RELEASES[keyword]}"
-    if keyword == "max_error" and not (type(value) in (int, float) and 0 < value < 1):
-        return "above 0 and below 1"
-    if keyword == "lossy" and value not in (True, False):
-        return "True or False"
-    if keyword == "allow" and not (isinstance(value, tuple) and all(kind in ALLOWANCES for kind in value)):
-        return f"a list of {', '.join(ALLOWANCES)}"
-    if keyword in _LISTS and not (isinstance(value, tuple) and all(isinstance(pattern, str) for pattern in value)):
-        return "a list of patterns"
-    if keyword == "dtype" and not dtypes.parse(value):
-        return "float64, float32, bfloat16 or float16"
-    return None
+def _alpha(help: str) -> Option:
+    return Option(help, "a number other than 0", is_alpha)
+
+
+def _count(help: str, most: int = limits.SHARDS) -> Option:
+    return Option(help, f"an int from 1 to {most}", lambda value: type(value) is int and 1 <= value <= most)
+
+
+def _dtype(help: str) -> Option:
+    return Option(help, "float64, float32, bfloat16 or float16", dtypes.parse, "DTYPE")
+
+
+def _patterns(help: str) -> Option:
+    return Option(help, "a list of patterns", lambda value: isinstance(value, str), "PATTERN")
+
+
+def _release(help: str, example: str) -> Option:
+    return Option(help.format(example), f"a release such as {example}", parse_version, "RELEASE")
+
+
+def _share(help: str) -> Option:
+    return Option(help, "above 0 and below 1", lambda value: type(value) in (int, float) and 0 < value < 1)
+
+
+def _switch(help: str) -> Option:
+    return Option(help, "True or False", lambda value: value in (True, False))
+
+
+class SourceOptions(TypedDict, total=False):
+    """For reading an adapter of any format."""
+
+    model: Annotated[
+        ModelLike | None,
+        Option("The base model: a folder, a config or a hub id. By default, the adapter's own.", metavar="MODEL"),
+    ]
+    exclude: Annotated[
+        Sequence[str] | None, _patterns("Leave out what has these dotted segments in its name. * and 0-11 work.")
+    ]
+    include: Annotated[Sequence[str] | None, _patterns("Leave out all that no such pattern names.")]
+    source_alpha: Annotated[float | None, _alpha("The alpha that training used, where the adapter does not record it.")]
+    allow: Annotated[Sequence[Allowance] | None, Option("Override the refusals of this kind. Each names its kind.")]
+
+
+class LayoutOptions(TypedDict, total=False):
+    """For reading one file of whole tensors."""
+
+    orientation: Annotated[
+        Orientation | None, Option("How the factors of fused experts are oriented, if their shapes do not prove it.")
+    ]
+    packing: Annotated[
+        ExpertPacking | None,
+        Option("How the B of fused experts is packed: PEFT's is rank-major, and Unsloth's was by-expert."),
+    ]
+    row_order: Annotated[
+        RowOrder | None,
+        Option("The row order of gated queries and gpt-oss's experts, in a file that PEFT did not write."),
+    ]
+
+
+class CheckpointOptions(TypedDict, total=False):
+    """For reading a Megatron checkpoint."""
+
+    source_tp: Annotated[int | None, _count("The tensor parallel size that saved it, if its chunks were joined since.")]
+    source_etp: Annotated[int | None, _count("The expert tensor parallel size that saved it, likewise.")]
+    expert_fc2: Annotated[
+        ExpertFc2 | None,
+        Option("Whether an expert's second linear means what Bridge 0.8 computed with it (as-trained), or B·A."),
+    ]
+    layer_numbering: Annotated[
+        LayerNumbering | None,
+        Option("Whether a Megatron checkpoint counts attention and MLP as a layer each (hybrid)."),
+    ]
+
+
+class ReadOptions(SourceOptions, LayoutOptions, CheckpointOptions):
+    """What a caller can state about a source."""
+
+
+class RankOptions(TypedDict, total=False):
+    """For choosing the rank of a result."""
+
+    rank: Annotated[int | None, _count("Pad to this rank or, with `lossy`, lower it.", limits.RANK)]
+    lossy: Annotated[bool | None, _switch("Allow a result that is not exact, and report its error.")]
+
+
+class ValueOptions(RankOptions, total=False):
+    """For writing any format."""
+
+    alpha: Annotated[float | None, _alpha("Write this alpha, and fold the change of scale into B.")]
+    dtype: Annotated[DtypeLike | None, _dtype("Cast to float64, float32, bfloat16 or float16.")]
+    max_error: Annotated[
+        float | None, _share("With `lossy`: take the least rank at which no module's relative error is larger.")
+    ]
+
+
+class ParallelOptions(TypedDict, total=False):
+    """For writing a Megatron format."""
+
+    tp: Annotated[int | None, _count("The tensor parallel size, for a Megatron format.")]
+    ep: Annotated[int | None, _count("The expert parallel size, for a Megatron format.")]
+    pp: Annotated[int | None, _count("The pipeline parallel size, for a Megatron format.")]
+    etp: Annotated[int | None, _count("The expert tensor parallel size, for a Megatron format.")]
+
+
+class PeftOptions(TypedDict, total=False):
+    """For writing PEFT's format."""
+
+    peft_version: Annotated[
+        str | None, _release("Write the orientation that this release of PEFT reads, such as {}.", "0.18.1")
+    ]
+    transformers_version: Annotated[
+        Literal[4, 5] | None, Option("4 writes a module for each expert, on models that had them. 5 fuses them.")
+    ]
+    model_class: Annotated[
+        ModelClass | None, Option("The kind of transformers class that PEFT is to wrap. By default, the source's.")
+    ]
+
+
+class ReleaseOptions(TypedDict, total=False):
+    """For naming the release of the tool that is to load a result."""
+
+    bridge_version: Annotated[
+        str | None, _release("The release of Megatron-Bridge, such as {}. By default, the installed one.", "0.8.0")
+    ]
+    art_version: Annotated[
+        str | None, _release("The release of ART, such as {}. By default, the installed one.", "0.5.23")
+    ]
+    vllm_version: Annotated[
+        str | None, _release("The release of vLLM, such as {}. By default, the installed one.", "0.25.1")
+    ]
+
+
+class WriteOptions(ParallelOptions, ValueOptions, PeftOptions, ReleaseOptions, total=False):
+    """What a caller can ask of a target."""
+
+    layer_keys: Annotated[
+        Literal["stacked", "separate"] | None,
+        Option("Whether a Bridge checkpoint has one key for all layers. By default, if they are alike."),
+    ]
+
+
+class RoundingOptions(TypedDict, total=False):
+    """For adding an update to weights."""
+
+    rounding: Annotated[
+        Rounding | None,
+        Option("How merged weights are rounded. The default, dithered, keeps a small update on average."),
+    ]
+
+
+class MergeOptions(RoundingOptions, total=False):
+    """For writing a merged model."""
+
+    dtype: Annotated[DtypeLike | None, _dtype("Write a model that is not quantised, in float32, bfloat16 or float16.")]
+    lossy: Annotated[bool | None, _switch("Merge even where the noise of rounding drowns the update.")]
+    jobs: Annotated[
+        int | None, _count("How many threads work. By default, one for each core, within about 4 GB.", limits.JOBS)
+    ]
+
+
+class ConvertOptions(ReadOptions, WriteOptions, RoundingOptions, total=False):
+    """For reading a source and writing a target."""
+
+    merge_rest: Annotated[
+        str | os.PathLike[str] | None,
+        Option("Merge what a server or a trainer cannot apply into a new base in this folder.", metavar="FOLDER"),
+    ]
+
+
+class Declaration(NamedTuple):
+    """An option, with what its type says. `kind` is that of one value, and `str` if it may have several."""
+
+    kind: Any
+    is_list: bool
+    option: Option
+
+    @property
+    def choices(self) -> tuple[object, ...]:
+        """The values that it may have, if they are few."""
+        return typing.get_args(self.kind) if typing.get_origin(self.kind) is Literal else ()
+
+    def accepts(self, value: object) -> bool:
+        """Whether the option may have this value."""
+        values = value if self.is_list else (value,)
+        is_valid = self.choices.__contains__ if self.choices else self.option.accepts
+        return isinstance(values, tuple) and all(map(is_valid, values))
+
+    @property
+    def expected(self) -> str:
+        """What a value must be."""
+        choices = list(map(str, self.choices))
+        return self.option.expected or (f"a list of {', '.join(choices)}" if self.is_list else " or ".join(choices))
+
+
+@cache
+def declarations(group: type) -> dict[str, Declaration]:
+    """A group's options, by their keywords."""
+    found = {}
+    for keyword, annotation in group.__annotations__.items():
+        union, described = typing.get_args(annotation)
+        kinds = [kind for kind in typing.get_args(union) if kind is not NoneType]
+        kind = kinds[0] if len(kinds) == 1 else str
+        is_list = typing.get_origin(kind) is Sequence
+        found[keyword] = Declaration(typing.get_args(kind)[0] if is_list else kind, is_list, described)
+    return found
+
+
+def pick(group: type[_Group], keywords: Mapping[str, object]) -> _Group:
+    """Those of a caller's keywords that are in this group and have a value. It raises if one is wrong."""
+    picked = {}
+    for keyword, declaration in declarations(group).items():
+        value = keywords.get(keyword)
+        if value is None:
+            continue
+        if declaration.is_list and isinstance(value, Iterable):  # a generator would be empty for a second adapter
+            value = (value,) if isinstance(value, str) else tuple(value)
+        if not declaration.accepts(value):
+            raise LoraBridgeError(f"{option(keyword)} must be {declaration.expected}, not {value!r}")
+        picked[keyword] = value
+    return typing.cast(_Group, picked)
+
+
+def without(options: _Group, *keywords: str) -> _Group:
+    """The options, as if these had not been given."""
+    return typing.cast(_Group, {keyword: value for keyword, value in options.items() if keyword not in keywords})
+
+
+def rounding_of(options: RoundingOptions) -> Rounding:
+    """The one that is asked for, or the default."""
+    return options.get("rounding") or "dithered"
+
+
+def must_keep_update(options: MergeOptions) -> bool:
+    """Whether a merge that loses the update is refused. Rounding to the nearest asks for one that may."""
+    return rounding_of(options) == "dithered" and not options.get("lossy")

@@ -9,22 +9,23 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-from ..adapter import Adapter, Change, Extra, ExtraTensor, LeftOut, Origin, Piece, StoredLayout
+from ..adapter import Adapter, Change, Extra, LeftOut, Origin, Piece, StoredLayout
 from ..adapter.adapter import Evidence
+from ..adapter.permutations import Permutation
 from ..adapter.piece import in_model_order
-from ..algebra.layout import Layout
 from ..common import dtypes
 from ..common.arrays import Array, all_finite
-from ..common.spelling import as_flags, flag, option
+from ..common.notes import NamedOption, Note
+from ..common.spelling import flag, option
 from ..common.text import listing
-from ..errors import Allowance, FindingKind, Findings, LoraBridgeError, warn
+from ..errors import Allowance, FindingKind, Findings, LoraBridgeError
 from ..models.site import Site
 from ..storage.copies import find_copies, find_stale
 from ..storage.raw import SourceFile
 from ..storage.tensors import Info
 from .base_model import BaseModel
-from .exclusions import Exclusions
-from .options import CHOICES, ReadOptions, is_alpha
+from .exclusions import Selection
+from .options import ReadOptions, declarations, is_alpha, without
 
 T = TypeVar("T", bound=Array)
 
@@ -54,8 +55,8 @@ class Reading:
         origin: Where the source is.
         last_steps: What else to do with the reading, once the reader has done.
         by_trainer: By an option's keyword: a value that a trainer keeps outside the adapter's files, and where.
-        excluded: Tells whether the user has left a name out.
-        included: Tells whether a name is among the only ones that the user wants.
+        selection: What the user wants of it. That is applied at the end, when the whole has been judged.
+        excluded: Tells whether the user has left a name out, so that it need not be readable.
         findings: What is wrong so far.
         pieces: What is right so far.
         extras: What is no LoRA pair.
@@ -72,11 +73,11 @@ class Reading:
         self, base: BaseModel, options: ReadOptions, origin: Origin | None = None, one_of_several: bool = False
     ) -> None:
         self._base, self.origin, self._one_of_several = base, origin or Origin(), one_of_several
-        self._notes: list[Callable[[], str]] = []
+        self._notes: list[Note] = []
         self.spec, self.options = base.spec, options
         self.by_trainer: dict[str, tuple[Any, str]] = {}
-        self.excluded = Exclusions(options.exclude)
-        self.included = Exclusions(options.include)
+        self.selection = Selection(options)
+        self.excluded = self.selection.excluded
         self.findings = Findings()
         self.pieces: dict[Site, list[Piece]] = defaultdict(list)
         self.extras: list[Extra] = []
@@ -89,13 +90,13 @@ class Reading:
         self.is_aside = False
         self.last_steps: list[Callable[[Reading], None]] = []
 
-    def note(self, text: str | Callable[[], str]) -> None:
-        """Add a note. Give a function if it names an option, which is spelled both as a keyword and as a flag."""
-        self._notes.append(text if callable(text) else lambda: text)
+    def note(self, *parts: str | NamedOption) -> None:
+        """Add the note that these parts make."""
+        self._notes.append(Note(*parts))
 
     def allows(self, allowance: Allowance) -> bool:
         """Whether the user has overridden the refusals of this kind."""
-        return allowance in (self.options.allow or ())
+        return allowance in (self.options.get("allow") or ())
 
     def refuse_unless(self, allowance: Allowance, kind: FindingKind, problem: str, *advice: str) -> None:
         """Add a finding that the user may override, or a note if they have."""
@@ -105,30 +106,32 @@ class Reading:
             way_out = f"If that is as it should be, pass {option('allow', allowance)}."
             self.findings.add(kind, problem, *advice, way_out, group=allowance)
 
-    def note_unused(self, keywords: Sequence[str], source: str) -> None:
-        """Say so if one of these options was given, though it means nothing for this kind of source."""
-        unused = [keyword for keyword in keywords if keyword in self.options.given()]
-        if unused and not self._one_of_several:  # it may be meant for another
-            self.note(lambda: f"{listing(map(option, unused))}: no effect on {source}")
+    def note_unused(self, source: str, *groups: type) -> None:
+        """Say so if an option of these groups was given, though it means nothing for this kind of source."""
+        if self._one_of_several:  # it may be meant for another
+            return
+        for keyword in self.options:
+            if any(keyword in declarations(group) for group in groups):
+                self.note(NamedOption(keyword), f": no effect on {source}")
 
     def stated(self, keyword: str, recorded: Any, where: str) -> Statement | None:
         """What the option of this name says, or else what the source has `recorded`, or else its trainer."""
         if recorded is None:
             recorded, where = self.by_trainer.get(keyword, (None, where))
-        given = getattr(self.options, keyword)
+        given = self.options.get(keyword)
         if given is None or given == recorded:
             return None if recorded is None else Statement(keyword, recorded, where)
         if recorded is not None and self._one_of_several:
-            self.note(lambda: f"{option(keyword, given)} is not applied to an adapter in which {where} says {recorded}")
+            self.note(NamedOption(keyword, given), f" is not applied to an adapter in which {where} says {recorded}")
             return Statement(keyword, recorded, where)
         if recorded is not None:
-            self.note(lambda: f"{option(keyword, given)} overrides {where}, which says {recorded}")
+            self.note(NamedOption(keyword, given), f" overrides {where}, which says {recorded}")
         return Statement(keyword, given, None)
 
     def stated_choice(self, kind: FindingKind, keyword: str, recorded: Any, where: str) -> Statement | None:
         """As `stated`, for an option with a few values. Any other that the source records is a finding."""
         stated = self.stated(keyword, recorded, where)
-        if stated and stated.value not in CHOICES[keyword]:
+        if stated and not declarations(ReadOptions)[keyword].accepts(stated.value):
             self.findings.add(kind, f"{where} gives the unknown {keyword} {recorded!r}", f"Pass {option(keyword)}.")
         return stated
 
@@ -151,9 +154,7 @@ class Reading:
         read(self, [key for key in keys if key not in excluded] if excluded else keys)
         if not excluded:
             return
-        aside = Reading(
-            self._base, replace(self.options, exclude=None, include=None), one_of_several=self._one_of_several
-        )
+        aside = Reading(self._base, without(self.options, "exclude", "include"), one_of_several=self._one_of_several)
         aside.is_aside, aside.by_trainer = True, self.by_trainer
         read(aside, excluded)
         for site, pieces in aside.pieces.items():
@@ -162,35 +163,18 @@ class Reading:
         self.left_out.unmeasured |= bool(aside.findings.all() or aside.extras)
 
     def add(self, site: Site, piece: Piece) -> None:
-        """Keep the rows of the piece that no exclusion names in transformers' terms."""
-        if gone := self._excluded_parts(site, piece.layout):
-            self.left_out.updates.append(partial(piece.only(gone).load_all, site))
-            if gone.issuperset(piece.layout.parts):
-                return
-            piece = piece.only(set(piece.layout.parts) - gone)
+        """Keep a piece. It is a finding if another has some of the same rows."""
         for other in self.pieces[site]:
             if other.layout.overlaps(piece.layout):
                 problem = f"{piece.name} and {other.name} adapt the same rows"
                 self.findings.add(FindingKind.TWICE, problem, f"Leave one out with {option('exclude')}.")
         self.pieces[site].append(piece)
 
-    def leaves_out(self, site: Site, layout: Layout) -> bool:
-        """Whether the user has left out some of these rows, by any name that a source may have for them."""
-        names = (self.spec.names.name(site, leaf, legacy=True) for leaf in site.leaves(layout))
-        return bool(self._excluded_parts(site, layout)) or any(map(self.excluded, names))
-
-    def _excluded_parts(self, site: Site, layout: Layout) -> set[str]:
-        parts = set[str]()
-        for leaf, rows in {**site.modules, **site.separate}.items() if self.excluded else ():
-            if rows.overlaps(layout) and self.excluded(self.spec.names.name(site, leaf)):
-                parts.update(rows.parts)
-        if self.included:  # by transformers' names, which are the same in every format
-            modules = {**site.modules, **site.separate}.items()
-            kept = {
-                part for leaf, rows in modules if self.included(self.spec.names.name(site, leaf)) for part in rows.parts
-            }
-            parts |= set(layout.parts) - kept
-        return parts
+    def undo(self, permutation: Permutation | None) -> None:
+        """Put back in order the rows of the pieces so far, which the source holds permuted."""
+        if permutation:
+            for site, pieces in self.pieces.items():
+                pieces[:] = [piece.undoing(permutation, site) for piece in pieces]
 
     def dtype_of(self, found: Mapping[str, str]) -> str | None:
         """The dtype that holds these factors, or None and a finding."""
@@ -241,23 +225,26 @@ class Reading:
         for step in self.last_steps:
             step(self)
         self.findings.raise_any()
-        if self.included:
-            kept = [extra for extra in self.extras if not isinstance(extra, ExtraTensor) or self.included(extra.name)]
-            self.extras, self.left_out.unmeasured = kept, self.left_out.unmeasured or len(kept) < len(self.extras)
+        self.extras = self.selection.of_extras(self.extras, self.left_out)
         if self.unlisted_sites:
             self.spec = replace(self.spec, sites=(*self.spec.sites, *sorted(self.unlisted_sites, key=_name_of)))
-        pieces = in_model_order(self.spec, self.pieces)
+        selected = {
+            site: list(self.selection.of_pieces(self.spec, site, whole, self.left_out))
+            for site, whole in self.pieces.items()
+        }
+        pieces = in_model_order(self.spec, selected)
         if not pieces:
             raise LoraBridgeError(
                 "the adapter has no LoRA pair",
                 *(f"It has {extra.name}, which is {extra.kind.value}." for extra in self.extras[:1]),
-                *self._pattern_notes(),
+                *self.selection.notes(),
                 "Was it saved before its weights were gathered from the ranks, as under DeepSpeed ZeRO-3?",
             )
-        notes = self._spell_notes()
-        warn(notes)
-        with as_flags():
-            notes_with_flags = self._spell_notes()
+        self._notes += self.selection.notes()
+        if self.unchecked:
+            self.note(
+                listing(self.unchecked, 1), ": the model's config does not give its shape, so that is not checked"
+            )
         return Adapter(
             format=format,
             spec=self.spec,
@@ -266,26 +253,13 @@ class Reading:
             extras=self.extras,
             stored=self.stored,
             evidence=self.evidence,
-            notes=notes,
-            notes_with_flags=notes_with_flags,
+            notes=list(dict.fromkeys(self._notes)),
             left_out=self.left_out,
             changes=frozenset(self.changes),
             origin=self.origin,
             base=self._base.location,
-            allowed=frozenset(self.options.allow or ()),
+            allowed=frozenset(self.options.get("allow") or ()),
         )
-
-    def _pattern_notes(self) -> list[str]:
-        unmatched = (pattern for pattern in self.included.patterns if pattern not in self.included.matched)
-        return [*self.excluded.notes(), *(f"{option('include', pattern)} matches nothing" for pattern in unmatched)]
-
-    def _spell_notes(self) -> list[str]:
-        notes = [*dict.fromkeys(note() for note in self._notes), *self._pattern_notes()]
-        if self.unchecked:
-            notes.append(
-                f"{listing(self.unchecked, 1)}: the model's config does not give its shape, so that is not checked"
-            )
-        return notes
 
 
 def _name_of(site: Site) -> str:

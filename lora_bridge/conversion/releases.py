@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ..common.spelling import option
 from ..common.text import listing
-from ..common.versions import Version, installed_version, parse_version
+from ..common.versions import Version, dotted, installed_version, parse_version
 from ..errors import FindingKind, LoraBridgeError
 
 
@@ -18,7 +18,7 @@ class ChosenRelease(NamedTuple):
     is_assumed: bool = False
 
     def __str__(self) -> str:
-        return ".".join(map(str, self.version))
+        return dotted(self.version)
 
 
 def choose_release(named: str | None, package: str, newest: Version) -> ChosenRelease:

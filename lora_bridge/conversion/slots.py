@@ -69,12 +69,12 @@ def slots_of(
             if not (touching or is_required):
                 continue
             rank, alike = sum(piece.rank for piece in touching), touching or [first_piece]
-            if rank > limits.RANK and not options.rank:
+            if rank > limits.RANK and not options.get("rank"):
                 raise LoraBridgeError(
                     f"{site.name(leaf)} needs rank {rank}, which is above the limit of {limits.RANK}",
                     f"Merge it, or pass {option('rank')} with {option('lossy', True)}.",
                 )
-            dtype = dtypes.parse(options.dtype) or dtypes.widest(piece.dtype for piece in alike)
+            dtype = dtypes.parse(options.get("dtype")) or dtypes.widest(piece.dtype for piece in alike)
             slots.append(Slot(site, leaf, layout, rank, alike[0].scale, dtype))
     return slots
 
@@ -82,11 +82,11 @@ def slots_of(
 def at_one_rank(slots: Sequence[Slot], options: WriteOptions, multiple_of: int = 1) -> Uniform:
     """Bring all slots to one rank and one plain alpha. Unless another is asked for, the commonest scale stays."""
     largest = max(slots, key=lambda slot: slot.rank)
-    rank = options.rank or math.ceil(largest.rank / multiple_of) * multiple_of
+    rank = options.get("rank") or math.ceil(largest.rank / multiple_of) * multiple_of
     if rank % multiple_of:
         problem = f"{option('rank', rank)} cannot be cut {multiple_of} ways"
         raise LoraBridgeError(problem, f"Choose a multiple of {multiple_of}.")
-    if rank < largest.rank and not options.lossy:
+    if rank < largest.rank and not options.get("lossy"):
         raise LoraBridgeError(
             f"{largest.name} needs rank {largest.rank} in this format, which is more than {option('rank', rank)}",
             f"Raise the rank, or pass {option('lossy', True)} to keep the best approximation and see its error.",
@@ -95,8 +95,9 @@ def at_one_rank(slots: Sequence[Slot], options: WriteOptions, multiple_of: int =
     for slot in slots:
         elements_at[slot.scale] += slot.site.batch * slot.layout.rows * slot.rank
     scale = elements_at.most_common(1)[0][0]
-    if options.alpha and not math.isclose(options.alpha / rank, scale, rel_tol=1e-12):
-        scale = options.alpha / rank
+    alpha = options.get("alpha")
+    if alpha and not math.isclose(alpha / rank, scale, rel_tol=1e-12):
+        scale = alpha / rank
     return Uniform([replace(slot, rank=rank, scale=scale) for slot in slots], rank, alpha_of(scale, rank))
 
 

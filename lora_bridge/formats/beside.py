@@ -23,7 +23,7 @@ from ..storage.safetensors import SafetensorsFile
 from ..storage.tensors import read_pickled
 from ..storage.torch_save import StoredTensor, TorchSaveFile
 from .peft.read_extras import read_extra, tensor_named
-from .peft.settings import Settings
+from .peft.settings import PeftSettings
 
 _ADAPTERS = ("adapter_*", "*adapters.safetensors", "mp_rank_*", "*.distcp")  # in any format, and their snapshots
 _TRLS_VALUE_HEAD = "pytorch_model.bin"  # TRL saves it alone under the name of a whole model
@@ -94,7 +94,7 @@ def _read_weights(reading: Reading, path: Path) -> None:
     tensors = SafetensorsFile(path) if path.suffix == ".safetensors" else read_pickled(path)
     wanted, first = [key for key in tensors.infos if not reading.excluded(key)], len(reading.extras)
     reading.left_out.unmeasured |= len(wanted) < len(tensors.infos)
-    settings = Settings({"r": 1, "lora_alpha": 1})  # the adapter's config says nothing of this file
+    settings = PeftSettings({"r": 1, "lora_alpha": 1})  # the adapter's config says nothing of this file
     for key in wanted:
         read_extra(reading, tensors, settings, key)
     reading.extras[first:] = [

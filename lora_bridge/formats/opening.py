@@ -10,12 +10,13 @@ from typing import TypeAlias
 
 from ..adapter import Adapter
 from ..common.lazy import torch
+from ..common.notes import log_notes, skip_notes
 from ..common.spelling import option
 from ..conversion import marker
 from ..conversion.base_model import find_base
-from ..conversion.options import ConfigLike, ReadOptions
+from ..conversion.options import ConfigLike, ReadOptions, pick, without
 from ..conversion.source import Source, unused_config
-from ..errors import Allowance, LoraBridgeError, explain_os_errors, warn
+from ..errors import Allowance, LoraBridgeError, explain_os_errors
 from ..storage.hub import HubPath, locate
 from .beside import read_files_beside
 from .fetching import fetch_adapter
@@ -29,6 +30,9 @@ from .table import FORMATS
 AdapterLike: TypeAlias = str | os.PathLike[str] | Adapter | PeftModelLike
 
 
+_FOR_ALL = ("exclude", "include", "allow")  # the options that are never meant for just one of several adapters
+
+
 @explain_os_errors
 def open_one(
     source: AdapterLike | Mapping[str, torch.Tensor],
@@ -39,9 +43,10 @@ def open_one(
     """Open an adapter, and hold its shapes against the model. No value is read yet."""
     if isinstance(source, Adapter):
         _require_no_effect(source, options)
+        skip_notes(source.notes)
         if config is not None:
-            warn([unused_config("an open adapter")])
-        return _allowing(source, options.allow or ())
+            source = source.noting(unused_config("an open adapter"))
+        return _allowing(source, options.get("allow") or ())
     if isinstance(source, str | os.PathLike):
         place = locate(source, "the adapter")
         path, notes = fetch_adapter(place) if isinstance(place, HubPath) else (place, [])
@@ -52,7 +57,7 @@ def open_one(
     elif is_peft_model(source):
         adapter = read_peft_model(source, options, one_of_several)
         if config is not None:
-            warn([unused_config("a PeftModel")])
+            adapter = adapter.noting(unused_config("a PeftModel"))
     elif isinstance(source, Mapping) and is_arts(config):
         adapter = read_state_dict(source, config, options, read=read_in_memory)
     elif isinstance(source, Mapping):
@@ -63,9 +68,9 @@ def open_one(
     if adapter.format not in FORMATS:
         problem = f"{marker.NAME} gives the format {adapter.format!r}, which this release does not know"
         raise LoraBridgeError(problem, "Upgrade lora-bridge.")
-    restore = FORMATS[adapter.format].restore
     reopen = partial(open_one, source, options, config, one_of_several)
-    return replace(restore(adapter) if restore else adapter, reopen=reopen)
+    log_notes(adapter.notes)
+    return replace(adapter, reopen=reopen)
 
 
 def _allowing(adapter: Adapter, allow: Sequence[Allowance]) -> Adapter:
@@ -76,11 +81,7 @@ def open_several(sources: Sequence[AdapterLike], options: ReadOptions) -> list[A
     """Open each adapter. If there are several, the options fill in only what one does not state itself."""
     # What an open adapter cannot honour is passed to it, and so refused. The others may be meant for its neighbours.
     all_open = all(isinstance(source, Adapter) for source in sources)
-    unmet = (
-        replace(options, model=None)
-        if all_open
-        else ReadOptions(exclude=options.exclude, include=options.include, allow=options.allow)
-    )
+    unmet = without(options, "model") if all_open else pick(ReadOptions, {name: options.get(name) for name in _FOR_ALL})
     return [
         open_one(source, unmet if isinstance(source, Adapter) else options, one_of_several=len(sources) > 1)
         for source in sources
@@ -94,9 +95,9 @@ def as_list(sources: AdapterLike | Sequence[AdapterLike]) -> Sequence[AdapterLik
 
 def _require_no_effect(adapter: Adapter, options: ReadOptions) -> None:
     """An open adapter has been read, so it takes no option but the model that it already has."""
-    if options.model is not None and find_base(options.model).spec.is_same_model(adapter.spec):
-        options = replace(options, model=None)
-    if given := replace(options, allow=None).given():
+    if options.get("model") is not None and find_base(options.get("model")).spec.is_same_model(adapter.spec):
+        options = without(options, "model")
+    if given := without(options, "allow"):
         raise LoraBridgeError(
             f"the adapter is already open, so {option(next(iter(given)))} has no effect",
             "Give it where the adapter was made: to open_adapter with the adapter's source, or to from_megatron.",

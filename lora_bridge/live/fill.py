@@ -77,14 +77,14 @@ def _require_room(module: LoraModule, updates: Sequence[Update]) -> None:
         why = f", since it fuses {len(updates)} pairs with As of their own" if len(updates) > 1 else ""
         raise LoraBridgeError(
             f"{module.name} has rank {signature.rank}, but the adapter needs {needed} there{why}",
-            f"Build the model's LoRA with rank {needed} or more, or first convert the adapter with {option('rank')} "
-            f"and {option('lossy', True)}.",
+            f"Build the model's LoRA with rank {needed} or more, or first lower the adapter's with "
+            f"{option('rank', signature.rank)}, as a lossy conversion.",
         )
     if signature.mixes_tokens:
         pattern = signature.site.pattern(signature.site.leaf)
         raise LoraBridgeError(
             f"{mixing_fault(signature.site)}, and so {module.name} cannot hold this update",
-            f"Train at TP 1, or do without what that module has learnt: open the adapter with "
+            f"Train at TP 1, or do without what that module has learnt: use "
             f"{option('exclude', pattern)}, and do not target it.",
         )
     if signature.fc2_fault_ranks and signature.site.experts:

@@ -23,7 +23,7 @@ from ..weights.rounding import Dither, to_dtype
 from ..weights.rounding_cost import RoundingCost
 from ..weights.trained_model import refuse_unmergeable
 from .local_slice import ROWS, LocalSlice, find_slice
-from .model import LocalModel, Place, TensorGroup
+from .model import LocalModel, SiteModule, TensorGroup
 from .writes import FoldedSlice, RankReport, Writes
 
 # For DoRA: by site, expert and slice, that slice's share of each output's squared norm.
@@ -113,7 +113,7 @@ class Folding:
     def __init__(self, adapter: Adapter, model: LocalModel, rounding: Rounding) -> None:
         adapter = replace(adapter, spec=replace(adapter.spec, tied=model.is_tied))
         _refuse_unfoldable(adapter)
-        self._writes, self._weights, by_site = Writes(), list[_LocalWeight](), dict[Site, list[Place]]()
+        self._writes, self._weights, by_site = Writes(), list[_LocalWeight](), dict[Site, list[SiteModule]]()
         edits: dict[Site, list[tuple[ParsedName, ExtraTensor]]] = {}
         for module, edit in _by_module(adapter):
             edits.setdefault(module.site, []).append((module, edit))
@@ -178,7 +178,7 @@ def _refuse_unfoldable(adapter: Adapter) -> None:
 
 
 def _plan_bias(
-    place: Place, edits: Sequence[tuple[ParsedName, ExtraTensor]], group: TensorGroup, rounding: Rounding
+    place: SiteModule, edits: Sequence[tuple[ParsedName, ExtraTensor]], group: TensorGroup, rounding: Rounding
 ) -> partial[torch.Tensor]:
     bias, site = getattr(place.module, "bias", None), place.site
     if not isinstance(bias, torch.Tensor) or not bias.numel():
@@ -201,7 +201,7 @@ def _plan_bias(
 
 
 def _weights(
-    place: Place, updates: SiteUpdates, edits: Sequence[ExtraTensor], group: TensorGroup, rounding: Rounding
+    place: SiteModule, updates: SiteUpdates, edits: Sequence[ExtraTensor], group: TensorGroup, rounding: Rounding
 ) -> Iterator[_LocalWeight]:
     site = place.site
     for index, expert in enumerate(place.experts):

@@ -15,13 +15,15 @@ from ..algebra.lora import Lora
 from ..common import dtypes
 from ..common.arrays import bytes_of
 from ..common.lazy import torch
+from ..common.notes import Note
 from ..common.spelling import option
 from ..common.text import listing
 from ..conversion.base_model import BaseModel, find_base
-from ..conversion.exclusions import Exclusions
-from ..conversion.options import ExpertFc2, ModelLike, ReadOptions
+from ..conversion.exclusions import NamePatterns, Selection
+from ..conversion.options import ExpertFc2, ModelLike, ReadOptions, pick
+from ..conversion.public import public
 from ..conversion.reading import finite
-from ..errors import Allowance, LoraBridgeError, warn
+from ..errors import Allowance, LoraBridgeError
 from ..formats.megatron.bridge.modules import BIAS_RATE, as_trained, mixing_advice, mixing_problem, router_bias
 from ..formats.megatron.names import EXPERT_BIAS, MegatronNames
 from ..models.mtp import MTP
@@ -31,7 +33,7 @@ from ..ranks import Ranks
 from ..storage.raw import empty
 from .local_slice import LocalSlice
 from .lora_modules import LoraSignature, find_lora_modules
-from .model import LocalModel, PipelineShare, chunks_and_base, chunks_of, known_bases
+from .model import LocalModel, PipelineShare, chunks_of, known_bases
 
 FactorName = Literal["A", "B"]
 Wholes = dict[tuple[LoraSignature, FactorName], "torch.Tensor"]
@@ -66,11 +68,11 @@ class _Inventory:
     excluded: dict[str, str]
 
 
+@public
 def from_megatron(
-    chunks: Any = None,
+    chunks: Any,
     *,
-    model: ModelLike | Any = None,
-    base: ModelLike | None = None,
+    model: ModelLike | None = None,
     dst: int = 0,
     expert_fc2: ExpertFc2 | None = None,
     exclude: Sequence[str] = (),
@@ -80,9 +82,8 @@ def from_megatron(
     """Gather the adapter of a running Megatron model onto one rank's CPU. Every rank of the group must call it.
 
     Args:
-        chunks: The Megatron model, or its list of pipeline chunks. They may be passed as `model` instead.
+        chunks: The Megatron model, or its list of pipeline chunks.
         model: The base model's folder, hub id or config. It is not needed after `load_into_megatron`.
-        base: Another name for that.
         dst: The global rank that gets the adapter. The others get None.
         expert_fc2: As for `open_adapter`.
         exclude: Patterns for LoRA modules to leave out, by Megatron's names.
@@ -93,12 +94,12 @@ def from_megatron(
     >>> if adapter is not None:
     ...     done = lora_bridge.convert(adapter, "gathered", to="vllm")
     """
-    (chunks, model), ranks = chunks_and_base(chunks, model, base), Ranks.group_or_world(group)
+    ranks = Ranks.group_or_world(group)
     with torch.no_grad(), ranks.explaining("Nothing was gathered."):
         if dst not in ranks.members:
             raise LoraBridgeError(f"dst is {dst}, which is no rank of the group")
         found = ranks.each(lambda: _find_base(chunks, model))
-        options = ranks.each(lambda: ReadOptions(expert_fc2=expert_fc2, exclude=exclude, allow=allow))
+        options = ranks.each(lambda: pick(ReadOptions, {"expert_fc2": expert_fc2, "exclude": exclude, "allow": allow}))
         inventory, values = ranks.each(lambda: _take_inventory(chunks, found.spec, options))
         inventories = dict(zip(ranks.members, ranks.together(lambda: inventory), strict=True))
         _require_whole_pipeline(found.spec, [inventory.pipeline for inventory in inventories.values()])
@@ -114,9 +115,7 @@ def from_megatron(
                 target.copy_(values[factor_slice] if sender == dst else _receive(ranks, target, device, sender))
             elif ranks.own == sender:
                 ranks.send(values[factor_slice].contiguous(), dst)
-    return (
-        _adapter(found, wholes, list(inventories.values()), Exclusions(options.exclude)) if ranks.own == dst else None
-    )
+    return _adapter(found, wholes, list(inventories.values()), Selection(options)) if ranks.own == dst else None
 
 
 def _find_base(chunks: Any, model: ModelLike | None) -> BaseModel:
@@ -141,14 +140,14 @@ def _take_inventory(
     chunks: Any, spec: ModelSpec, options: ReadOptions
 ) -> tuple[_Inventory, dict[_FactorSlice, torch.Tensor]]:
     """What the other ranks need to know, and the values."""
-    local, excluded = LocalModel(chunks, spec), Exclusions(options.exclude)
-    modules, foreign = find_lora_modules(local, options.expert_fc2)
+    local, excluded = LocalModel(chunks, spec), NamePatterns(options.get("exclude"))
+    modules, foreign = find_lora_modules(local, options.get("expert_fc2"))
     if foreign := [name for name in foreign if not excluded(name)]:
         advice = f"Naming it in {option('exclude')} gathers the rest, but loses what was trained there."
         raise LoraBridgeError(f"{listing(foreign, 3)}: LoRA on a module that lora-bridge does not know", advice)
     slices, values = {}, {}
     for module in (module for module in modules if not excluded(module.name)):
-        if module.signature.mixes_tokens and "mixed-tokens" not in (options.allow or ()):
+        if module.signature.mixes_tokens and "mixed-tokens" not in (options.get("allow") or ()):
             site, way_out = module.signature.site, f"To take it as B A, pass {option('allow', 'mixed-tokens')}."
             raise LoraBridgeError(mixing_problem(site), mixing_advice(site), way_out)
         factors: dict[FactorName, Any] = {"A": module.a, "B": module.b}
@@ -222,7 +221,7 @@ def _receive(ranks: Ranks, like: torch.Tensor, device: torch.device, sender: int
     return values
 
 
-def _adapter(base: BaseModel, wholes: Wholes, inventories: Sequence[_Inventory], excluded: Exclusions) -> Adapter:
+def _adapter(base: BaseModel, wholes: Wholes, inventories: Sequence[_Inventory], selection: Selection) -> Adapter:
     pieces: dict[Site, list[Piece]] = {}
     for module in dict.fromkeys(module for module, _ in wholes):
         site, lora = module.site, Lora(wholes[module, "A"], module.in_layout(wholes[module, "B"]), module.scale)
@@ -233,10 +232,9 @@ def _adapter(base: BaseModel, wholes: Wholes, inventories: Sequence[_Inventory],
         is_padded = not set(module.layout.parts) <= set(site.outputs.parts)
         pieces.setdefault(site, []).append(piece.only(site.outputs.parts) if is_padded else piece)
     for inventory in inventories:
-        excluded.matched |= inventory.excluded
-    notes = excluded.notes()
-    notes += {f"as allowed, {mixing_problem(module.site)}": None for module, _ in wholes if module.mixes_tokens}
-    warn(notes)
+        selection.excluded.matched |= inventory.excluded
+    mixing = dict.fromkeys(mixing_problem(module.site) for module, _ in wholes if module.mixes_tokens)
+    notes = [*selection.notes(), *(Note("as allowed, ", problem) for problem in mixing)]
     biases = {site: values for inventory in inventories for site, values in inventory.biases.items()}
     in_mtp = sorted({site for site in (*pieces, *biases) if site.tower == MTP}, key=lambda site: site.name(site.leaf))
     spec = replace(base.spec, sites=(*base.spec.sites, *in_mtp))
@@ -248,8 +246,7 @@ def _adapter(base: BaseModel, wholes: Wholes, inventories: Sequence[_Inventory],
         config=base.naming,
         base=base.location,
         notes=notes,
-        notes_with_flags=notes,
-        left_out=LeftOut(unmeasured=bool(excluded.matched)),  # those modules stayed on their ranks
+        left_out=LeftOut(unmeasured=bool(selection.excluded.matched)),  # those modules stayed on their ranks
     )
 
 

@@ -15,12 +15,23 @@ from ..adapter.extras import refuse_extras
 from ..adapter.left_out import Omission, measure_omission
 from ..adapter.mtp import without_mtp
 from ..common.lazy import torch
-from ..common.spelling import option, through_open_adapter
+from ..common.notes import log_notes, skip_notes
+from ..common.spelling import option
 from ..common.text import listing
 from ..conversion.base_model import find_base
 from ..conversion.fidelity import Fidelity, Kept
-from ..conversion.options import OPEN_ADAPTER_OPTIONS, ExpertFc2, MergeOptions, ModelLike, ReadOptions, Rounding
-from ..errors import FindingKind, Findings, LoraBridgeError, warn
+from ..conversion.options import (
+    ExpertFc2,
+    MergeOptions,
+    ModelLike,
+    ReadOptions,
+    Rounding,
+    must_keep_update,
+    pick,
+    rounding_of,
+)
+from ..conversion.public import public
+from ..errors import FindingKind, Findings, LoraBridgeError
 from ..formats.megatron.names import EXPERT_BIAS, module_name
 from ..formats.opening import AdapterLike, open_one
 from ..models.site import Site
@@ -31,7 +42,7 @@ from ..weights.simplifying import simplified
 from .fill import plan_fill
 from .folding import Folding, require_edits_placed
 from .lora_modules import find_lora_modules
-from .model import LocalModel, chunks_and_base, chunks_of, known_bases
+from .model import LocalModel, chunks_of, known_bases
 from .writes import FoldedSlice, RankReport, Writes
 
 
@@ -57,12 +68,12 @@ class Loading:
     shares_kept: Mapping[str, float] = field(default_factory=dict)
 
 
+@public
 def load_into_megatron(
-    chunks: Any = None,
-    adapter: AdapterLike | None = None,
+    chunks: Any,
+    adapter: AdapterLike,
     *,
-    model: ModelLike | Any = None,
-    base: ModelLike | None = None,
+    model: ModelLike | None = None,
     fold: bool = False,
     rounding: Rounding = "dithered",
     lossy: bool = False,
@@ -74,10 +85,9 @@ def load_into_megatron(
     It checks everything on every rank before it writes, and one rank's refusal raises on all.
 
     Args:
-        chunks: The Megatron model, or its list of pipeline chunks. They may be passed as `model` instead.
+        chunks: The Megatron model, or its list of pipeline chunks.
         adapter: A folder, a file, a hub id, a PeftModel or an open adapter.
         model: The base model's folder, hub id or config, if the adapter does not name it.
-        base: Another name for that.
         fold: Apply the adapter to the base weights of a model that has no LoRA modules, as a merge would.
         rounding, lossy: For a fold, as for `merge`.
         expert_fc2: As for `open_adapter`, but of the running model.
@@ -87,22 +97,22 @@ def load_into_megatron(
     >>> loading.kept, loading.unfilled
     ('same update', ())
     """
-    if adapter is None:
-        raise TypeError("load_into_megatron needs an adapter")
-    (chunks, model), ranks = chunks_and_base(chunks, model, base), Ranks.group_or_world(group)
-    merging = MergeOptions(rounding=rounding, lossy=lossy) if fold else None
+    ranks = Ranks.group_or_world(group)
+    merging = pick(MergeOptions, {"rounding": rounding, "lossy": lossy}) if fold else None
     with torch.no_grad():
         with ranks.explaining("The model is untouched on every rank."):
             opened = ranks.each(lambda: open_for_loading(adapter, model, fold))
             local = ranks.each(lambda: LocalModel(chunks, opened.spec))
-            plan, foreign = ranks.each(lambda: _plan(local, opened, merging, ReadOptions(expert_fc2=expert_fc2)))
+            plan, foreign = ranks.each(
+                lambda: _plan(local, opened, merging, pick(ReadOptions, {"expert_fc2": expert_fc2}))
+            )
             writes = _finish_folding(plan, ranks) if isinstance(plan, Folding) else plan
             writes.report.unfilled += [f"{name} (not known, and left as it is)" for name in foreign]
             ranks.each(lambda: _plan_router_biases(local, opened, writes))
             reports = ranks.together(lambda: writes.report)
             placed = without_mtp(opened, {site for report in reports for site, _ in report.places}.__contains__)
             ranks.together(lambda: _require_a_place_for_all(placed, reports, fold))
-            if merging and merging.must_keep_update:
+            if merging and must_keep_update(merging):
                 cost = RoundingCost.total(folded.cost for folded in _folded_slices(reports).values())
                 cost.require_update_above_noise("Load it into LoRA modules, or fold it into a model in float32.")
             omission = ranks.together(lambda: measure_omission(opened) if ranks.index == 0 else Omission())[0]
@@ -110,22 +120,19 @@ def load_into_megatron(
             ranks.together(writes.run)
     known_bases[chunks_of(chunks)[0]] = find_base(opened.spec.config, opened.config)._replace(location=opened.base)
     loading = _summarise(placed, reports, omission, fold)
-    if ranks.index == 0:
-        warn(loading.notes[len(opened.notes) :])
+    if ranks.index:
+        skip_notes(loading.notes)
     return loading
 
 
 def open_for_loading(source: AdapterLike, model: ModelLike | None, fold: bool) -> Adapter:
     """It raises if the adapter has something that a running model cannot be given."""
-    with through_open_adapter(OPEN_ADAPTER_OPTIONS):
-        opened = open_one(source, ReadOptions(model=model))
-        adapter = simplified(opened, most_rows=0) if fold else simplified(opened)
-        warn(adapter.notes[len(opened.notes) :])
-        unheld = [
-            e for e in adapter.extras if not fold or e.kind is ExtraKind.DECOMPOSING_INIT or e in files_of(adapter)
-        ]
-        refuse_extras((extra for extra in unheld if not isinstance(extra, RouterBias)), "Megatron")
-        require_unmerged(adapter)
+    opened = open_one(source, pick(ReadOptions, {"model": model}))
+    adapter = simplified(opened, most_rows=0) if fold else simplified(opened)
+    log_notes(adapter.notes)
+    unheld = [e for e in adapter.extras if not fold or e.kind is ExtraKind.DECOMPOSING_INIT or e in files_of(adapter)]
+    refuse_extras((extra for extra in unheld if not isinstance(extra, RouterBias)), "Megatron")
+    require_unmerged(adapter)
     return adapter
 
 
@@ -133,10 +140,10 @@ def _plan(
     local: LocalModel, adapter: Adapter, merging: MergeOptions | None, options: ReadOptions
 ) -> tuple[Folding | Writes, Sequence[str]]:
     adapter = _without_router_biases(adapter)
-    modules, foreign = find_lora_modules(local, options.expert_fc2)
+    modules, foreign = find_lora_modules(local, options.get("expert_fc2"))
     if merging and (modules or foreign):
         raise LoraBridgeError("the model has LoRA modules, and fold=True would go around them", "Drop fold=True.")
-    return Folding(adapter, local, merging.rounding) if merging else plan_fill(adapter, modules), foreign
+    return Folding(adapter, local, rounding_of(merging)) if merging else plan_fill(adapter, modules), foreign
 
 
 def _without_router_biases(adapter: Adapter) -> Adapter:
@@ -174,8 +181,7 @@ def _require_a_place_for_all(adapter: Adapter, reports: Sequence[RankReport], fo
             findings.add(
                 FindingKind.COVERAGE,
                 f"the adapter changes {site.name(leaf)}, but the model's {module_name(site)} has no place for it",
-                f"Target it and pass every pipeline chunk, or open the adapter with "
-                f"{option('exclude', site.name_in_layer(leaf))}.",
+                f"Target it and pass every pipeline chunk, or use {option('exclude', site.name_in_layer(leaf))}.",
                 group=(site.role, leaf),
             )
     for extra in adapter.extras:

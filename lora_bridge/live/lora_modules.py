@@ -17,7 +17,7 @@ from ..formats.megatron.shards.names import numbered
 from ..models.site import Role, Site
 from .art_modules import factors_of, require_plain_factors
 from .local_slice import LocalSlice, find_slice
-from .model import LocalModel, Place, TensorGroup
+from .model import LocalModel, SiteModule, TensorGroup
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ def _is_swift(module: Any) -> bool:
     return _is_peft(module) and hasattr(module, "is_parallel_a")
 
 
-def _of_bridge(model: LocalModel, place: Place, expert_fc2: ExpertFc2 | None) -> Iterator[LoraModule]:
+def _of_bridge(model: LocalModel, place: SiteModule, expert_fc2: ExpertFc2 | None) -> Iterator[LoraModule]:
     site, holder, group = place.site, place.module.adapter, model.tensor_group(place.site)
     adapters: dict[str, Any] = dict(holder.items()) if isinstance(holder, torch.nn.ModuleDict) else {"": holder}
     for key, adapter in adapters.items():
@@ -147,7 +147,7 @@ def _of_bridge(model: LocalModel, place: Place, expert_fc2: ExpertFc2 | None) ->
         yield _checked(name, signature, place.experts, (a, b), group, place.grouped)
 
 
-def _of_swift(model: LocalModel, place: Place) -> Iterator[LoraModule]:
+def _of_swift(model: LocalModel, place: SiteModule) -> Iterator[LoraModule]:
     site, module, group = place.site, place.module, model.tensor_group(place.site)
     active = [name for name in module.active_adapters if name in module.lora_A]  # another may be the reference policy
     if len(active) != 1:

@@ -29,7 +29,7 @@ known_bases: WeakKeyDictionary[Any, BaseModel] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
-class Place:
+class SiteModule:
     """A module of the language model that is a site.
 
     Attributes:
@@ -89,7 +89,7 @@ class LocalModel:
         """Whether the head is the embedding, here or in the base."""
         return self.spec.tied or getattr(self._root, "share_embeddings_and_output_weights", False)
 
-    def places(self) -> Iterator[Place]:
+    def places(self) -> Iterator[SiteModule]:
         """Every module that is a site."""
         names = MegatronNames(self.spec, self.numbering)
         for chunk, name, module in self.modules:
@@ -104,7 +104,7 @@ class LocalModel:
                 local = local_experts_of(layer)
                 own = local if parsed.local_expert is None else [local[parsed.local_expert]]
                 experts = range(own[0], own[-1] + 1)
-            yield Place(name, module, site, experts, grouped=bool(site.experts) and parsed.local_expert is None)
+            yield SiteModule(name, module, site, experts, grouped=bool(site.experts) and parsed.local_expert is None)
 
     def pipeline_share(self) -> PipelineShare:
         """Which part of the pipeline this rank was given."""
@@ -116,7 +116,7 @@ class LocalModel:
             any(root.post_process for root in self._roots),
         )
 
-    def router_biases(self) -> Iterator[tuple[Place, torch.Tensor]]:
+    def router_biases(self) -> Iterator[tuple[SiteModule, torch.Tensor]]:
         """The biases by which routers balance their experts. Training moves them outside the optimizer."""
         if any(getattr(module, EXPERT_BIAS, None) is not None for _, _, module in self.modules):
             for place in (place for place in self.places() if place.site.role is Role.ROUTER):
@@ -141,18 +141,6 @@ def chunks_of(model: Any) -> list[Any]:
     if not chunks or not all(isinstance(chunk, torch.nn.Module) for chunk in chunks):
         raise LoraBridgeError("the model must be a Megatron module, or a list of its pipeline chunks")
     return chunks
-
-
-def chunks_and_base(chunks: Any, model: Any, base: Any) -> tuple[Any, Any]:
-    """The Megatron model and the base model, from a public function's arguments.
-
-    `model` is the base, as everywhere else, unless no chunks are given: then it is those.
-    """
-    if chunks is None:
-        return model, base
-    if model is not None and base is not None:
-        raise TypeError("model and base are two names for one argument")
-    return chunks, base if model is None else model
 
 
 def _is_language_model(module: Any) -> bool:

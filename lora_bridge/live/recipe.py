@@ -6,11 +6,13 @@ from typing import Any
 
 from ..adapter.compact import compact
 from ..conversion.options import ModelLike, WriteOptions
+from ..conversion.public import public
 from ..formats.megatron.bridge.recipe import recipe_for
 from ..formats.opening import AdapterLike
 from .load import load_into_megatron, open_for_loading
 
 
+@public
 def set_up_recipe(cfg: Any, adapter: AdapterLike, *, model: ModelLike | None = None) -> None:
     """Make one of Megatron-Bridge's recipes train on from an adapter. Call it after all other changes to the recipe.
 

@@ -1,24 +1,20 @@
 """Checking an adapter: its shapes against the model, its values through a round trip, and its fate in a consumer."""
 
-from __future__ import annotations
-
 import os
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, Unpack
 
 from ..adapter import Adapter, ExtraTensor
-from ..adapter.adapter import ExpertPacking, LayerNumbering, Orientation, RowOrder
 from ..adapter.edits import files_of
 from ..adapter.extras import BASE_WEIGHTS, is_under_a_pair, report_extras
 from ..adapter.mtp import without_mtp
 from ..common import shell
 from ..common.spelling import flag, option
 from ..common.text import listing
-from ..conversion.exclusions import Exclusions
-from ..conversion.options import ExpertFc2, ModelLike, ReadOptions, WriteOptions
+from ..conversion.options import ReadOptions, ReleaseOptions, WriteOptions, pick, without
+from ..conversion.public import public
 from ..conversion.verdict import Outcome, Verdict, worst
-from ..errors import Allowance, Finding, FindingKind, Findings, LoraBridgeError, explain_os_errors, warn
+from ..errors import Finding, FindingKind, Findings, LoraBridgeError, explain_os_errors
 from ..formats.opening import AdapterLike, open_one
 from ..formats.table import FORMATS, ConsumerName, consumers
 from ..storage.tasks import Progress
@@ -52,27 +48,18 @@ class Report:
         return self.ok
 
 
+class CheckOptions(ReadOptions, ReleaseOptions):
+    """For reading an adapter, and naming its consumer's release."""
+
+
+@public
 def check(
     adapter: AdapterLike,
     *,
     consumer: ConsumerName | None = None,
     shapes_only: bool = False,
     progress: Progress | None = None,
-    bridge_version: str | None = None,
-    art_version: str | None = None,
-    vllm_version: str | None = None,
-    model: ModelLike | None = None,
-    exclude: Sequence[str] | None = None,
-    include: Sequence[str] | None = None,
-    orientation: Orientation | None = None,
-    packing: ExpertPacking | None = None,
-    row_order: RowOrder | None = None,
-    source_alpha: float | None = None,
-    source_tp: int | None = None,
-    source_etp: int | None = None,
-    expert_fc2: ExpertFc2 | None = None,
-    layer_numbering: LayerNumbering | None = None,
-    allow: Sequence[Allowance] | None = None,
+    **options: Unpack[CheckOptions],
 ) -> Report:
     """Report everything that is wrong with an adapter at once. A bad one gives a report, not an exception.
 
@@ -81,10 +68,7 @@ def check(
         consumer: Say what this one will do with the whole adapter as it stands, whatever `exclude` says.
         shapes_only: Read headers, and no values.
         progress: Called with the sites done and the sites in all.
-        bridge_version, art_version, vllm_version: The consumer's release, as for `convert`.
-        model, exclude, include, orientation, packing, row_order, source_alpha, source_tp, source_etp, expert_fc2,
-        layer_numbering, allow:
-            As for `open_adapter`.
+        **options: Those of `CheckOptions`.
 
     >>> lora_bridge.check("adapter").ok
     True
@@ -92,18 +76,17 @@ def check(
     >>> report.verdict, report.command
     ('refused', 'lora-bridge convert .../adapter .../adapter-vllm --to vllm')
     """
-    keywords = locals()
     if consumer is not None and consumer not in consumers():
         raise LoraBridgeError(f"{consumer!r} is no consumer that we know", f"Choose from {', '.join(consumers())}.")
-    release = WriteOptions.pick(keywords)
+    release = pick(WriteOptions, options)
     _require_taken_by(consumer, release)
     predict, verdict = FORMATS[consumer].predict if consumer else None, None
     try:
-        options = ReadOptions.pick(keywords)
-        opened = open_one(adapter, options)
+        reading = pick(ReadOptions, options)
+        opened = open_one(adapter, reading)
         if predict:
-            is_part = options.exclude or options.include
-            whole = open_one(adapter, replace(options, exclude=None, include=None)) if is_part else opened
+            is_part = reading.get("exclude") or reading.get("include")
+            whole = open_one(adapter, without(reading, "exclude", "include")) if is_part else opened
             whole = whole if consumer and FORMATS[consumer].carries_mtp else without_mtp(whole)
             verdict = predict(replace(whole, extras=[extra for extra in whole.extras if not extra.file]), release)
             _add_unread(verdict, whole, is_server=bool(consumer and FORMATS[consumer].server))
@@ -121,10 +104,9 @@ def check(
         if kinds := dict.fromkeys(extra.kind.value for extra in opened.extras if extra.is_linear):
             notes.append(f"peft and a merge keep {listing(kinds)}, but other formats may not")
     round_trip_error = None if shapes_only else check_values(opened, findings, notes, progress)
-    warn(notes)
     report = Report(not findings.all(), findings.all(), (*opened.notes, *notes), round_trip_error)
     if verdict and consumer:
-        command = _mending_command(opened, consumer, options, release, verdict)
+        command = _mending_command(opened, consumer, reading, release, verdict)
         return replace(report, verdict=verdict.outcome, command=command)
     return report
 
@@ -152,7 +134,7 @@ def _add_unread(verdict: Verdict, adapter: Adapter, is_server: bool) -> None:
 
 
 def _require_taken_by(consumer: str | None, release: WriteOptions) -> None:
-    for keyword in release.given():
+    for keyword in release:
         takers = [name for name, format in FORMATS.items() if keyword in format.write_options]
         if consumer not in takers:
             raise LoraBridgeError(f"{option(keyword)} has no meaning without {option('consumer', takers[0])}")
@@ -180,11 +162,11 @@ def _mending_command(
         return None
     destination = f"{os.path.abspath(given if given.is_dir() else given.parent)}-{consumer}"
     words = ["lora-bridge", "convert", os.path.abspath(given), destination, flag("to"), consumer]
-    for keyword, value in (replace(options, exclude=None).given() | release.given()).items():
+    for keyword, value in {**options, **release}.items():
         if isinstance(value, str | int | float | os.PathLike):
             words += [flag(keyword), str(value)]
-    for pattern in (*Exclusions(options.exclude).patterns, *sorted(verdict.excludes.union(filter(None, in_the_way)))):
+    for pattern in (*(options.get("exclude") or ()), *sorted(verdict.excludes.union(filter(None, in_the_way)))):
         words += [flag("exclude"), pattern]
-    for keyword, listed in (("include", options.include), ("allow", options.allow)):
+    for keyword, listed in (("include", options.get("include")), ("allow", options.get("allow"))):
         words += [word for value in listed or () for word in (flag(keyword), value)]
-    return shell.join(words)
+    return shell.shell_line(words)

@@ -1,31 +1,29 @@
 """Combining adapters into one: an average of checkpoints, a difference, or a scaling."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Sequence
 from dataclasses import replace
 from numbers import Real
+from typing import Unpack
 
 from ..adapter import Adapter
-from ..adapter.adapter import ExpertPacking, LayerNumbering, Orientation, RowOrder
 from ..adapter.extras import refuse_extras
 from ..adapter.weighted_sum import weighted_sum
-from ..common.lazy import torch
+from ..common.notes import log_notes
 from ..common.spelling import option
 from ..conversion.base_model import common_base, find_base
 from ..conversion.options import (
-    DtypeName,
-    ExpertFc2,
-    LayerKeys,
-    ModelClass,
+    ConvertOptions,
     ModelLike,
     ReadOptions,
-    TransformersVersion,
     WriteOptions,
+    declarations,
     is_alpha,
+    pick,
+    without,
 )
-from ..errors import Allowance, LoraBridgeError, explain_os_errors, warn
+from ..conversion.public import public
+from ..errors import LoraBridgeError
 from ..formats.opening import AdapterLike, as_list, open_several
 from ..formats.table import FormatName
 from ..storage.tasks import Progress
@@ -33,7 +31,7 @@ from ..weights.simplifying import simplified
 from .convert import Conversion, convert, require_taken
 
 
-@explain_os_errors
+@public
 def combine(
     adapters: AdapterLike | Sequence[AdapterLike],
     into: str | os.PathLike[str] | None = None,
@@ -42,53 +40,25 @@ def combine(
     weights: Sequence[float] | None = None,
     force: bool = False,
     progress: Progress | None = None,
-    tp: int | None = None,
-    ep: int | None = None,
-    pp: int | None = None,
-    etp: int | None = None,
-    rank: int | None = None,
-    alpha: float | None = None,
-    dtype: DtypeName | torch.dtype | None = None,
-    lossy: bool | None = None,
-    max_error: float | None = None,
-    peft_version: str | None = None,
-    transformers_version: TransformersVersion | None = None,
-    model_class: ModelClass | None = None,
-    layer_keys: LayerKeys | None = None,
-    bridge_version: str | None = None,
-    art_version: str | None = None,
-    vllm_version: str | None = None,
-    model: ModelLike | None = None,
-    exclude: Sequence[str] | None = None,
-    include: Sequence[str] | None = None,
-    orientation: Orientation | None = None,
-    packing: ExpertPacking | None = None,
-    row_order: RowOrder | None = None,
-    source_alpha: float | None = None,
-    source_tp: int | None = None,
-    source_etp: int | None = None,
-    expert_fc2: ExpertFc2 | None = None,
-    layer_numbering: LayerNumbering | None = None,
-    allow: Sequence[Allowance] | None = None,
+    **options: Unpack[ConvertOptions],
 ) -> Conversion:
     """Write the weighted sum of adapters' updates as one adapter. Its rank is the sum of theirs, or less.
+
+    The options for reading only fill in what an adapter does not state.
 
     Args:
         adapters: One or a list, in any formats.
         into: The folder to write. With none, the result has the `tensors`.
         weights: One for each adapter, which may be negative. By default, the result is their mean.
-        to, force, progress, tp, ep, pp, etp, rank, alpha, dtype, lossy, max_error, peft_version, transformers_version,
-        model_class, layer_keys, bridge_version, art_version, vllm_version:
+        to, force, progress:
             As for `convert`.
-        model, exclude, include, orientation, packing, row_order, source_alpha, source_tp, source_etp, expert_fc2,
-        layer_numbering, allow:
-            As for `open_adapter`, but they only fill in what an adapter does not state.
+        **options: Those of `ConvertOptions`.
 
     >>> half = lora_bridge.combine("adapter", "half", to="peft", weights=[0.5])
     >>> round(lora_bridge.diff("adapter", "half").error, 6)
     0.5
     """
-    reading, writing, sources = ReadOptions.pick(locals()), WriteOptions.pick(locals()), as_list(adapters)
+    reading, writing, sources = pick(ReadOptions, options), pick(WriteOptions, options), as_list(adapters)
     require_taken(to, writing)
     terms = [
         (source, weight) for source, weight in zip(sources, _checked(weights, len(sources)), strict=True) if weight
@@ -96,9 +66,10 @@ def combine(
     opened = open_several([source for source, _ in terms], reading)
     plain = list(map(simplified, opened))
     _require_alike(plain)
-    total = _on_one_base(weighted_sum(plain, [weight for _, weight in terms]), plain, model)
-    warn(note for note in total.notes if not any(note in adapter.notes for adapter in opened))
-    return convert(total, into, to=to, force=force, progress=progress, **writing.given())
+    total = _on_one_base(weighted_sum(plain, [weight for _, weight in terms]), plain, reading.get("model"))
+    log_notes(total.notes)
+    rest = without(options, *declarations(ReadOptions))
+    return convert(total, into, to=to, force=force, progress=progress, **rest)
 
 
 def _on_one_base(total: Adapter, terms: Sequence[Adapter], model: ModelLike | None) -> Adapter:

@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from ..adapter import Adapter
+from ..common.notes import log_notes
 from ..common.spelling import option
 from ..conversion.options import WriteOptions
-from ..errors import Finding, LoraBridgeError, explain_os_errors, warn
+from ..errors import Finding, LoraBridgeError, explain_os_errors
 from ..servers import connect
-from ..servers.background import in_background
+from ..servers.background import started
 from ..servers.bases import require_same_base, require_same_template
 from ..servers.connection import Connection, NoAnswer, connections_to
 from ..servers.server import DEFAULT_NAME, TEMPORARY, Export, Server, require_name
@@ -114,7 +115,7 @@ class Delivery:
     """
 
     def __init__(self, adapter: Adapter, route: Route, options: WriteOptions) -> None:
-        self.version, self.notes = new_version(step_of(adapter)), list(adapter.notes)
+        self.version, self.notes = new_version(step_of(adapter)), list[str](adapter.notes)
         self.name, self._source = filled_in(route.name, step_of(adapter), self.version), source_of(adapter)
         self._adapter, self._route, self._options = adapter, route, options
         self._exports: dict[Path, Export] = {}
@@ -131,7 +132,7 @@ class Delivery:
     def send(self, connections: Sequence[Connection], progress: Progress | None = None) -> list[tuple[Serving, bool]]:
         """Load it into each of these that lacks it. Returns what each has, and whether we got as far as trying."""
         visits = [_Visit(one, Claims(self._route.through, one.url, self._route.name)) for one in connections]
-        for asked in [in_background(partial(self._ask, visit)) for visit in visits]:
+        for asked in [started(partial(self._ask, visit)) for visit in visits]:
             asked.result()
         with ExitStack() as locks:
             loads = []
@@ -141,11 +142,11 @@ class Delivery:
                     with visit.keeping_findings():
                         self._claim(visit, locks)
                         loads.append((visit, visit.server, self._export(visit.server, progress)))
-            for loaded in [in_background(partial(self._load, *load)) for load in loads]:
+            for loaded in [started(partial(self._load, *load)) for load in loads]:
                 loaded.result()
         notes = [note for visit in visits for note in visit.notes if note not in self.notes]
-        self.notes += notes
-        warn(notes)
+        log_notes(notes)
+        self.notes += [*notes, *(note for visit in visits if visit.server for note in visit.server.notes)]
         return [(visit.serving(), visit.was_tried) for visit in visits]
 
     def _has_it(self, visit: _Visit) -> bool:
@@ -200,11 +201,7 @@ class Delivery:
         """One for each kind and release of server."""
         folder = self._route.through / self.version / "-".join([server.format, *server.export_options.values()])
         if folder not in self._exports or not folder.is_dir():
-            options: dict[str, Any] = {
-                "rank": self._options.rank,
-                "lossy": self._options.lossy,
-                **server.export_options,
-            }
+            options: dict[str, Any] = {**self._options, **server.export_options}
             done = convert(self._adapter, folder, to=server.format, progress=progress, **options)
             self._exports[folder] = Export(folder, done.config, self._adapter)
             self.notes += [note for note in done.notes if note not in self.notes]

@@ -1,14 +1,11 @@
 """Whether two adapters are the same update, whatever their formats, ranks and scales."""
 
-from __future__ import annotations
-
 import filecmp
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Unpack
 
 from ..adapter import Adapter, ExtraKind, ExtraSetting, ExtraTensor, load_updates
-from ..adapter.adapter import ExpertPacking, LayerNumbering, Orientation, RowOrder
 from ..adapter.edits import BiasUpdate, Replacement, SetRows, edits_of, files_of
 from ..adapter.extras import refuse_extras
 from ..adapter.mtp import adapts_mtp, without_mtp
@@ -17,8 +14,9 @@ from ..algebra.regroup import Update
 from ..common import dtypes
 from ..common.lazy import torch
 from ..common.spelling import option
-from ..conversion.options import ExpertFc2, ModelLike, ReadOptions
-from ..errors import Allowance, LoraBridgeError, explain_os_errors
+from ..conversion.options import ReadOptions, pick
+from ..conversion.public import public
+from ..errors import LoraBridgeError
 from ..formats.opening import AdapterLike, open_several
 from ..models.site import Site
 from ..storage.tasks import Progress
@@ -54,6 +52,7 @@ class Difference:
         tolerance: The largest that was used for any module.
         compared: How many modules either adapter has.
         modules: Those past the tolerance, worst first.
+        notes: What reading the adapters found worth saying.
     """
 
     same: bool
@@ -61,32 +60,24 @@ class Difference:
     tolerance: float
     compared: int
     modules: tuple[ModuleDifference, ...]
+    notes: tuple[str, ...] = ()
 
     def __bool__(self) -> bool:
         raise TypeError("ask a Difference for .same")
 
 
-@explain_os_errors
+@public
 def diff(
     first: AdapterLike,
     second: AdapterLike,
     *,
     tolerance: float | None = None,
     progress: Progress | None = None,
-    model: ModelLike | None = None,
-    exclude: Sequence[str] | None = None,
-    include: Sequence[str] | None = None,
-    orientation: Orientation | None = None,
-    packing: ExpertPacking | None = None,
-    row_order: RowOrder | None = None,
-    source_alpha: float | None = None,
-    source_tp: int | None = None,
-    source_etp: int | None = None,
-    expert_fc2: ExpertFc2 | None = None,
-    layer_numbering: LayerNumbering | None = None,
-    allow: Sequence[Allowance] | None = None,
+    **options: Unpack[ReadOptions],
 ) -> Difference:
     """Compare two adapters' scaled updates, module by module and expert by expert, and whatever else they hold.
+
+    The options only fill in what an adapter does not state.
 
     Args:
         first: A folder, a weights file in one, a hub id, a PeftModel or an open adapter.
@@ -94,18 +85,16 @@ def diff(
         tolerance: The relative error that still counts as the same. By default that is 1e-6, and one rounding for a
             module that a cast or a rescaling has made from the other.
         progress: Called with the sites done and the sites in all.
-        model, exclude, include, orientation, packing, row_order, source_alpha, source_tp, source_etp, expert_fc2,
-        layer_numbering, allow:
-            As for `open_adapter`, but they only fill in what an adapter does not state.
+        **options: Those of `ReadOptions`.
 
     >>> padded = lora_bridge.convert("adapter", "padded", to="vllm", rank=8)
     >>> lora_bridge.diff("adapter", "padded", tolerance=0).same
     True
     """
-    options = ReadOptions.pick(locals())
+    reading = pick(ReadOptions, options)
     if tolerance is not None and not 0 <= tolerance < 1:
         raise LoraBridgeError(f"{option('tolerance')} must be at least 0 and below 1, not {tolerance}")
-    one, other = open_several([first, second], options)
+    one, other = open_several([first, second], reading)
     if not one.spec.is_same_model(other.spec):
         raise LoraBridgeError("the two adapters are for different models", f"Pass one {option('model')} for both.")
     if not (adapts_mtp(one) and adapts_mtp(other)):
@@ -128,7 +117,9 @@ def diff(
     found = [(module, max(rounding, _EXACT) if tolerance is None else tolerance) for module, rounding in found]
     beyond = sorted((module for module, most in found if module.error > most), key=lambda module: -module.error)
     error, used = max(module.error for module, _ in found), max(most for _, most in found)
-    return Difference(not beyond, error, used, len(found), tuple(beyond))
+    return Difference(
+        not beyond, error, used, len(found), tuple(beyond), tuple(dict.fromkeys([*one.notes, *other.notes]))
+    )
 
 
 def _settings(adapter: Adapter) -> dict[str, Any]:

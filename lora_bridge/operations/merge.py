@@ -1,24 +1,29 @@
 """Writing the model that was trained: a checkpoint whose files, names and layout stay the base's."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 from ..adapter import Adapter
-from ..adapter.adapter import ExpertPacking, LayerNumbering, Orientation, RowOrder
 from ..adapter.extras import BASE_WEIGHTS
 from ..adapter.left_out import measure_omission
-from ..common import dtypes, limits
-from ..common.lazy import torch
+from ..common import dtypes
+from ..common.notes import skip_notes
 from ..common.spelling import option
 from ..conversion.base_model import common_base, find_base
-from ..conversion.options import DtypeName, ExpertFc2, MergeOptions, ModelLike, ReadOptions, Rounding
-from ..errors import Allowance, LoraBridgeError, explain_os_errors, warn
+from ..conversion.options import (
+    MergeOptions,
+    ModelLike,
+    ReadOptions,
+    must_keep_update,
+    pick,
+    rounding_of,
+)
+from ..conversion.public import public
+from ..errors import LoraBridgeError
 from ..formats.opening import AdapterLike, as_list, open_several
 from ..ranks import Ranks
 from ..storage.checkpoint import Checkpoint, open_checkpoint
@@ -56,7 +61,11 @@ class Merge:
     shares_kept: Mapping[str, float]
 
 
-@explain_os_errors
+class MergeFromOptions(ReadOptions, MergeOptions):
+    """For reading adapters, and merging them."""
+
+
+@public
 def merge(
     adapter: AdapterLike | Sequence[AdapterLike],
     destination: str | os.PathLike[str],
@@ -64,22 +73,7 @@ def merge(
     force: bool = False,
     group: Any = None,
     progress: Progress | None = None,
-    dtype: DtypeName | torch.dtype | None = None,
-    rounding: Rounding = "dithered",
-    lossy: bool = False,
-    jobs: int | None = None,
-    model: ModelLike | None = None,
-    exclude: Sequence[str] | None = None,
-    include: Sequence[str] | None = None,
-    orientation: Orientation | None = None,
-    packing: ExpertPacking | None = None,
-    row_order: RowOrder | None = None,
-    source_alpha: float | None = None,
-    source_tp: int | None = None,
-    source_etp: int | None = None,
-    expert_fc2: ExpertFc2 | None = None,
-    layer_numbering: LayerNumbering | None = None,
-    allow: Sequence[Allowance] | None = None,
+    **options: Unpack[MergeFromOptions],
 ) -> Merge:
     """Write the base model with all that one adapter changes, or with the sum of several.
 
@@ -89,26 +83,17 @@ def merge(
         force: Replace the destination, if it is an adapter or a model.
         group: A torch.distributed group. All its ranks must then call this, and they share out the files.
         progress: Called with the bytes done and the bytes in all.
-        dtype: Write a model that is not quantised, in this dtype. By default, each tensor stays as the base has it.
-        rounding: "dithered" keeps a small update on average. "nearest" adds less noise, and loses most of such a one.
-        lossy: Merge even where the noise of rounding drowns the update.
-        jobs: How many threads work. By default, one for each core that the process may use, within about 4 GB.
-        model: The base model's folder or hub id. By default, the one that the adapter names.
-        exclude, include, orientation, packing, row_order, source_alpha, source_tp, source_etp, expert_fc2,
-        layer_numbering, allow:
-            As for `open_adapter`.
+        **options: Those of `MergeFromOptions`.
 
     >>> done = lora_bridge.merge("adapter", "merged", model="base")
     >>> done.merged, done.lost < 1e-6
     (12, True)
     """
-    reading, merging = ReadOptions.pick(locals()), MergeOptions.pick(locals())
+    reading, merging = pick(ReadOptions, options), pick(MergeOptions, options)
     ranks, path = Ranks(group), local_path(destination)
-    if jobs is not None and not (type(jobs) is int and 1 <= jobs <= limits.JOBS):
-        raise LoraBridgeError(f"{option('jobs')} must be an int from 1 to {limits.JOBS}, not {jobs!r}")
     with ExitStack() as staging, ranks.explaining("Nothing was written."):
         adapters = ranks.each(lambda: open_several(as_list(adapter), reading))
-        job = ranks.each(lambda: MergeJob(adapters, model, merging))
+        job = ranks.each(lambda: MergeJob(adapters, reading.get("model"), merging))
 
         def start() -> Path:
             stage = staging.enter_context(staged(path, force, job.sources))
@@ -116,16 +101,16 @@ def merge(
             return stage.folder
 
         folder = ranks.together(lambda: start() if ranks.index == 0 else path)[0]
-        ranks.together(lambda: job.output.write(folder, ranks.index, len(ranks.members), jobs, progress))
+        ranks.together(lambda: job.output.write(folder, ranks.index, len(ranks.members), merging.get("jobs"), progress))
         costs = {matrix: cost for share in ranks.together(lambda: job.plan.costs) for matrix, cost in share.items()}
-        if merging.must_keep_update:
+        if must_keep_update(merging):
             wider = "bfloat16" if job.is_quantised else "float32"
             way_out = f"Serve the adapter, or pass {option('dtype', wider)} for a model that holds it."
             RoundingCost.total(costs.values()).require_update_above_noise(way_out)
         ranks.together(staging.close)
     done = job.summary(path, costs)
-    if ranks.index == 0:
-        warn(done.notes)
+    if ranks.index:
+        skip_notes(done.notes)
     return replace(done, notes=(*(note for one in adapters for note in one.notes), *done.notes))
 
 
@@ -140,12 +125,12 @@ class MergeJob:
     """
 
     def __init__(self, adapters: Sequence[Adapter], model: ModelLike | None, options: MergeOptions) -> None:
-        base, dtype = _open_base(adapters, model), dtypes.parse(options.dtype)
+        base, dtype = _open_base(adapters, model), dtypes.parse(options.get("dtype"))
         weights = BaseWeights(base, find_base(base.folder).spec.with_towers_of(one.spec for one in adapters))
         for adapter in adapters:
             require_unmerged(adapter, base.folder)
         adapters = [without_edits(for_this_base(one, weights), weights, BASE_WEIGHTS, 0) for one in adapters]
-        self.plan = WeightPlan(weights, adapters, options.rounding, dtype)
+        self.plan = WeightPlan(weights, adapters, rounding_of(options), dtype)
         self.output = MergedFolder(base, self.plan, adapters, dtype)
         self.sources = [base.folder, *filter(None, (one.origin.folder for one in adapters))]
         self.is_quantised = any(len(self.plan.outputs[key]) > 1 for key in self.plan.model.changed)

@@ -1,14 +1,13 @@
 """Loading an adapter into running servers."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Unpack
 
-from ..adapter.adapter import ExpertPacking, LayerNumbering, Orientation, RowOrder
-from ..conversion.options import ExpertFc2, ModelLike, ReadOptions, WriteOptions
-from ..errors import Allowance, Finding, LoraBridgeError
+from ..conversion.options import RankOptions, ReadOptions, WriteOptions, pick
+from ..conversion.public import public
+from ..errors import Finding, LoraBridgeError
 from ..formats.opening import AdapterLike, open_one
 from ..servers.connection import DEFAULT_TIMEOUT
 from ..storage.tasks import Progress
@@ -32,6 +31,11 @@ class Push:
     notes: tuple[str, ...] = ()
 
 
+class PushOptions(ReadOptions, RankOptions):
+    """For reading an adapter, and lowering its rank for a server."""
+
+
+@public
 def push(
     adapter: AdapterLike,
     url: str | Sequence[str],
@@ -41,20 +45,7 @@ def push(
     same_base: bool = False,
     timeout: float = DEFAULT_TIMEOUT,
     progress: Progress | None = None,
-    rank: int | None = None,
-    lossy: bool | None = None,
-    model: ModelLike | None = None,
-    exclude: Sequence[str] | None = None,
-    include: Sequence[str] | None = None,
-    orientation: Orientation | None = None,
-    packing: ExpertPacking | None = None,
-    row_order: RowOrder | None = None,
-    source_alpha: float | None = None,
-    source_tp: int | None = None,
-    source_etp: int | None = None,
-    expert_fc2: ExpertFc2 | None = None,
-    layer_numbering: LayerNumbering | None = None,
-    allow: Sequence[Allowance] | None = None,
+    **options: Unpack[PushOptions],
 ) -> Push:
     """Convert an adapter for running vLLM or SGLang servers, and have each load it or replace the one of that name.
 
@@ -69,10 +60,7 @@ def push(
         same_base: State that the servers' base is the adapter's, though it has another name.
         timeout: The most seconds to wait for any one answer.
         progress: Called with the bytes converted and the bytes in all.
-        rank, lossy: As for `convert`.
-        model, exclude, include, orientation, packing, row_order, source_alpha, source_tp, source_etp, expert_fc2,
-        layer_numbering, allow:
-            As for `open_adapter`.
+        **options: Those of `PushOptions`.
 
     Raises:
         LoraBridgeError: If any server lacks the new version, once all have been tried. It says what each has.
@@ -81,7 +69,7 @@ def push(
     >>> [server.version for server in done.servers] == [done.version]
     True
     """
-    reading, writing = ReadOptions.pick(locals()), WriteOptions.pick(locals())
+    reading, writing = pick(ReadOptions, options), pick(WriteOptions, options)
     done = try_push(adapter, Route.checked(url, name, through, same_base, timeout), reading, writing, progress)
     if findings := findings_of(done):
         raise LoraBridgeError([*findings, Finding("the push is not complete", tuple(states_of(done)))])

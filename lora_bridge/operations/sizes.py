@@ -13,7 +13,7 @@ from ..storage.tasks import Progress
 
 
 @dataclass(frozen=True)
-class Sizes:
+class UpdateSizes:
     """A table with a row for each layer.
 
     Attributes:
@@ -28,7 +28,7 @@ class Sizes:
 
 
 @explain_os_errors
-def update_sizes(adapter: Adapter, progress: Progress | None = None) -> Sizes:
+def update_sizes(adapter: Adapter, progress: Progress | None = None) -> UpdateSizes:
     """The update's norm, by layer and expert. This reads every value of the layers."""
     spec, by_expert = adapter.spec, adapter.adapts_experts
     sites = [site for site in spec.sites if site.layer is not None and bool(site.experts) == by_expert]
@@ -50,4 +50,4 @@ def update_sizes(adapter: Adapter, progress: Progress | None = None) -> Sizes:
         [squares[layer, column] ** 0.5 if (layer, column) in squares else None for column in names]
         for layer in range(spec.layers)
     ]
-    return Sizes("expert" if by_expert else "module", list(names.values()), rows)
+    return UpdateSizes("expert" if by_expert else "module", list(names.values()), rows)

@@ -12,19 +12,22 @@ from typing import Any
 
 from ..common import dtypes
 from ..common.lazy import torch
-from ..common.spelling import option, through_open_adapter
-from ..errors import LoraBridgeError, warn
+from ..common.notes import log_notes
+from ..common.spelling import option
+from ..conversion.public import public
+from ..errors import LoraBridgeError
 from ..formats.sglang.model_types import support_of
 from ..ranks import device_of
 from ..servers import connect
-from ..servers.background import in_background
+from ..servers.background import started
 from ..servers.bases import require_same_template
 from ..servers.connection import connections_to
-from ..servers.sglang import Sglang
+from ..servers.sglang import SglangServer
 from .stream import WeightStream
 from .transport import Pairs, RefitError, State
 
 
+@public
 def send_to_sglang(
     stream: WeightStream,
     url: str | Sequence[str],
@@ -50,13 +53,12 @@ def send_to_sglang(
     >>> lora_bridge.refit.send_to_sglang(lora_bridge.refit.WeightStream("base", "adapter"), url, group=group)
     """
     state: State = "stale"
-    begun: list[Sglang] = []
+    begun: list[SglangServer] = []
     try:
         _require_names_fit(stream)
         servers = [_sglang(connect(connection)) for connection in connections_to(url, timeout)]
-        with through_open_adapter(["allow"]):
-            for server, adapter in product(servers, stream._first_adapters):
-                require_same_template(server, adapter)
+        for server, adapter in product(servers, stream._first_adapters):
+            require_same_template(server, adapter)
         device = device_of(group)
         for number, bucket in enumerate(stream.buckets(), 1):
             for server in servers[len(begun) :]:  # only once there is something to send
@@ -85,17 +87,21 @@ def _require_names_fit(stream: WeightStream) -> None:
         if getattr(served, keyword):
             raise LoraBridgeError(f"{option(keyword)} gives names that only vLLM takes", "Make the stream without it.")
     if support_of(served.spec.family) != "proved":
-        warn([f"no forward pass has proved that SGLang takes the weights of {served.spec.family} under these names"])
+        log_notes(
+            [f"no forward pass has proved that SGLang takes the weights of {served.spec.family} under these names"]
+        )
 
 
-def _sglang(server: object) -> Sglang:
-    if not isinstance(server, Sglang):
+def _sglang(server: object) -> SglangServer:
+    if not isinstance(server, SglangServer):
         raise LoraBridgeError(f"{server} is not SGLang", "For vLLM, see refit.vllm_source.")
     server.require_takes_weights()
     return server
 
 
-def _send(bucket: Pairs, servers: Sequence[Sglang], group: Any, group_name: str, timeout: float, is_last: bool) -> None:
+def _send(
+    bucket: Pairs, servers: Sequence[SglangServer], group: Any, group_name: str, timeout: float, is_last: bool
+) -> None:
     request = {
         "names": [name for name, _ in bucket],
         "dtypes": [dtypes.name_of(tensor.dtype) for _, tensor in bucket],
@@ -103,7 +109,7 @@ def _send(bucket: Pairs, servers: Sequence[Sglang], group: Any, group_name: str,
         "group_name": group_name,
         "flush_cache": is_last,
     }
-    answers = [in_background(partial(server.receive_weights, request)) for server in servers]
+    answers = [started(partial(server.receive_weights, request)) for server in servers]
     broadcasts = [torch.distributed.broadcast(tensor, src=0, group=group, async_op=True) for _, tensor in bucket]
     # The answers come first: a server that refuses the request never joins the broadcasts.
     for answer in as_completed(answers):

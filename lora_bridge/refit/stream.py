@@ -15,10 +15,11 @@ from ..adapter.extras import refuse_extras
 from ..adapter.left_out import measure_omission
 from ..common import dtypes
 from ..common.lazy import torch
-from ..common.spelling import through_open_adapter
+from ..common.notes import log_notes
 from ..conversion.base_model import find_base
-from ..conversion.options import OPEN_ADAPTER_OPTIONS, MergeOptions, ModelLike, ReadOptions, Rounding
-from ..errors import LoraBridgeError, explain_os_errors, warn
+from ..conversion.options import ModelLike, ReadOptions, Rounding, RoundingOptions, pick, rounding_of
+from ..conversion.public import public
+from ..errors import LoraBridgeError, explain_os_errors
 from ..formats.opening import AdapterLike, as_list, open_several
 from ..formats.peft.in_memory import is_peft_model
 from ..storage.blocks import Block, Stack
@@ -87,7 +88,7 @@ class WeightStream:
         rounding: Rounding = "dithered",
     ) -> None:
         self._sources = [] if adapter is None else list(as_list(adapter))
-        self._rounding = MergeOptions(rounding=rounding).rounding
+        self._rounding = rounding_of(pick(RoundingOptions, {"rounding": rounding}))
         self._switches = keep_stacked, only_changed, lora_enabled
         if bucket_bytes < 1 or (only_changed and not self._sources):
             raise LoraBridgeError("bucket_bytes must be positive, and only_changed needs an adapter")
@@ -138,18 +139,17 @@ class WeightStream:
         for length in self.bucket_lengths:
             yield list(islice(pairs, length))
 
-    @explain_os_errors
+    @public
     def _open(self) -> tuple[ServedWeights, list[Adapter]]:
         """The sources as they are now."""
         tensors: Tensors = Checkpoint(self._base) if isinstance(self._base, Path) else MemoryTensors(self._base)
-        with through_open_adapter(OPEN_ADAPTER_OPTIONS):
-            sources = [one.reopen() if isinstance(one, Adapter) and one.reopen else one for one in self._sources]
-            adapters = open_several(sources, ReadOptions(model=self._model.spec.config))
-            for adapter in adapters:
-                require_unmerged(adapter, self._base if isinstance(self._base, Path) else self._model.folder)
-                refuse_extras(files_of(adapter), "a stream")
-            spec = self._model.spec.with_towers_of(adapter.spec for adapter in adapters)
-            plan = WeightPlan(BaseWeights(tensors, spec), adapters, self._rounding)
+        sources = [one.reopen() if isinstance(one, Adapter) and one.reopen else one for one in self._sources]
+        adapters = open_several(sources, ReadOptions(model=self._model.spec.config))
+        for adapter in adapters:
+            require_unmerged(adapter, self._base if isinstance(self._base, Path) else self._model.folder)
+            refuse_extras(files_of(adapter), "a stream")
+        spec = self._model.spec.with_towers_of(adapter.spec for adapter in adapters)
+        plan = WeightPlan(BaseWeights(tensors, spec), adapters, self._rounding)
         if plan.model.is_untied:  # a server with tied weights would pass over the head in silence
             problem = "the adapter changes only one side of a model that ties its head to its embedding"
             raise LoraBridgeError(problem, "Untie them in the base, and start the samplers from that.")
@@ -165,8 +165,9 @@ class WeightStream:
         cost = RoundingCost.total(plan.costs.values())
         self.lost, self.share_kept = cost.noise, cost.share_kept
         self.shares_kept = shares_by_kind((kind, of_matrix) for (kind, _, _), of_matrix in plan.costs.items())
-        self.notes = (*(note for adapter in adapters for note in measure_omission(adapter).notes), *cost.notes())
-        warn(self.notes)
+        of_pass = [*(note for adapter in adapters for note in measure_omission(adapter).notes), *cost.notes()]
+        self.notes = (*(note for adapter in adapters for note in adapter.notes), *of_pass)
+        log_notes(of_pass)
 
 
 def _metadata(blocks: Sequence[Block]) -> list[TensorInfo]:

@@ -3,11 +3,11 @@
 from ..errors import LoraBridgeError
 from .connection import Connection
 from .server import Server, list_models
-from .sglang import Sglang
-from .vllm import Vllm
+from .sglang import SglangServer
+from .vllm import VllmServer
 
 # By the owner that each gives its models.
-_SERVERS: dict[str, type[Server]] = {"vllm": Vllm, "sglang": Sglang}
+_SERVERS: dict[str, type[Server]] = {"vllm": VllmServer, "sglang": SglangServer}
 
 
 def connect(connection: Connection) -> Server:

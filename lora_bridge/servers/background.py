@@ -8,7 +8,7 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
-def in_background(call: Callable[[], T]) -> Future[T]:
+def started(call: Callable[[], T]) -> Future[T]:
     """Start it in a thread that Ctrl-C need not wait for. Its messages spell options as the caller's do."""
     pool = ThreadPoolExecutor(1)
     future = pool.submit(contextvars.copy_context().run, call)

@@ -14,7 +14,7 @@ from ..common.spelling import option
 from ..conversion.base_model import find_base, has_weights, naming_here
 from ..conversion.side_files import side_files
 from ..errors import FindingKind, LoraBridgeError
-from ..formats.peft.model_types import models
+from ..formats.peft.model_types import peft_facts
 from ..storage.checkpoint import Checkpoint
 from ..storage.documents import read_bounded, read_table
 from ..storage.file_kinds import CHAT_TEMPLATE, TOKENIZER_CONFIG
@@ -31,7 +31,7 @@ def require_same_base(server: Server, adapter: Adapter, same_base: bool) -> list
     Names stand in for weights that cannot be read or compared here.
     """
     served, own = server.base(), naming_here(adapter)["base_model_name_or_path"]
-    restart = f"Start it with {server.base_flag} {shell.quote(str(own or 'BASE'))}."
+    restart = f"Start it with {server.base_flag} {shell.shell_word(str(own or 'BASE'))}."
     if _has_other_matrices(served, adapter):
         raise LoraBridgeError(
             f"{server} serves {served.path}, whose matrices are not those of the adapter's base", restart
@@ -62,7 +62,7 @@ def _has_other_matrices(served: ServedBase, adapter: Adapter) -> bool:
     if not (config.is_absolute() and os.path.isfile(config) and os.access(config, os.R_OK)):
         types = {str(own).removesuffix("_text") for own in (adapter.spec.family, adapter.spec.config.get("model_type"))}
         # A type that transformers lacks, such as kimi_k2, may be another name for the adapter's.
-        return served.model_type in models() and str(served.model_type).removesuffix("_text") not in types
+        return served.model_type in peft_facts() and str(served.model_type).removesuffix("_text") not in types
     try:
         spec = find_base(config).spec
     except LoraBridgeError:  # it is no model that we know, and the adapter's is one
@@ -89,7 +89,7 @@ def require_same_template(server: Server, adapter: Adapter) -> None:
     places = filter(None, (server.chat_template(), server.base().path, adapter.base))
     served = next(filter(None, map(_template_in, places)), None)
     if served != own:
-        path = shell.quote(str(side_files(adapter).get(CHAT_TEMPLATE, "FILE")))
+        path = shell.shell_word(str(side_files(adapter).get(CHAT_TEMPLATE, "FILE")))
         raise LoraBridgeError(
             f"the adapter was saved with a chat template that {server} is not known to use",
             f"Start it with --chat-template {path}.",

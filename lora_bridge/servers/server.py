@@ -16,8 +16,9 @@ from typing import Annotated, Any, ClassVar, NamedTuple, Self
 import msgspec
 
 from ..adapter import Adapter
+from ..common.notes import log_notes
 from ..common.spelling import option
-from ..errors import Finding, LoraBridgeError, warn
+from ..errors import Finding, LoraBridgeError
 from ..formats.table import FormatName
 from .connection import Answer, Connection, NoAnswer
 
@@ -31,7 +32,7 @@ _BUSY = (HTTPStatus.BAD_GATEWAY, HTTPStatus.SERVICE_UNAVAILABLE, HTTPStatus.GATE
 Prompts = Sequence[Sequence[int]]
 
 
-class Model(msgspec.Struct):
+class ListedModel(msgspec.Struct):
     """An entry of `/v1/models`. An adapter has a `parent`, and its `root` is its folder."""
 
     id: str
@@ -42,10 +43,10 @@ class Model(msgspec.Struct):
 
 
 class _Models(msgspec.Struct):
-    data: Annotated[list[Model], msgspec.Meta(min_length=1)]
+    data: Annotated[list[ListedModel], msgspec.Meta(min_length=1)]
 
 
-def list_models(connection: Connection) -> list[Model]:
+def list_models(connection: Connection) -> list[ListedModel]:
     """The base, under each of its names, and then the adapters."""
     return connection.get("/v1/models").parse(_Models).data
 
@@ -81,15 +82,17 @@ class Server(ABC):
         base_flag: What stands before the base in the line that starts it.
         base_names: What requests call its base.
         context: The most tokens in a request.
+        notes: What talking to it has found worth saying.
     """
 
     title: ClassVar[str]
     format: ClassVar[FormatName]
     base_flag: ClassVar[str]
 
-    def __init__(self, connection: Connection, models: Sequence[Model]) -> None:
+    def __init__(self, connection: Connection, models: Sequence[ListedModel]) -> None:
         self.connection, self.url, self._base = connection, connection.url, models[0]
         self.base_names = [model.id for model in models if model.parent is None]
+        self.notes: list[str] = []
         self.context = models[0].max_model_len or math.inf
 
     def __str__(self) -> str:
@@ -128,7 +131,8 @@ class Server(ABC):
         try:
             self.hurried().unload(name)
         except LoraBridgeError as error:
-            warn([f"{self} may still have the adapter {name}: {error.findings[0].problem}"])
+            self.notes.append(f"{self} may still have the adapter {name}: {error.findings[0].problem}")
+            log_notes(self.notes[-1:])  # the caller may be on its way out with an error
 
     def load(self, name: str, export: Export, previous: str | None = None) -> None:
         """Serve the export under this name. If that fails, the `previous` folder of that name is loaded back."""

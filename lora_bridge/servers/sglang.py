@@ -16,7 +16,7 @@ from ..common.spelling import operation
 from ..errors import Finding, LoraBridgeError
 from ..formats.sglang.names import targets_named
 from ..formats.sglang.support import NO_FUSION_FLAG, needs_unfused_shared_expert
-from .background import in_background
+from .background import started
 from .connection import Answer
 from .server import Export, NextToken, Prompts, ServedBase, Server, share_a_folder
 
@@ -59,7 +59,7 @@ class _Continuation(msgspec.Struct):
     meta_info: _Chosen
 
 
-class Sglang(Server):
+class SglangServer(Server):
     """SGLang's HTTP server."""
 
     title, format, base_flag = "SGLang", "sglang", "--model-path"
@@ -174,7 +174,7 @@ class Sglang(Server):
         Loads queue behind an unload, which may take long. So ours joins the queue as soon as the name is gone.
         """
         for _ in range(_SWAPS):
-            unloading = in_background(partial(self._patiently()._unload, name))
+            unloading = started(partial(self._patiently()._unload, name))
             try:
                 while not unloading.done() and name in self.adapters():
                     wait([unloading], _POLL_SECONDS)
@@ -204,4 +204,4 @@ def _targets_in(config: Mapping[str, Any]) -> set[str]:
 
 
 def _flags_for(config: Mapping[str, Any]) -> str:
-    return f"--max-lora-rank {config['r']} --lora-target-modules {shell.join(sorted(_targets_in(config)))}"
+    return f"--max-lora-rank {config['r']} --lora-target-modules {shell.shell_line(sorted(_targets_in(config)))}"

@@ -12,7 +12,7 @@ import msgspec
 
 from ..adapter import Adapter
 from ..common.spelling import option
-from ..common.versions import Version, parse_version
+from ..common.versions import Version, dotted, parse_version
 from ..errors import Finding, LoraBridgeError
 from ..formats.vllm.names import FUSED_EXPERTS_TARGET
 from ..formats.vllm.releases import CACHES_BY_PATH, EMBEDDINGS_FLAG, HAS_EMBEDDINGS_FLAG, NEWEST
@@ -62,7 +62,7 @@ class _Release(msgspec.Struct):
     version: str
 
 
-class Vllm(Server):
+class VllmServer(Server):
     """`vllm serve`. It does not tell its flags, so some of them show only in what it refuses."""
 
     title, format, base_flag = "vLLM", "vllm", "vllm serve"
@@ -76,7 +76,7 @@ class Vllm(Server):
     @property
     def export_options(self) -> Mapping[str, str]:
         """Its release."""
-        return {"vllm_version": ".".join(map(str, self.release))}
+        return {"vllm_version": dotted(self.release)}
 
     def caches_by_name(self) -> bool:
         """Older releases do, unless that cache is off. A reset would not help: running requests fill it again."""

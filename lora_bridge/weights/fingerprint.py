@@ -18,7 +18,7 @@ from ..storage.file_kinds import MERGE_RECORD
 _INPUTS = 16
 
 
-def record(base: Path, adapters: Sequence[Adapter], files: Iterable[str]) -> bytes:
+def merge_record(base: Path, adapters: Sequence[Adapter], files: Iterable[str]) -> bytes:
     """The base's record with these adapters added. It lists the merge's files too, which `force` may then delete."""
     fingerprints = [*_fingerprints_in(base), *(list(_digests(adapter)) for adapter in adapters)]
     return to_json({"fingerprints": fingerprints, "files": sorted(files)})

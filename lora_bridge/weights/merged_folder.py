@@ -61,7 +61,7 @@ class MergedFolder:
         gone = {*self._documents, MERGE_RECORD, _MODELOPT_CONFIG if dtype else None}
         self._copied = {name: path for name, path in copied.items() if name not in gone}
         written = [*(file.path.name for file in self._files), *self._copied, *self._documents]
-        self._documents[MERGE_RECORD] = fingerprint.record(base.folder, adapters, written)
+        self._documents[MERGE_RECORD] = fingerprint.merge_record(base.folder, adapters, written)
 
     def create(self, stage: Stage) -> None:
         """Make every file. Those that the writers fill are empty."""

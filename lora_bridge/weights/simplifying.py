@@ -17,7 +17,7 @@ from ..algebra.regroup import Update, regroup
 from ..common.lazy import torch
 from ..common.text import listing
 from ..conversion.base_model import has_weights
-from ..errors import LoraBridgeError, warn
+from ..errors import LoraBridgeError
 from ..models.names import is_task_head
 from ..models.site import EMBEDDINGS, Role, Site
 from ..storage.checkpoint import open_checkpoint
@@ -65,12 +65,11 @@ def _with_fewer_edits(adapter: Adapter, kinds: Collection[ExtraKind], most_rows:
     try:
         base = base_at_hand(adapter, may_fetch=not set(kinds) <= set(BASE_WEIGHTS)) if needs_base else None
     except LoraBridgeError as error:  # the target may hold the adapter as it is
-        warn([f"the base's weights are not used: {error.findings[0].problem}"])
-        return adapter
+        return adapter.noting(f"the base's weights are not used: {error.findings[0].problem}")
     if base is None:
         return adapter
     if ExtraKind.DECOMPOSING_INIT in kinds and (plain := without_start(adapter, base)) is not adapter:
-        adapter = _noted(plain, "the start that training took out of the base is subtracted, which doubles the rank")
+        adapter = plain.noting("the start that training took out of the base is subtracted, which doubles the rank")
     if ExtraKind.LORA_BIAS in kinds:
         extras = [_as_whole_bias(extra, base) for extra in adapter.extras]
         if extras != list(adapter.extras):
@@ -146,19 +145,15 @@ def without_edits(adapter: Adapter, base: BaseWeights, kinds: Collection[ExtraKi
             pieces[site] = [_joined(site, pieces.get(site, ()), updates)]
     adapter = replace(adapter, pieces=in_model_order(adapter.spec, pieces), extras=kept)
     if unchanged:
-        adapter = _noted(adapter, f"dropped {listing(unchanged, 2)}: the base has the same values")
+        adapter = adapter.noting(f"dropped {listing(unchanged, 2)}: the base has the same values")
     if lowered:
-        adapter = _noted(adapter, f"{listing(lowered, 2)}: so few rows differ from the base's that they became a pair")
+        adapter = adapter.noting(f"{listing(lowered, 2)}: so few rows differ from the base's that they became a pair")
         adapter = replace(adapter, changes=adapter.changes | {"rows made low-rank"})
     return adapter
 
 
 def _has_task_head(adapter: Adapter) -> bool:
     return any(is_task_head(adapter.spec.names.canonical(edit.tensor)) for edit in edits_of(adapter))
-
-
-def _noted(adapter: Adapter, note: str) -> Adapter:
-    return replace(adapter, notes=[*adapter.notes, note])
 
 
 def _without_untrained_towers(adapter: Adapter) -> Adapter:
@@ -172,7 +167,7 @@ def _without_untrained_towers(adapter: Adapter) -> Adapter:
     kept = {site: pieces for site, pieces in adapter.pieces.items() if site.tower not in towers}
     if not (towers and kept):
         return adapter
-    return _noted(replace(adapter, pieces=kept), f"dropped {listing(sorted(towers))}: every B there is all zeros")
+    return replace(adapter, pieces=kept).noting(f"dropped {listing(sorted(towers))}: every B there is all zeros")
 
 
 def _is_as_in(base: BaseWeights, edit: ExtraTensor) -> bool:

@@ -2,17 +2,19 @@
 
 import inspect
 import re
-from dataclasses import fields
 from importlib.metadata import version
+from typing import Annotated, Unpack
 
 import peft
 import pytest
 import torch
+import typer
 
 import lora_bridge
 from lora_bridge import LoraBridgeError, refit
-from lora_bridge.cli.flags import READING, RELEASES, WRITING
-from lora_bridge.conversion.options import ReadOptions, WriteOptions
+from lora_bridge.cli.flags import with_flags
+from lora_bridge.conversion.options import ConvertOptions, Option, ReadOptions, declarations, pick
+from lora_bridge.conversion.public import public
 from tests.checkpoints import load_checkpoint, published_tensors, save_checkpoint
 from tests.judges import megatron_model, peft_loader, ranks, tiny_models
 from tests.support import ROOT, assert_identical, assert_same_update, case, files, without
@@ -35,9 +37,39 @@ def test_every_argument_is_spelled_out_and_described_and_there_is_an_example(fun
     assert ">>> " in function.__doc__
 
 
-def test_flags_are_the_keywords():
-    for flags, options in ((READING, ReadOptions), (WRITING + RELEASES, WriteOptions)):
-        assert [flag.keyword for flag in flags] == [field.name for field in fields(options)]
+def test_a_new_option_needs_only_its_declaration(monkeypatch):
+    class Extended(ReadOptions, total=False):
+        depth: Annotated[int | None, Option("How deep, with `lossy`.", "above 0", lambda value: value > 0)]
+
+    @public
+    def dig(**options: Unpack[Extended]):
+        """Args:
+        **options: Those of `Extended`.
+        """
+        return pick(Extended, options)
+
+    assert dig(depth=2, exclude="a", model=None) == {"depth": 2, "exclude": ("a",)}
+    assert "depth: How deep" in dig.__doc__
+    with pytest.raises(LoraBridgeError, match="`depth` must be above 0"):
+        dig(depth=0)
+    app = typer.Typer()
+    app.command()(with_flags(lambda **options: None, dig))
+    helps = {parameter.opts[0]: parameter.help for parameter in typer.main.get_command(app).params}
+    assert helps["--depth"] == "How deep, with --lossy."
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: lora_bridge.convert(LLAMA, to="peft", modle=LLAMA.base),
+        lambda: lora_bridge.check(LLAMA, rank=2),
+        lambda: lora_bridge.peft_to_megatron(LLAMA.tensors, LLAMA.config, tp=2),
+        lambda: lora_bridge.load_into_megatron([], LLAMA, model=LLAMA.base),
+    ],
+)
+def test_an_unknown_keyword_raises(call):
+    with pytest.raises(TypeError, match="unexpected keyword"):
+        call()
 
 
 def test_the_version(cli):
@@ -72,7 +104,7 @@ def test_advice_names_the_keyword_in_python_and_the_flag_in_the_command(
 
 def test_no_message_of_the_library_spells_one_of_our_flags():
     flags = "|".join(
-        [*(flag.keyword.replace("_", "-") for flag in READING + WRITING), "force", "to", "for", "tolerance"]
+        [*(keyword.replace("_", "-") for keyword in declarations(ConvertOptions)), "force", "to", "for", "tolerance"]
     )
     for path in (ROOT / "lora_bridge").rglob("*.py"):
         text = re.sub(r'(?s)>>> .*?"""', "", path.read_text())
@@ -117,18 +149,12 @@ def test_of_a_peft_model_the_active_adapter_is_meant():
         lora_bridge.convert(model, to="peft")
 
 
-@pytest.mark.parametrize("spelling", ["model is the base", "base is the base", "model is Megatron's"])
-def test_both_names_for_the_base_of_a_live_model(spelling):
+def test_a_peft_model_is_folded_into_a_live_one():
     model = peft_loader.load(QWEN.base, QWEN.folder)
 
     def run():
         chunks = megatron_model.build(tiny_models.build(QWEN.base))
-        if spelling == "model is Megatron's":
-            lora_bridge.load_into_megatron(model=chunks, adapter=QWEN, base=QWEN.base, fold=True)
-        elif spelling == "base is the base":
-            lora_bridge.load_into_megatron(chunks, QWEN, base=QWEN.base, fold=True)
-        else:
-            lora_bridge.load_into_megatron(chunks, model, model=QWEN.base, fold=True)
+        lora_bridge.load_into_megatron(chunks, model, model=QWEN.base, fold=True)
         return megatron_model.logits(chunks, torch.tensor(tiny_models.TOKENS)).detach()
 
     torch.testing.assert_close(ranks.launch(run, 1)[0], tiny_models.logits(model), atol=1e-4, rtol=0)

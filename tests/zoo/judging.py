@@ -18,7 +18,7 @@ from transformers.pytorch_utils import Conv1D
 
 import lora_bridge
 from lora_bridge import LoraBridgeError
-from lora_bridge.formats.peft.model_types import PeftFacts, models
+from lora_bridge.formats.peft.model_types import PeftFacts, peft_facts
 from tests.judges import peft_loader
 from tests.judges.tiny_models import seeded
 from tests.support import WEIGHTS, assert_identical
@@ -173,7 +173,7 @@ def judge_conversion(trained, folder):
     assert report.ok, report.findings
     shards = lora_bridge.convert(trained.adapter, folder / "shards", to="megatron").path
     assert_pairs_of_experts(trained, shards)
-    facts = models()[trained.model.config.model_type]
+    facts = peft_facts()[trained.model.config.model_type]
     loses_some = bool(facts.misnames) and not facts.finds_stored_names
     if loses_some:
         with pytest.raises(LoraBridgeError, match="partial-load"):
@@ -200,7 +200,7 @@ def loads_its_own(trained):
 
 def finds_stored_names(trained, facts, folder):
     """Whether PEFT loads all of an adapter in which the modules that it misnames have a checkpoint's names."""
-    models()[trained.model.config.model_type] = PeftFacts(**facts, finds_stored_names=True)
+    peft_facts()[trained.model.config.model_type] = PeftFacts(**facts, finds_stored_names=True)
     try:
         renamed = lora_bridge.convert(trained.adapter, folder / "renamed", to="peft").path
         assert_weights(merged_by_peft(trained.model, renamed), trained)
@@ -224,7 +224,7 @@ def judge(model_type, folder):
         result = Result(facts_of(trained))
         if result.facts["misnames"]:
             result.facts["finds_stored_names"] = finds_stored_names(trained, result.facts, folder)
-        models()[model_type] = PeftFacts(**result.facts)  # so that the verdict is judged before it is on record
+        peft_facts()[model_type] = PeftFacts(**result.facts)  # so that the verdict is judged before it is on record
         for fact, run in (("converts", judge_conversion), ("merges", judge_merge)):
             try:
                 run(trained, folder)

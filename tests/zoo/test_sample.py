@@ -2,7 +2,7 @@
 
 import pytest
 
-from lora_bridge.formats.peft.model_types import PeftFacts, models
+from lora_bridge.formats.peft.model_types import PeftFacts, peft_facts
 from tests.zoo.judging import judge
 
 SAMPLE = {
@@ -23,7 +23,7 @@ SAMPLE = {
 
 @pytest.mark.parametrize("model_type", SAMPLE)
 def test_it_fares_as_is_on_record(model_type, tmp_path):
-    on_record = models()[model_type]
+    on_record = peft_facts()[model_type]
     result = judge(model_type, tmp_path)
     assert PeftFacts(**result.facts) == on_record
     assert bool(result.refusals) == (model_type == "jetmoe")

@@ -96,7 +96,8 @@ def _next_step(folder: str, has_template: bool) -> str:
     if has_template:
         words += ["--chat-template-file", f"{folder}/{CHAT_TEMPLATE}"]
     return (
-        f"{shell.join(words)}\n# Ollama takes no adapter. For it, use lora-bridge merge, and convert the merged model."
+        f"{shell.shell_line(words)}\n"
+        "# Ollama takes no adapter. For it, use lora-bridge merge, and convert the merged model."
     )
 
 

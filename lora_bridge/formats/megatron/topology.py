@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from ...algebra.layout import Layout
 from ...common import limits
 from ...common.spelling import option
-from ...conversion.options import WriteOptions
+from ...conversion.options import ParallelOptions, WriteOptions, declarations
 from ...errors import LoraBridgeError
 from ...models.site import Site
 from ...models.spec import ModelSpec
 from .names import Split, split_of
 
-OPTIONS = ("tp", "ep", "pp", "etp")
+PARALLEL_OPTIONS = tuple(declarations(ParallelOptions))
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,9 @@ class Topology:
     @staticmethod
     def of(options: WriteOptions, spec: ModelSpec) -> Topology:
         """The one that the options ask for."""
-        topology = Topology(options.tp or 1, options.ep or 1, options.pp or 1, options.etp or 1)
+        topology = Topology(
+            options.get("tp") or 1, options.get("ep") or 1, options.get("pp") or 1, options.get("etp") or 1
+        )
         _require_divisor("tp", topology.tp, spec.heads, "attention heads")
         _require_divisor("pp", topology.pp, spec.layers, "layers")
         if not spec.experts and topology.ep * topology.etp > 1:

@@ -13,9 +13,10 @@ from ...adapter.extras import ExtraSetting
 from ...adapter.piece import Form
 from ...algebra.lora import Lora
 from ...common import dtypes
+from ...common.notes import NamedOption
 from ...common.spelling import option
 from ...conversion import marker
-from ...conversion.options import CHECKPOINT_OPTIONS
+from ...conversion.options import CheckpointOptions, LayoutOptions
 from ...conversion.reading import Reading, finite
 from ...conversion.source import CONFIG_FILE, Source
 from ...errors import FindingKind, wrong_model
@@ -25,9 +26,8 @@ from ...storage.documents import read_config
 from ...storage.safetensors import SafetensorsFile
 from .model_types import caveats, require_known
 from .names import MAGNITUDE, WEIGHTS_FILE, A, B, MlxNames, factor_shapes
-from .settings import Settings, read_settings, require_lora
+from .settings import MlxSettings, read_settings, require_lora
 
-_NO_EFFECT = (*CHECKPOINT_OPTIONS, "orientation", "packing", "row_order")
 _DORA = {"use_dora": True}
 
 
@@ -50,18 +50,18 @@ def read(source: Source) -> Adapter:
     require_known(reading.spec, f"Check {option('model')}. mlx_lm.fuse merges the adapter into its base.")
     settings = read_settings(reading, config)
     reading.stored.like_peft = False
-    reading.note_unused(_NO_EFFECT, "mlx-lm's files")
+    reading.note_unused("mlx-lm's files", LayoutOptions, CheckpointOptions)
     for note in caveats(reading.spec):
         reading.note(note)
     if "quantization" in reading.spec.config:
-        reading.note(lambda: f"the base is quantised for MLX: for another tool, pass its original as {option('model')}")
+        reading.note("the base is quantised for MLX: for another tool, pass its original as ", NamedOption("model"))
     if settings.is_dora:
         reading.extras.append(ExtraSetting(name="the setting fine_tune_type", kind=ExtraKind.DORA, settings=_DORA))
     reading.read_keys(file.infos, partial(_read_keys, file, settings))
     return reading.finish("mlx", naming)
 
 
-def _read_keys(file: SafetensorsFile, settings: Settings, reading: Reading, keys: Collection[str]) -> None:
+def _read_keys(file: SafetensorsFile, settings: MlxSettings, reading: Reading, keys: Collection[str]) -> None:
     leaves = (A, B, MAGNITUDE) if settings.is_dora else (A, B)
     by_module: dict[str, dict[str, str]] = defaultdict(dict)
     for key in keys:
@@ -105,7 +105,7 @@ def _shapes_fit(
 
 
 def _add_pair(
-    reading: Reading, file: SafetensorsFile, keys: Mapping[str, str], module: ParsedName, settings: Settings
+    reading: Reading, file: SafetensorsFile, keys: Mapping[str, str], module: ParsedName, settings: MlxSettings
 ) -> None:
     site, factors, (rank, scale, _) = module.site, (keys[A], keys[B]), settings
     dtype = reading.dtype_of({key: file.infos[key].dtype for key in factors})

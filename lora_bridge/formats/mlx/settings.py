@@ -16,7 +16,7 @@ PARAMETERS = "lora_parameters"
 _RESTORE = "Copy the config from the training run."
 
 
-class Settings(NamedTuple):
+class MlxSettings(NamedTuple):
     """What the factors mean. `scale` is the multiplier itself, and no alpha."""
 
     rank: int
@@ -34,7 +34,7 @@ def require_lora(config: Mapping[str, Any]) -> None:
         raise LoraBridgeError(f"{CONFIG_FILE} has the fine_tune_type {kind!r}, but must have lora or dora", _RESTORE)
 
 
-def read_settings(reading: Reading, config: Mapping[str, Any]) -> Settings:
+def read_settings(reading: Reading, config: Mapping[str, Any]) -> MlxSettings:
     """A missing scale is never taken to be mlx-lm's default."""
     parameters = config.get(PARAMETERS)
     if not isinstance(parameters, Mapping):
@@ -53,4 +53,4 @@ def read_settings(reading: Reading, config: Mapping[str, Any]) -> Settings:
     if parameters.get("alpha") is not None:
         reading.note(f"the alpha in {PARAMETERS} is ignored, as mlx-lm 0.32 ignores it: scale is the multiplier")
     is_dora = config.get("fine_tune_type") == "dora"
-    return Settings(int(rank), float(scale if scale and alpha == recorded else alpha / rank), is_dora)
+    return MlxSettings(int(rank), float(scale if scale and alpha == recorded else alpha / rank), is_dora)

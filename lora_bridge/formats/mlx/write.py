@@ -53,9 +53,9 @@ def plan(adapter: Adapter, options: WriteOptions) -> Plan:
 
 def _next_step(base: str, has_template: bool, path: str) -> str:
     """mlx-lm takes another chat template only as text within JSON."""
-    line = f"mlx_lm.generate --model {base} --adapter-path {shell.quote(path)}"
+    line = f"mlx_lm.generate --model {base} --adapter-path {shell.shell_word(path)}"
     as_json = "python3 -c 'import json, sys; print(json.dumps(dict(chat_template=sys.stdin.read())))'"
-    template = shell.quote(f"{path}/{CHAT_TEMPLATE}")
+    template = shell.shell_word(f"{path}/{CHAT_TEMPLATE}")
     return f'{line} --chat-template-config "$({as_json} < {template})"' if has_template else line
 
 

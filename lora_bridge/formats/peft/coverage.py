@@ -9,10 +9,10 @@ from ...conversion.reading import Reading
 from ...errors import FindingKind
 from ...models.site import Site
 from .names import in_model
-from .settings import Settings
+from .settings import PeftSettings
 
 
-def refuse_gaps(reading: Reading, settings: Settings) -> None:
+def refuse_gaps(reading: Reading, settings: PeftSettings) -> None:
     """Refuse targeted modules with no tensors, though other layers have them: the mark of a lost pipeline stage."""
     if not reading.findings.all() and (lost := list(_gaps(reading, settings))):
         reading.refuse_unless(
@@ -23,7 +23,7 @@ def refuse_gaps(reading: Reading, settings: Settings) -> None:
         )
 
 
-def _gaps(reading: Reading, settings: Settings) -> Iterator[str]:
+def _gaps(reading: Reading, settings: PeftSettings) -> Iterator[str]:
     adapted = {
         site: {part for piece in pieces for part in piece.layout.parts} for site, pieces in reading.pieces.items()
     }
@@ -33,11 +33,11 @@ def _gaps(reading: Reading, settings: Settings) -> Iterator[str]:
             is_gap = (site.tower, site.role, rows.parts[0]) in somewhere and rows.parts[0] not in adapted.get(site, ())
             if is_gap and _is_targeted(reading, settings, site, leaf):
                 name = reading.spec.names.name(site, leaf)
-                if not reading.leaves_out(site, rows):
+                if not reading.selection.leaves_out(reading.spec, site, rows):
                     yield name
 
 
-def strays(reading: Reading, settings: Settings) -> Iterator[str]:
+def strays(reading: Reading, settings: PeftSettings) -> Iterator[str]:
     """Modules with tensors that the config does not target. PEFT skips them, and vLLM applies them."""
     for site, pieces in reading.pieces.items() if settings.modules else ():
         for piece in pieces:
@@ -48,7 +48,7 @@ def strays(reading: Reading, settings: Settings) -> Iterator[str]:
                 yield piece.name
 
 
-def _is_targeted(reading: Reading, settings: Settings, site: Site, leaf: str) -> bool:
+def _is_targeted(reading: Reading, settings: PeftSettings, site: Site, leaf: str) -> bool:
     names = reading.spec.names
     if not site.experts:
         return settings.targets_module(names.name(site, leaf))

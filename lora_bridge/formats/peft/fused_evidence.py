@@ -15,7 +15,7 @@ from ...conversion.reading import Reading
 from ...errors import FindingKind
 from ...storage.documents import read_bounded
 from .fused_layout import orientation_of
-from .settings import Settings
+from .settings import PeftSettings
 
 _SINCE_5 = ("gemma4", "qwen3_5")
 _MODEL_CARD = "README.md"
@@ -24,7 +24,7 @@ _UNSLOTH_PACKINGS = {"rank_major": "rank-major", "grouped_by_expert": "by-expert
 
 
 def settle_orientation(
-    reading: Reading, settings: Settings, marker: Mapping[str, Any], allowed: Mapping[str, Sequence[Orientation]]
+    reading: Reading, settings: PeftSettings, marker: Mapping[str, Any], allowed: Mapping[str, Sequence[Orientation]]
 ) -> Orientation | None:
     """The file's orientation, or None and a finding. `allowed` has those that the shape of each A fits."""
     witnesses: dict[Orientation, str] = {}
@@ -99,7 +99,7 @@ def _by_writer(reading: Reading, peft: Version) -> tuple[Orientation, str] | Non
 
 
 def settle_packing(
-    reading: Reading, settings: Settings, marker: Mapping[str, Any], ranks: Mapping[str, int]
+    reading: Reading, settings: PeftSettings, marker: Mapping[str, Any], ranks: Mapping[str, int]
 ) -> ExpertPacking | None:
     """The file's packing, which no shape tells, or None and a finding. `ranks` has the rank of each B."""
     auto_mapping = _table(settings.fields, "auto_mapping")

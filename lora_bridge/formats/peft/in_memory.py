@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
 from typing import Any, Protocol, TypeGuard
 
 from ...adapter import Adapter, Origin
@@ -58,7 +57,7 @@ def read_state_dict(
         advice = "Give open_adapter the state dict and a LoraConfig, or a dict with r and lora_alpha."
         raise LoraBridgeError("a state dict needs its adapter config", advice)
     fields, in_memory = as_dict(config), MemoryTensors(tensors)
-    base = find_base(options.model, fields)
+    base = find_base(options.get("model"), fields)
     device = next((value.device for value in tensors.values()), None)
     origin = Origin(model_folder=base.folder, device=device, live_config=live_config)
     reading = Reading(base, options, origin, one_of_several)
@@ -82,7 +81,7 @@ def read_peft_model(model: PeftModelLike, options: ReadOptions, one_of_several: 
     state = _state_dict(model)
     tensors = peft.get_peft_model_state_dict(model, state, adapter_name=name)
     tensors = _unfrozen(model, state) | _at_present_scale(model, name, tensors, config)
-    options = replace(options, model=options.model or base_config)
+    options = options | {"model": options.get("model") or base_config}
     return read_state_dict(tensors, config, options, one_of_several, live_config=as_dict(base_config))
 
 

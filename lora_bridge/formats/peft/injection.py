@@ -13,7 +13,7 @@ from ...models.spec import ModelSpec
 from .model_types import PeftFacts
 from .names import FUSED_GATE_AND_UP, renamed_targets
 from .patterns import suffixes
-from .settings import Scaling, Settings
+from .settings import PeftSettings, Scaling
 
 _DEFAULT_ALPHA = 8
 
@@ -68,14 +68,14 @@ def inject(spec: ModelSpec, facts: PeftFacts, config: Mapping[str, Any]) -> Inje
     targets = fields.get("target_modules")
     all_linear = isinstance(targets, str) and targets.lower() == "all-linear"
     if spec.experts and facts.rewrites_targets:
-        fields |= _for_fused_experts(spec, model, Settings(fields, zero_alpha=True), all_linear, injection)
+        fields |= _for_fused_experts(spec, model, PeftSettings(fields, zero_alpha=True), all_linear, injection)
     elif nulls := [field for field in ("rank_pattern", "alpha_pattern") if config.get(field, {}) is None]:
         injection.refusals.append(f"its {nulls[0]} is null")
     elif all_linear:
         fields["target_modules"] = model.linears
     elif targets is None and facts.default_targets:
         fields["target_modules"] = facts.default_targets
-    settings = Settings(fields, zero_alpha=True)
+    settings = PeftSettings(fields, zero_alpha=True)
     modules = {name for name in model.modules if settings.targets_module(name)}
     tied = {spec.names.name(site, site.leaf) for site in spec.sites if site.role in EMBEDDINGS and spec.tied}
     if config.get("ensure_weight_tying") and modules & tied:
@@ -96,7 +96,7 @@ def inject(spec: ModelSpec, facts: PeftFacts, config: Mapping[str, Any]) -> Inje
 
 
 def _for_fused_experts(
-    spec: ModelSpec, model: _Model, settings: Settings, all_linear: bool, injection: Injection
+    spec: ModelSpec, model: _Model, settings: PeftSettings, all_linear: bool, injection: Injection
 ) -> dict[str, Any]:
     """The fields that PEFT rewrites, on the belief that the config is from when each expert was a module."""
     fused_names = renamed_targets(spec)
@@ -122,7 +122,7 @@ def _for_fused_experts(
             modules.add(target)
             continue
         parameter = target.replace(leaf, fused_names[leaf])
-        alone = Settings(settings.fields | {"target_modules": [target]}, zero_alpha=True)
+        alone = PeftSettings(settings.fields | {"target_modules": [target]}, zero_alpha=True)
         matched = {name for name in model.modules if name.endswith(target) and alone.targets_module(name)}
         if matched and matched <= model.adaptable:
             modules.add(target)

@@ -42,20 +42,20 @@ class PeftFacts(msgspec.Struct, frozen=True, omit_defaults=True):
 
 
 @cache
-def models() -> dict[str, PeftFacts]:
+def peft_facts() -> dict[str, PeftFacts]:
     """By the config's model_type."""
     return msgspec.json.decode(RECORD.read_bytes(), type=dict[str, PeftFacts])
 
 
 def round_trip_support(model_type: str) -> Support:
     """How far the trip from PEFT through Megatron's shards and back went."""
-    facts = models().get(model_type)
+    facts = peft_facts().get(model_type)
     return "unproved" if facts is None else "proved" if facts.converts else "in part"
 
 
 def support(model_type: str) -> Support:
     """The same, and whether PEFT then loaded it all."""
-    facts = models().get(model_type, PeftFacts())
+    facts = peft_facts().get(model_type, PeftFacts())
     return "in part" if facts.misnames and not facts.finds_stored_names else round_trip_support(model_type)
 
 
@@ -73,4 +73,4 @@ def keeps_stored_name(spec: ModelSpec, site: Site, leaf: str) -> bool:
 
 def facts_of(spec: ModelSpec) -> PeftFacts | None:
     """None unless PEFT has been run on this model's class."""
-    return None if spec.source == "checkpoint" else models().get(spec.family)
+    return None if spec.source == "checkpoint" else peft_facts().get(spec.family)

@@ -7,19 +7,18 @@ from functools import partial
 
 from einops import rearrange
 
-from ...adapter import Piece
 from ...adapter.adapter import Evidence
 from ...adapter.edits import Magnitude
-from ...algebra.lora import Lora
+from ...adapter.permutations import ROTARY_HALVES
 from ...common.lazy import torch
 from ...common.versions import Version, parse_version
 from ...conversion.reading import Reading
 from ...errors import FindingKind
 from ...models.config import Config
 from ...models.names import EMBEDDING
-from ...models.site import Role, Site
+from ...models.site import Site
 from ...models.spec import ModelSpec
-from .settings import Settings
+from .settings import PeftSettings
 
 SCALES_EMBEDDING_PAIRS: Version = (0, 18, 0)
 # The types whose embedding module scales its output in transformers 4. The first Gemmas did that outside it.
@@ -41,7 +40,7 @@ def embedding_scale(spec: ModelSpec, site: Site) -> float:
     return float((site.outputs.rows / (spec.layers if has_a_share_for_each_layer else 1)) ** 0.5)
 
 
-def undo_old_embedding_scale(reading: Reading, settings: Settings) -> None:
+def undo_old_embedding_scale(reading: Reading, settings: PeftSettings) -> None:
     """Make such a pair an update of the embedding's weight, as all others are."""
     version = parse_version(settings.fields.get("peft_version")) or (0, 0, 0)
     if not settings.is_pefts_own or version >= SCALES_EMBEDDING_PAIRS:
@@ -56,15 +55,11 @@ def undo_old_embedding_scale(reading: Reading, settings: Settings) -> None:
                 'In adapter_config.json, set peft_version to "0.17" if it was trained on transformers 4.41 or later, '
                 'and otherwise to "0.18".',
             )
-        pieces[:] = [_with_scale(piece, piece.scale / scale) for piece in pieces]
+        pieces[:] = [piece.with_scale(piece.scale / scale) for piece in pieces]
         reading.evidence["embedding"] = Evidence("added after its scale", "as PEFT did before 0.18")
 
 
-def _with_scale(piece: Piece, scale: float) -> Piece:
-    return replace(piece, scale=scale, read=lambda experts: replace(piece.read(experts), scale=scale))
-
-
-def undo_torchtunes_row_order(reading: Reading, settings: Settings) -> None:
+def undo_torchtunes_row_order(reading: Reading, settings: PeftSettings) -> None:
     """torchtune holds each rotary pair of q and k in adjacent rows, but for Qwen2, which it holds as it is published.
 
     Its export reorders every model's B all the same, and never DoRA's magnitudes.
@@ -75,10 +70,9 @@ def undo_torchtunes_row_order(reading: Reading, settings: Settings) -> None:
         return
     reading.evidence["writer"] = Evidence("torchtune", "shown by its config, and by its own file or its magnitudes")
     if magnitudes:
-        reading.extras += Settings(settings.fields | {"use_dora": True}).variants()
+        reading.extras += PeftSettings(settings.fields | {"use_dora": True}).variants()
     if reading.spec.family == "qwen2":
-        for site in (site for site in reading.pieces if site.role is Role.QKV):
-            reading.pieces[site] = [_as_trained(reading.spec, piece) for piece in reading.pieces[site]]
+        reading.undo(ROTARY_HALVES)
         return
     for extra in (extra for extra in magnitudes if extra.module and extra.module.rows.parts in (("q",), ("k",))):
         load = partial(_pairs_apart, extra, _head_size(reading.spec))
@@ -93,11 +87,3 @@ def _head_size(spec: ModelSpec) -> int:
 def _pairs_apart(magnitude: Magnitude, head_size: int, rows: range | None) -> torch.Tensor:
     whole = rearrange(magnitude.load(None), "(head pair half) -> (head half pair)", half=2, pair=head_size // 2)
     return whole if rows is None else whole[rows.start : rows.stop]
-
-
-def _as_trained(spec: ModelSpec, piece: Piece) -> Piece:
-    def read(experts: range) -> Lora:
-        lora, sizes = piece.read(experts), {"half": 2, "pair": _head_size(spec) // 2}
-        return replace(lora, b=rearrange(lora.b, "1 (head half pair) r -> 1 (head pair half) r", **sizes))
-
-    return replace(piece, read=read, rotary_reordered=True) if piece.layout.parts in (("q",), ("k",)) else piece

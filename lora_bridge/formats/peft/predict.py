@@ -21,7 +21,7 @@ from .model_types import facts_of, is_misnamed, keeps_stored_name
 from .names import INNER, PREFIX, has_adapter_name, in_model
 from .read import WEIGHTS_FILES
 from .read_extras import peft_key
-from .settings import Settings
+from .settings import PeftSettings
 from .write import quantisation_notes
 
 
@@ -166,7 +166,7 @@ def _absent_tensors(
         yield "misread", "use_dora", "the file has no magnitudes"
     if config.get("trainable_token_indices") is not None and ExtraKind.TRAINED_TOKENS not in present:
         yield "refused", "trainable_token_indices", "the file has no tensor for those tokens"
-    for saved in sorted(Settings(config, alpha=1).saved_modules):
+    for saved in sorted(PeftSettings(config, alpha=1).saved_modules):
         in_file = any(f"{saved}." in in_model(extra.name) for extra in tensors)
         if not in_file and any(name.endswith(saved) for name in injection.modules):
             yield "refused", f"{saved} in modules_to_save", "the file has no tensor for it"

@@ -12,7 +12,7 @@ from ...algebra.layout import Layout
 from ...common.spelling import option
 from ...common.text import listing
 from ...conversion import marker as markers
-from ...conversion.options import CHECKPOINT_OPTIONS
+from ...conversion.options import CheckpointOptions
 from ...conversion.reading import Reading
 from ...conversion.source import CONFIG_FILE, WEIGHTS_FILE, Source
 from ...errors import FindingKind
@@ -25,7 +25,7 @@ from .coverage import refuse_gaps, strays
 from .names import PREFIX, Pair, is_megatron_trainers_key
 from .old_writers import undo_old_embedding_scale, undo_torchtunes_row_order
 from .read_pairs import read_pairs
-from .settings import Settings
+from .settings import PeftSettings
 
 WEIGHTS_FILES = (WEIGHTS_FILE, "adapter_model.bin")  # PEFT reads the first of these that a folder has
 
@@ -63,8 +63,8 @@ def read_tensors(
 
     `implied` has fields that held in training, but that the config lacks, and that no consumer will therefore see.
     """
-    reading.note_unused(CHECKPOINT_OPTIONS, "a file of whole tensors")
-    settings = Settings({**config, **(implied or {})}, reading.alpha(config.get("lora_alpha"), "the config"))
+    reading.note_unused("a file of whole tensors", CheckpointOptions)
+    settings = PeftSettings({**config, **(implied or {})}, reading.alpha(config.get("lora_alpha"), "the config"))
     stated = reading.stated_choice(FindingKind.ROW_ORDER, "row_order", marker.get("row_order"), markers.NAME)
     # Whoever merged a Megatron trainer's shards may not have reordered the rows.
     from_megatron = any(map(is_megatron_trainers_key, tensors.infos))
@@ -92,6 +92,7 @@ def read_tensors(
         return in_megatron if reading.stored.row_order == "megatron" else rows
 
     read_pairs(reading, tensors, settings, stored_rows, marker)
+    reading.undo(markers.permutation_in(marker, reading.spec.family))
     is_pefts = marker.get("format") == "peft" if marker else settings.is_pefts_own
     reading.stored.saved_by_peft = is_pefts and _has_pefts_modules(reading)
     if lists_its_layers and not marker:

@@ -21,7 +21,7 @@ from ...models.site import EMBEDDINGS
 from ...models.spec import ModelSpec
 from ...storage.tensors import Tensors
 from .names import CLASSIFIER_HEADS, INNER, PREFIX, in_model
-from .settings import Settings
+from .settings import PeftSettings
 
 # A raw state dict has the adapter's name in each of these.
 _WRAPPERS = re.compile(r"\.(?:base_layer|original_module|token_adapter|modules_to_save(?:\.[^.]+(?=\.))?)(?=\.)")
@@ -31,7 +31,7 @@ _AS_PEFT_SAVES = {"lora_B": "lora_B.bias"}
 _NAMED_COPY = re.compile(r"\.modules_to_save\.[^.]+(?=\.)")
 
 
-def resize_vocabulary(reading: Reading, tensors: Tensors, settings: Settings, keys: Iterable[str]) -> None:
+def resize_vocabulary(reading: Reading, tensors: Tensors, settings: PeftSettings, keys: Iterable[str]) -> None:
     """Give the reading the model that was trained, if these keys show that it had other tokens."""
     spec, copied, trained = reading.spec, dict[int, str](), dict[int, str]()
     for key in keys:
@@ -53,7 +53,7 @@ def resize_vocabulary(reading: Reading, tensors: Tensors, settings: Settings, ke
         )
 
 
-def read_extra(reading: Reading, tensors: Tensors, settings: Settings, key: str) -> None:
+def read_extra(reading: Reading, tensors: Tensors, settings: PeftSettings, key: str) -> None:
     """Add a tensor that is no LoRA factor to the reading, as an edit or as a finding."""
     if variant := _FOR_TRAINING.search(key):
         reading.note(f"dropped the tensors named {variant[1]}: only further training would use them")
@@ -108,7 +108,7 @@ def _tensor_and_leaf(key: str) -> tuple[str, str | None]:
 
 
 def _edit(
-    spec: ModelSpec, settings: Settings, leaf: str | None, module: ParsedName | None, common: dict[str, Any]
+    spec: ModelSpec, settings: PeftSettings, leaf: str | None, module: ParsedName | None, common: dict[str, Any]
 ) -> ExtraTensor | None:
     key, name = common["name"], common["tensor"]
     segments, saved = key.split("."), [own for own in sorted(settings.saved_modules) if f"{own}." in key]
@@ -144,7 +144,7 @@ def _edit(
     return None
 
 
-def _token_indices(settings: Settings, name: str) -> tuple[int, ...]:
+def _token_indices(settings: PeftSettings, name: str) -> tuple[int, ...]:
     """Those that the config gives the module of this weight. A tied head has the embedding's."""
     listed, module = settings.fields.get("trainable_token_indices"), name.removesuffix(".weight")
     if isinstance(listed, dict):

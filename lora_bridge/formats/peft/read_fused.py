@@ -19,7 +19,7 @@ from ...storage.tensors import Tensors, factors
 from .fused_evidence import settle_orientation, settle_packing
 from .fused_layout import orient, orientation_of, unpack_a, unpack_b
 from .names import INNER, Pair, in_model
-from .settings import Settings
+from .settings import PeftSettings
 
 # From the row order that transformers gives a module to the one that its B has in this source.
 StoredRows = Callable[[Site, Layout, Pair], Layout]
@@ -45,7 +45,7 @@ class _FusedPair:
 def read_fused(
     reading: Reading,
     tensors: Tensors,
-    settings: Settings,
+    settings: PeftSettings,
     stored_rows: StoredRows,
     marker: Mapping[str, Any],
     pairs: Sequence[tuple[Pair, Sequence[Site]]],
@@ -70,11 +70,11 @@ def read_fused(
 
 
 def _require_as_stamped(
-    reading: Reading, settings: Settings, marker: Mapping[str, Any], orientation: Orientation, key: str
+    reading: Reading, settings: PeftSettings, marker: Mapping[str, Any], orientation: Orientation, key: str
 ) -> None:
     """Experts with no gate, nested the other way round as Axolotl does, have the shapes of the other orientation."""
     version = parse_version(settings.fields.get("peft_version"))
-    is_stated = reading.options.orientation or marker.get("orientation")
+    is_stated = reading.options.get("orientation") or marker.get("orientation")
     if not is_stated and orientation != (version and orientation_of(version, reading.spec.storage)):
         reading.findings.add(
             FindingKind.ORIENTATION,
@@ -101,7 +101,7 @@ def _piece(
 
 
 def _identify(
-    reading: Reading, tensors: Tensors, settings: Settings, pair: Pair, sites: Sequence[Site]
+    reading: Reading, tensors: Tensors, settings: PeftSettings, pair: Pair, sites: Sequence[Site]
 ) -> _FusedPair | None:
     """Find the parameter by its shapes. With a gate, none fits both of a layer's parameters, in either orientation."""
     a_key, b_key = pair.a[None], pair.b[None]
@@ -148,7 +148,7 @@ def _identify(
     return None
 
 
-def _by_nesting(reading: Reading, settings: Settings, pair: Pair, sites: Sequence[Site]) -> list[Site]:
+def _by_nesting(reading: Reading, settings: PeftSettings, pair: Pair, sites: Sequence[Site]) -> list[Site]:
     """Without a gate, one parameter's factors fit the other transposed. So the config must tell which is which."""
     parent = in_model(pair.module).removesuffix(INNER)
     targeted = [site for site in sites if settings.targets_parameter(f"{parent}.{site.leaf}")]

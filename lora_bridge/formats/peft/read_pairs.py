@@ -25,11 +25,11 @@ from .loaders import Scalings, convolution_loader, ragged_loader, stack_loader, 
 from .names import INNER, Pair, ParsedKeys, in_model, is_embedding_key, parse_keys
 from .read_extras import read_extra, resize_vocabulary
 from .read_fused import StoredRows, read_fused
-from .settings import Settings
+from .settings import PeftSettings
 
 
 def read_pairs(
-    reading: Reading, tensors: Tensors, settings: Settings, stored_rows: StoredRows, marker: Mapping[str, Any]
+    reading: Reading, tensors: Tensors, settings: PeftSettings, stored_rows: StoredRows, marker: Mapping[str, Any]
 ) -> None:
     """Add every tensor to the reading, as a piece, an extra or a finding."""
 
@@ -45,7 +45,7 @@ def read_pairs(
 class _PairReader:
     """Reads some keys of a set of tensors."""
 
-    def __init__(self, reading: Reading, tensors: Tensors, settings: Settings, stored_rows: StoredRows) -> None:
+    def __init__(self, reading: Reading, tensors: Tensors, settings: PeftSettings, stored_rows: StoredRows) -> None:
         self._reading, self._tensors, self._settings, self._stored_rows = reading, tensors, settings, stored_rows
         self._spec, self._findings, self._infos = reading.spec, reading.findings, tensors.infos
         self._leaves = {leaf for site in self._spec.sites for leaf in site.modules}

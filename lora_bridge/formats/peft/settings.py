@@ -43,7 +43,7 @@ class Scaling(NamedTuple):
     scale: float
 
 
-class Settings:
+class PeftSettings:
     """What an adapter's config says, as PEFT means it.
 
     Attributes:

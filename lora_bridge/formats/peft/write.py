@@ -34,10 +34,12 @@ _TIED_BY_THE_FLAG = ("modules_to_save", "trainable_token_indices")
 
 def plan(adapter: Adapter, options: WriteOptions) -> Plan:
     """What the PEFT and transformers that the options name would have saved, or else those that are installed."""
-    if options.transformers_version is None and (kept := _with_experts_apart(adapter, options)):
+    if options.get("transformers_version") is None and (kept := _with_experts_apart(adapter, options)):
         return kept
     can_be_4 = adapter.spec.source != "transformers"
-    return _plan_for(adapter, options, options.transformers_version or (installed_transformers() if can_be_4 else 5))
+    return _plan_for(
+        adapter, options, options.get("transformers_version") or (installed_transformers() if can_be_4 else 5)
+    )
 
 
 def _with_experts_apart(adapter: Adapter, options: WriteOptions) -> Plan | None:
@@ -49,7 +51,7 @@ def _with_experts_apart(adapter: Adapter, options: WriteOptions) -> Plan | None:
         return None
     if not all(adapter.has_all_parts_beside(site) for site in adapter.pieces if site.experts):
         return None
-    for_4, spec = _plan_for(adapter, options, 4), wrapped_spec(adapter, options.model_class)
+    for_4, spec = _plan_for(adapter, options, 4), wrapped_spec(adapter, options.get("model_class"))
     injection, wanted = inject(spec, facts, for_4.config), dict[str, list[Slot]]()
     for slot in for_4.outputs:  # on 5, PEFT fuses gate and up, and their ranks add
         wanted.setdefault(spec.names.name(slot.site, slot.site.leaf if slot.site.experts else slot.leaf), []).append(
@@ -67,17 +69,18 @@ def _with_experts_apart(adapter: Adapter, options: WriteOptions) -> Plan | None:
 
 
 def _plan_for(adapter: Adapter, options: WriteOptions, transformers: int) -> Plan:
-    spec, stamp = wrapped_spec(adapter, options.model_class), options.peft_version or _default_stamp(transformers)
-    version = parse_version(stamp)
-    if version is None:
-        raise LoraBridgeError(f"{option('peft_version')} must be a release such as 0.18.1, not {stamp!r}")
+    spec, stamp = (
+        wrapped_spec(adapter, options.get("model_class")),
+        options.get("peft_version") or _default_stamp(transformers),
+    )
+    version = parse_version(stamp) or CURRENT_VERSION
     orientation = orientation_of(version, spec.storage, transformers)
     if transformers == 4 and spec.source == "transformers":
         problem = f"what transformers 4 makes of a {spec.family} model is not known"
         raise LoraBridgeError(problem, f"Drop {option('transformers_version')}, and load it with transformers 5.")
     separate = (transformers == 4 and spec.storage.separate_in_v4) or not spec.storage.fused
     slots = slots_of(adapter, lambda site: site.separate if separate else site.modules, options)
-    if options.rank or options.alpha:
+    if options.get("rank") or options.get("alpha"):
         slots = at_one_rank(slots, options).slots
     _refuse_what_it_would_lose(adapter, spec, slots, version)
     nested, outputs = nested_slots(slots), {}
@@ -187,7 +190,10 @@ def _carried_settings(adapter: Adapter, options: WriteOptions, renamed: bool, fu
         if extra.kind is ExtraKind.BASE_WEIGHT:
             continue
         depends_on_pairs = extra.exclude is None or extra.kind is ExtraKind.LORA_BIAS
-        rescaled = bool(options.rank or options.alpha) and extra.kind not in (ExtraKind.DORA, ExtraKind.DORA_MAGNITUDE)
+        rescaled = bool(options.get("rank") or options.get("alpha")) and extra.kind not in (
+            ExtraKind.DORA,
+            ExtraKind.DORA_MAGNITUDE,
+        )
         if depends_on_pairs and (fuses or rescaled):
             problem = f"{what}, which cannot go with {option('rank')}, {option('alpha')} or fused experts"
             raise LoraBridgeError(problem, extra.way_out)

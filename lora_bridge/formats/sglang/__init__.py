@@ -1,6 +1,6 @@
 """What SGLang 1.0 loads with the flags that we print. Its files are read as PEFT's."""
 
-from ...conversion.format import Format, Server
+from ...conversion.format import Format, ServingConsumer
 from .model_types import MODELS, support_of
 from .predict import ON_INVALID, predict
 from .support import unsupported
@@ -10,6 +10,6 @@ FORMAT = Format(
     plan=plan,
     predict=predict,
     on_invalid=ON_INVALID,
-    server=Server("SGLang", unsupported, families=MODELS, tokenizer_flag="--tokenizer-path"),
+    server=ServingConsumer("SGLang", unsupported, families=MODELS, tokenizer_flag="--tokenizer-path"),
     support=support_of,
 )

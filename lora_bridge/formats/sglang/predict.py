@@ -16,7 +16,7 @@ from ...errors import FindingKind
 from ...models.names import for_each_expert, layer_of
 from ...models.site import Role, Site
 from ..peft.names import in_model
-from ..peft.settings import Scaling, Settings
+from ..peft.settings import PeftSettings, Scaling
 from .folder import add_folder
 from .model_types import MODELS
 from .names import DELTA_NET_PARTS, FIRST_OF_A_TARGET, LATENT_PAIR, QUERIES, VALUES, target_of, targets_named
@@ -47,7 +47,7 @@ def predict(adapter: Adapter, options: WriteOptions) -> Verdict:
     add_if_not_utf8(verdict, adapter)
     alpha = adapter.config.get("lora_alpha")
     # A config with no usable alpha has been opened with a stated one. Its other settings still count.
-    settings = Settings(adapter.config, None if is_alpha(alpha) else 1)
+    settings = PeftSettings(adapter.config, None if is_alpha(alpha) else 1)
     _add_fields(verdict, adapter.config)
     targets = _add_targets(verdict, adapter, settings)
     if adapter.origin.folder:
@@ -84,7 +84,7 @@ def _add_fields(verdict: Verdict, config: Mapping[str, Any]) -> None:
             verdict.add("refused", "the config", f"{field} must be {expected}")
 
 
-def _add_targets(verdict: Verdict, adapter: Adapter, settings: Settings) -> set[str]:
+def _add_targets(verdict: Verdict, adapter: Adapter, settings: PeftSettings) -> set[str]:
     """Returns the modules that the config enables."""
     spec, listed = adapter.spec, adapter.config.get("target_modules")
     is_shorthand = listed in ("all", "all-linear")
@@ -149,7 +149,7 @@ def _skipping_problem(adapter: Adapter, site: Site, piece: Piece, targets: set[s
     return None
 
 
-def _expert_settings(site: Site, piece: Piece, settings: Settings) -> set[Scaling]:
+def _expert_settings(site: Site, piece: Piece, settings: PeftSettings) -> set[Scaling]:
     """The ranks and scales of a piece's experts, which patterns can set one by one."""
     if piece.form != "per-expert" or not settings.patterned:
         return set()
@@ -159,7 +159,7 @@ def _expert_settings(site: Site, piece: Piece, settings: Settings) -> set[Scalin
     }
 
 
-def _rank_problem(site: Site, piece: Piece, settings: Settings) -> Problem | None:
+def _rank_problem(site: Site, piece: Piece, settings: PeftSettings) -> Problem | None:
     ranks = {piece.rank, *(rank for rank, _ in _expert_settings(site, piece, settings))}
     return None if ranks == {settings.rank} else ("refused", "every tensor must have the rank r")
 
@@ -172,7 +172,7 @@ def _row_problem(adapter: Adapter, site: Site, piece: Piece) -> Problem | None:
     return None
 
 
-def _scale_problem(site: Site, piece: Piece, settings: Settings, alpha: object) -> Problem | None:
+def _scale_problem(site: Site, piece: Piece, settings: PeftSettings, alpha: object) -> Problem | None:
     if not isinstance(alpha, int | float):
         return None  # the config is refused
     if alpha == 0:

@@ -17,6 +17,7 @@ FUSED_EXPERTS_TARGET = EXPERTS
 ADDED_HEAD = "score"  # what it gives a base that has no head for classes
 CLASSIFIER_HEADS = ("classifier", ADDED_HEAD)
 TOWER_QKV = "qkv"
+PHI3_QKV = "self_attn.qkv_proj"
 DELTA_NET_PAIR = ("in_proj_qkv", "in_proj_z")
 
 _TEXT_PREFIX = "model."

@@ -10,6 +10,7 @@ from lora_bridge.common.versions import Version
 
 from ...adapter import Adapter, Extra, ExtraTensor, Piece
 from ...adapter.extras import is_under_a_pair
+from ...adapter.permutations import ROTARY_HALVES
 from ...conversion.consumer_files import add_if_another_file, add_if_not_utf8, add_if_not_whole
 from ...conversion.options import WriteOptions
 from ...conversion.source import CONFIG_FILE
@@ -25,9 +26,8 @@ from .classifier import head_name, held_in
 from .model_types import VllmClass, table, vllm_class
 from .names import has_text_prefix, modules_of, name_of, served_name, split_at_layer
 from .releases import class_in, is_judged, release_of, require_settled
-from .rotary import vllm_reorders
 from .settings import KNOWN_VARIANTS, VllmSettings
-from .support import MAX_LORA_RANKS, caveats, is_proved, serve_flags, unproved_parts, unsupported
+from .support import MAX_LORA_RANKS, caveats, is_proved, serve_flags, unproved_parts, unsupported, vllm_reorders
 
 ON_INVALID: Mapping[FindingKind, Outcome] = {
     FindingKind.RANK: "misread",
@@ -165,7 +165,7 @@ def _layout_problem(adapter: Adapter, site: Site, piece: Piece) -> Problem | Non
         return "refused", "every expert of a layer needs gate, up and down"
     if piece.form == "fused" and stored.packing == "by-expert" and piece.rank > 1:
         return "misread", "its B is packed by expert"
-    if piece.rotary_reordered and vllm_reorders(spec, site, piece.layout):
+    if piece.permutation is ROTARY_HALVES and vllm_reorders(spec, site, piece.layout):
         return None
     if adapter.is_stored_in_other_order(site, piece):
         return "misread", "its rows are not in transformers' order"

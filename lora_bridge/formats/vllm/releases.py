@@ -12,7 +12,7 @@ from ...conversion.releases import ChosenRelease, choose_release, release_needed
 from ...errors import FindingKind, LoraBridgeError
 from ...models.spec import ModelSpec
 from .model_types import VllmClass, vllm_class
-from .names import in_older_gemma4
+from .names import PHI3_QKV, in_older_gemma4
 
 OLDEST, _SURVEYED, NEWEST = (0, 24, 0), (0, 35, 0), (0, 36, 0)
 CACHES_BY_PATH = TAKES_CLASSIFIERS = MOVES_GEMMA4_EXPERTS = (0, 31, 0)
@@ -25,7 +25,7 @@ _GEMMA4, _TEXT_QWEN3_5 = ("gemma4", "gemma4_text"), ("qwen3_5_text", "qwen3_5_mo
 
 def release_of(options: WriteOptions) -> ChosenRelease:
     """The one that is to serve the adapter."""
-    return choose_release(options.vllm_version, "vllm", NEWEST)
+    return choose_release(options.get("vllm_version"), "vllm", NEWEST)
 
 
 def is_judged(release: Version) -> bool:
@@ -43,7 +43,7 @@ def class_in(release: Version, spec: ModelSpec) -> VllmClass:
         raise LoraBridgeError(problem, "Upgrade vLLM, or serve the multimodal checkpoint.", kind=FindingKind.REFUSED)
     served = vllm_class(spec)
     if spec.family == "phi3" and release < LOSES_PHI3_QKV:
-        return msgspec.structs.replace(served, takes=(*served.takes, "self_attn.qkv_proj"))
+        return msgspec.structs.replace(served, takes=(*served.takes, PHI3_QKV))
     if spec.family not in _GEMMA4 or release >= FUSES_GEMMA4_EXPERTS:
         return served
     renames = in_older_gemma4(spec) if release < MOVES_GEMMA4_EXPERTS else {}

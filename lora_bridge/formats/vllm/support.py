@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from lora_bridge.formats.vllm.releases import NEWEST, class_in
 
 from ...adapter import Adapter
+from ...adapter.permutations import ROTARY_HALVES, Permutation
+from ...algebra.layout import Layout
 from ...common.versions import Version
 from ...conversion.survey import unproved_note
 from ...conversion.verdict import Problem
@@ -17,7 +19,6 @@ from .classifier import head_flags, head_notes, held
 from .model_types import CLASSIFIED, ForwardPass, forward_pass, vllm_class
 from .names import DELTA_NET_PAIR, surveyed_name
 from .releases import EMBEDDINGS_FLAG, HAS_EMBEDDINGS_FLAG, OLDEST
-from .rotary import vllm_reorders
 from .towers import TOWER_FLAG, adapts_a_tower, tower_problem
 
 MAX_LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
@@ -107,3 +108,16 @@ def caveats(adapter: Adapter, release: Version) -> Iterator[str]:
             "It adapts quantised ones with its Triton, Marlin and TRT-LLM kernels, and will not start if none fits "
             "the GPU: then serve a base that is not quantised"
         )
+
+
+def permutation_for(spec: ModelSpec) -> Permutation | None:
+    """The order that it gives the base's rows for its rotary kernel, and not an adapter's."""
+    shown = forward_pass(spec)
+    return ROTARY_HALVES if shown and shown.reorders_rotary_rows else None
+
+
+def vllm_reorders(spec: ModelSpec, site: Site, rows: Layout) -> bool:
+    """Whether vLLM holds these rows in another order than transformers does."""
+    return permutation_for(spec) is not None and any(
+        ROTARY_HALVES.touches(site, rows.only([part])) for part in rows.parts
+    )

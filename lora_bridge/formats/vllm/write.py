@@ -7,20 +7,22 @@ import shlex
 from functools import partial
 
 from ...adapter import Adapter
-from ...common.spelling import option
+from ...adapter.permutations import ROTARY_HALVES
+from ...algebra.lora import Lora
+from ...common.arrays import Array
+from ...common.versions import Version
 from ...conversion import marker
 from ...conversion.base_model import base_argument
 from ...conversion.options import WriteOptions
 from ...conversion.plan import Plan
 from ...conversion.slots import at_one_rank, slots_of
 from ...conversion.unsupported import refuse_unsupported
-from ...errors import LoraBridgeError
+from ...models.site import Site
 from ..peft.outputs import as_fused, as_pairs, copies_of, nested_slots, plain_config
 from .classifier import head_name, head_tensors, held_in
 from .names import FUSED_EXPERTS_TARGET, modules_of, served_name
 from .releases import class_in, release_of, require_settled
-from .rotary import to_vllm_order, vllm_reorders
-from .support import MAX_LORA_RANKS, caveats, serve_flags, unproved_notes, unsupported
+from .support import caveats, permutation_for, serve_flags, unproved_notes, unsupported, vllm_reorders
 
 
 def plan(adapter: Adapter, options: WriteOptions) -> Plan:
@@ -39,29 +41,34 @@ def plan(adapter: Adapter, options: WriteOptions) -> Plan:
         required=lambda site: bool(site.experts and adapter.pieces_beside(site)),  # gate, up and down, or none
     )
     slots, rank, alpha = at_one_rank(slots, options)
-    if rank > (most := MAX_LORA_RANKS[-1]):
-        advice = f"Merge, or pass {option('rank', most)} with {option('lossy', True)}."
-        raise LoraBridgeError(f"this needs rank {rank}, and vLLM stops at {most}", advice)
     nested, outputs, targets = nested_slots(slots), {}, []
     for slot in slots:
         name, is_fused = served_name(spec, slot.site, slot.leaf, served), served.fused_experts and slot.site.experts
         a, b = as_fused(slot, name, "standard", slot in nested) if is_fused else as_pairs(slot, name)
         if vllm_reorders(spec, slot.site, slot.layout):
-            b = b._replace(take=partial(to_vllm_order, spec, slot.site))
+            b = b._replace(take=partial(_in_halves, slot.site))
         outputs[slot] = [a, b]
         targets.append(FUSED_EXPERTS_TARGET if is_fused else slot.leaf)
-    serve = f"vllm serve {base_argument(adapter)} {serve_flags(adapter, rank, release.version)} --lora-modules"
     head = head_tensors(adapter)
     return Plan(
         adapter,
         outputs,
         plain_config(adapter, rank, alpha, targets) | ({"modules_to_save": [head_name(spec)]} if head else {}),
-        marker.make("vllm", orientation="standard", packing="rank-major", row_order="hf"),
+        marker.make("vllm", permutation_for(spec), orientation="standard", packing="rank-major", row_order="hf"),
         copies=copies_of(head),
         notes=[*unproved_notes(adapter), *caveats(adapter, release.version)],
-        next_step=lambda path: f"{serve} {shlex.quote(_lora_module(path))}",
+        next_step=partial(_serve_line, adapter, rank, release.version),
         only_moves=True,
     )
+
+
+def _in_halves(site: Site, lora: Lora) -> Array:
+    return ROTARY_HALVES.apply(site, lora.b)
+
+
+def _serve_line(adapter: Adapter, rank: int, release: Version, path: str) -> str:
+    flags = serve_flags(adapter, rank, release)
+    return f"vllm serve {base_argument(adapter)} {flags} --lora-modules {shlex.quote(_lora_module(path))}"
 
 
 def _lora_module(path: str) -> str:

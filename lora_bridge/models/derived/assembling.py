@@ -14,7 +14,7 @@ from ..families import towers
 from ..names import Prefixes
 from ..site import Role, Site, Stored
 from ..spec import ExpertStorage, ModelSpec, SpecSource
-from .inventory import CheckpointTensor, Inventory, Run, Weight
+from .inventory import CheckpointTensor, Inventory, RowRun, Weight
 from .packed import with_parts
 from .rules import Parent, sites_of
 
@@ -136,7 +136,7 @@ def _stored(site: Site, tensors: Sequence[CheckpointTensor]) -> Iterator[tuple[s
             yield tensor.name, Stored(rows.interleaved(rows.rows // 2), tensor.transposed)
 
 
-def _rows(site: Site, run: Run) -> Layout | None:
+def _rows(site: Site, run: RowRun) -> Layout | None:
     rows = site.modules.get(run.weight.rpartition(".")[2])
     if rows is None or run.stop - run.start == rows.rows:
         return rows

@@ -15,7 +15,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import revert_weight_conversion
 
 from ..names import split_expert
-from .inventory import CheckpointTensor, Run, Shape, Weight
+from .inventory import CheckpointTensor, RowRun, Shape, Weight
 
 _NEXT_EXPERT, _NEXT_WEIGHT = 2**32, 2**33  # what each adds to a row's number
 _MOST_RUNS = 8  # more is a permutation
@@ -85,7 +85,7 @@ def _decoded(key: str, values: torch.Tensor, weights: Sequence[Weight]) -> Check
     return None
 
 
-def _runs(rows: torch.Tensor, weights: Sequence[Weight]) -> tuple[Run, ...]:
+def _runs(rows: torch.Tensor, weights: Sequence[Weight]) -> tuple[RowRun, ...]:
     """Empty unless each run is a whole weight of the first expert, or half of one."""
     breaks = ((rows.diff() != 1).nonzero().flatten() + 1).tolist()
     runs = []
@@ -96,5 +96,5 @@ def _runs(rows: torch.Tensor, weights: Sequence[Weight]) -> tuple[Run, ...]:
         size, stop = weights[number].outputs, start + len(own)
         if (2 * start, 2 * stop) not in ((0, 2 * size), (0, size), (size, 2 * size)):
             return ()
-        runs.append(Run(weights[number].name, start, stop))
+        runs.append(RowRun(weights[number].name, start, stop))
     return tuple(runs)

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from ..names import EXPERTS, HEAD, split_expert
-from .inventory import CheckpointTensor, Inventory, Run, Shape, Weight
+from .inventory import CheckpointTensor, Inventory, RowRun, Shape, Weight
 
 _EMBEDDING = re.compile(r"embed|^wte$|^wpe$")
 # An expert's gate, up and down, as every model that transformers has names them.
@@ -30,7 +30,7 @@ def inventory_of(shapes: Mapping[str, Shape], document: Mapping[str, Any]) -> In
         embeds = bool(_EMBEDDING.search(leaf))
         weight = Weight(name, "embedding", first, second, True) if embeds else Weight(name, "linear", second, first)
         weights.append(weight)
-        checkpoint.append(CheckpointTensor(name, (Run(name, 0, weight.outputs),), transposed=embeds))
+        checkpoint.append(CheckpointTensor(name, (RowRun(name, 0, weight.outputs),), transposed=embeds))
     for parent, leaves in by_expert.items():
         found = list(_experts(parent, leaves)) if parent.endswith(f".{EXPERTS}") else []
         weights += dict.fromkeys(weight for weight, _ in found)
@@ -71,7 +71,7 @@ def _experts(parent: str, leaves: Mapping[str, Mapping[int, Shape]]) -> Iterator
     else:
         first = Weight(f"{parent}.up_proj", "experts", hidden, width, experts=count, gate="none")
     for number, leaf in enumerate(filter(None, (gate, up))):
-        run = Run(first.name, number * width, (number + 1) * width)
+        run = RowRun(first.name, number * width, (number + 1) * width)
         yield first, CheckpointTensor(f"{parent}.{leaf}", (run,), per_expert=True)
     second = Weight(f"{parent}.down_proj", "experts", width, hidden, experts=count)
-    yield second, CheckpointTensor(f"{parent}.{down}", (Run(second.name, 0, hidden),), per_expert=True)
+    yield second, CheckpointTensor(f"{parent}.{down}", (RowRun(second.name, 0, hidden),), per_expert=True)

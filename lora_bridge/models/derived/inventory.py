@@ -46,7 +46,7 @@ class Weight(msgspec.Struct, frozen=True):
         return self.name.rpartition(".")[2]
 
 
-class Run(msgspec.Struct, frozen=True):
+class RowRun(msgspec.Struct, frozen=True):
     """Consecutive rows of the weight of this name."""
 
     weight: str
@@ -67,7 +67,7 @@ class CheckpointTensor(msgspec.Struct, frozen=True):
     """
 
     name: str
-    runs: tuple[Run, ...]
+    runs: tuple[RowRun, ...]
     alternating: bool = False
     order: tuple[int, ...] = ()
     transposed: bool = False

@@ -1,18 +1,24 @@
 """Proving, by its log-probabilities, that a running server applies an adapter."""
 
-from __future__ import annotations
-
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Unpack
 
-from ...adapter.adapter import ExpertPacking, LayerNumbering, Orientation, RowOrder
+from ...adapter.adapter import ExpertPacking as ExpertPacking
+from ...adapter.adapter import LayerNumbering as LayerNumbering
+from ...adapter.adapter import Orientation as Orientation
+from ...adapter.adapter import RowOrder as RowOrder
 from ...adapter.mtp import without_mtp
 from ...common.spelling import operation, option
 from ...common.text import listing
-from ...conversion.options import ExpertFc2, ModelLike, ReadOptions
-from ...errors import Allowance, Finding, LoraBridgeError, explain_os_errors, warn
+from ...conversion.options import ExpertFc2 as ExpertFc2
+from ...conversion.options import ModelLike as ModelLike
+from ...conversion.options import ReadOptions, pick
+from ...conversion.public import public
+from ...errors import Allowance as Allowance
+from ...errors import Finding, LoraBridgeError
+from ...errors import explain_os_errors as explain_os_errors
 from ...formats.opening import AdapterLike, open_one
 from ...servers import connect
 from ...servers.bases import require_same_base
@@ -71,7 +77,7 @@ class Verification:
         return self.ok
 
 
-@explain_os_errors
+@public
 def verify(
     adapter: AdapterLike,
     url: str,
@@ -81,18 +87,7 @@ def verify(
     through: str | os.PathLike[str] | None = None,
     same_base: bool = False,
     timeout: float = DEFAULT_TIMEOUT,
-    model: ModelLike | None = None,
-    exclude: Sequence[str] | None = None,
-    include: Sequence[str] | None = None,
-    orientation: Orientation | None = None,
-    packing: ExpertPacking | None = None,
-    row_order: RowOrder | None = None,
-    source_alpha: float | None = None,
-    source_tp: int | None = None,
-    source_etp: int | None = None,
-    expert_fc2: ExpertFc2 | None = None,
-    layer_numbering: LayerNumbering | None = None,
-    allow: Sequence[Allowance] | None = None,
+    **options: Unpack[ReadOptions],
 ) -> Verification:
     """Say whether a running vLLM or SGLang server applies this adapter, by the log-probabilities of a few prompts.
 
@@ -107,9 +102,7 @@ def verify(
             `base_logprobs`, as a JSON file or a dict.
         through: A folder that the server can read under the same path. By default, one in this user's cache.
         same_base, timeout: As for `push`.
-        model, exclude, include, orientation, packing, row_order, source_alpha, source_tp, source_etp, expert_fc2,
-        layer_numbering, allow:
-            As for `open_adapter`.
+        **options: Those of `ReadOptions`.
 
     Raises:
         LoraBridgeError: If the test cannot be run. One that fails gives a result.
@@ -118,7 +111,7 @@ def verify(
     >>> lora_bridge.verify("adapter", "http://localhost:8000", against="peft").verdict
     'applied'
     """
-    reading, connection = ReadOptions.pick(locals()), Connection(url, timeout)
+    reading, connection = pick(ReadOptions, options), Connection(url, timeout)
     require_name(name)
     opened = without_mtp(open_one(adapter, reading))
     name = filled_in(name, step_of(opened), VERSION)
@@ -142,7 +135,6 @@ def verify(
     if peft and copies and found.outcome == "different" and not any(causes):
         causes.append(examination.misapplied_place(peft, copies, found))
     found = replace(found, findings=[*filter(None, causes), *found.findings])
-    warn(notes)
     gap, bare = found.gap, found.bare_gap
     return Verification(
         ok=not found.findings,
@@ -160,5 +152,5 @@ def verify(
         applied=tuple(copies.applied if copies else ()),
         dropped=tuple(copies.dropped if copies else ()),
         findings=tuple(found.findings),
-        notes=(*opened.notes, *notes),
+        notes=(*opened.notes, *notes, *server.notes),
     )

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ...adapter import Adapter
-from ...conversion.options import WriteOptions
+from ...conversion.options import WriteOptions, pick
 from ...conversion.verdict import Verdict
 from ...errors import Finding, FindingKind, LoraBridgeError
 from ...formats.table import FORMATS
@@ -101,7 +101,7 @@ def _own_file(adapter: Adapter, server: Server) -> Probes | None:
 
 def _predict(adapter: Adapter, server: Server) -> Verdict | None:
     predict = FORMATS[server.format].predict
-    return predict(adapter, WriteOptions.pick(server.export_options)) if predict and adapter.origin.weights else None
+    return predict(adapter, pick(WriteOptions, server.export_options)) if predict and adapter.origin.weights else None
 
 
 @contextmanager

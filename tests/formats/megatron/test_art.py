@@ -180,7 +180,7 @@ def art_outcome(found, folder, **stated):
         except (KeyError, ValueError, RuntimeError, OSError):
             return "refused"
         meant = lora_bridge.open_adapter(folder, model=found.base, **stated)
-        if not lora_bridge.diff(lora_bridge.from_megatron(modules, base=found.base), meant).same:
+        if not lora_bridge.diff(lora_bridge.from_megatron(modules, model=found.base), meant).same:
             used = {key for module in art_modules.loras(modules) for key in module.sharded_lora_state_dict()}
             return "misread" if used == tensors.keys() else "dropped"
         return "applied"

@@ -12,7 +12,7 @@ import torch
 
 import lora_bridge
 from lora_bridge import LoraBridgeError
-from lora_bridge.servers.sglang import Sglang
+from lora_bridge.servers.sglang import SglangServer
 from tests.judges import peft_loader, sglang_server, tiny_models
 from tests.judges.sglang_models import base_of
 from tests.support import edit_json
@@ -119,9 +119,11 @@ def test_after_a_push_that_fails_the_old_adapter_still_serves(old_from, http, ad
     with monkeypatch.context() as patch:
         patch.delenv("SGLANG_ADMIN_API_KEY")
         assert "set SGLANG_ADMIN_API_KEY" in refusal(new)
-    load = Sglang._load  # as if it ran elsewhere, where new folders do not appear
+    load = SglangServer._load  # as if it ran elsewhere, where new folders do not appear
     monkeypatch.setattr(
-        Sglang, "_load", lambda self, name, path, like: load(self, name, path + "-x" * (version not in path), like)
+        SglangServer,
+        "_load",
+        lambda self, name, path, like: load(self, name, path + "-x" * (version not in path), like),
     )
     assert "cannot see the folder" in refusal(new)
     assert distance(generate(http, old_from), old) < TOLERANCE

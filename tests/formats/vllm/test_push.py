@@ -8,7 +8,7 @@ import torch
 
 import lora_bridge
 from lora_bridge import LoraBridgeError, refit
-from lora_bridge.servers.vllm import Vllm
+from lora_bridge.servers.vllm import VllmServer
 from tests.judges import launching, peft_loader, tiny_models, vllm_server
 from tests.judges.vllm_bases import PROMPT, Base, base_of
 from tests.snippets import examples, furnish, run_example
@@ -95,9 +95,11 @@ def test_after_a_push_that_fails_the_old_adapter_still_serves(server, steps, tmp
 
     # As if it ran elsewhere: it is given a path that it lacks, and we cannot read its config.
     with monkeypatch.context() as patch:
-        load = Vllm._load
+        load = VllmServer._load
         patch.setattr(
-            Vllm, "_load", lambda self, name, path, like: load(self, name, path + "-x" * (version not in path), like)
+            VllmServer,
+            "_load",
+            lambda self, name, path, like: load(self, name, path + "-x" * (version not in path), like),
         )
         assert "cannot see" in refusal(folder)
     monkeypatch.setattr(lora_bridge.servers.bases, "_has_other_matrices", lambda *_: False)

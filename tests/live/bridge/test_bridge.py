@@ -90,12 +90,12 @@ def test_gathering_noise_gives_megatrons_logits(name, tmp_path):
     def work(chunks):
         with torch.no_grad():
             make_bridge.fill(chunks)
-        if gathered := lora_bridge.from_megatron(chunks, base=base.config, expert_fc2="as-trained"):
+        if gathered := lora_bridge.from_megatron(chunks, model=base.config, expert_fc2="as-trained"):
             lora_bridge.convert(gathered, tmp_path / "out", to="peft")
         logits = megatron_model.logits(chunks, IDS).detach()
         torch.distributed.barrier()
         if "etp" not in name:  # and back in, shared factors included
-            lora_bridge.load_into_megatron(chunks, tmp_path / "out", base=base.config, expert_fc2="as-trained")
+            lora_bridge.load_into_megatron(chunks, tmp_path / "out", model=base.config, expert_fc2="as-trained")
             torch.testing.assert_close(megatron_model.logits(chunks, IDS), logits)
         return logits
 
@@ -119,7 +119,7 @@ def test_refusals_leave_every_rank_untouched(layout, settings, options, message)
     def work(chunks):
         before = [parameter.clone() for parameter in chunks[0].parameters()]
         with pytest.raises(LoraBridgeError, match=message):
-            lora_bridge.load_into_megatron(chunks, QWEN, base=QWEN.base, **options)
+            lora_bridge.load_into_megatron(chunks, QWEN, model=QWEN.base, **options)
         return all(map(torch.equal, before, chunks[0].parameters()))
 
     assert on_ranks(work, tiny_models.build(QWEN.base), layout, **PER_EXPERT | settings) == [True, True]
@@ -131,7 +131,7 @@ def test_unfilled_modules_are_reported_do_nothing_and_can_still_learn():
     def work(chunks):
         with torch.no_grad():
             make_bridge.fill(chunks)
-        unfilled = lora_bridge.load_into_megatron(chunks, found, base=found.base).unfilled
+        unfilled = lora_bridge.load_into_megatron(chunks, found, model=found.base).unfilled
         assert "layers.1.self_attn.o_proj" in unfilled
         assert len(unfilled) == 6
         assert all(value.all() for name, value in chunks[0].named_parameters() if "linear_in" in name)
@@ -146,7 +146,7 @@ def test_replicas_that_drifted_apart_are_not_gathered():
             make_bridge.fill(chunks)
             chunks[0].decoder.layers[1].mlp.experts.linear_fc1.adapter.linear_in.weight += torch.distributed.get_rank()
         with pytest.raises(LoraBridgeError, match=r"replicas of decoder\.layers\.1\.mlp\.experts\.linear_fc1"):
-            lora_bridge.from_megatron(chunks, base=QWEN.base)
+            lora_bridge.from_megatron(chunks, model=QWEN.base)
         return True
 
     assert all(on_ranks(work, tiny_models.build(QWEN.base), {"ep": 2}, dim=4))
@@ -160,7 +160,7 @@ def test_weights_merged_from_live_shards_are_those_merged_offline(dtype, tmp_pat
     def work(chunks):
         with torch.no_grad():
             make_bridge.fill(chunks)
-        if not (gathered := lora_bridge.from_megatron(chunks, base=folder)):
+        if not (gathered := lora_bridge.from_megatron(chunks, model=folder)):
             return None
         lora_bridge.convert(gathered, tmp_path / "export", to="vllm")
         return dict(refit.WeightStream(weights, gathered, keep_stacked=True))
@@ -185,11 +185,11 @@ def test_part_of_a_pipeline_is_not_gathered(given, tmp_path):
 
     def work(chunks):
         alone = [torch.distributed.new_group([rank]) for rank in range(2)][torch.distributed.get_rank()]
-        part = {"model": chunks[0]}
+        part = {"chunks": chunks[0]}
         if given == "one stage":
-            part = {"model": chunks, "group": alone, "dst": torch.distributed.get_rank()}
+            part = {"chunks": chunks, "group": alone, "dst": torch.distributed.get_rank()}
         with pytest.raises(LoraBridgeError, match="only part of the model: no rank has layer"):
-            lora_bridge.from_megatron(**part, base=folder / "base")
+            lora_bridge.from_megatron(**part, model=folder / "base")
         return True
 
     assert all(on_ranks(work, tiny_models.build(folder / "base"), {"pp": 2, "vpp": 2}, **PER_EXPERT))
@@ -202,7 +202,7 @@ def test_experts_that_the_adapter_lacks_are_reported_and_can_still_learn(layout)
     absent = {(str(layer), str(expert)) for layer in range(2) for expert in range(4)} - present
 
     def work(chunks):
-        unfilled = lora_bridge.load_into_megatron(chunks, found, base=found.base).unfilled
+        unfilled = lora_bridge.load_into_megatron(chunks, found, model=found.base).unfilled
         assert set(re.findall(r"layers\.(\d)\.mlp\.experts\.down_proj of expert (\d)", " ".join(unfilled))) == absent
         assert all(value.all() for name, value in chunks[0].named_parameters() if "linear_in" in name)
         return megatron_model.logits(chunks, IDS).detach()
@@ -223,9 +223,9 @@ def test_fewer_key_value_heads_than_ranks(kind, tmp_path):
         bridge_lora.save(chunks, tmp_path / "saved")
         if kind == "CanonicalLoRA":
             with pytest.raises(LoraBridgeError, match="fewer key-value heads"):
-                lora_bridge.from_megatron(chunks, base=config)
+                lora_bridge.from_megatron(chunks, model=config)
             with pytest.raises(LoraBridgeError, match="fewer key-value heads"):
-                lora_bridge.load_into_megatron(chunks, tmp_path / "source", base=config)
+                lora_bridge.load_into_megatron(chunks, tmp_path / "source", model=config)
         return megatron_model.logits(chunks, IDS).detach()
 
     peft.get_peft_model(tiny_models.build(config), peft.LoraConfig(r=4)).save_pretrained(tmp_path / "source")

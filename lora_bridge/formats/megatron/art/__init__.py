@@ -9,12 +9,12 @@ from .handlers import HANDLERS
 from .predict import predict_file
 from .predict_oldest import predict_oldest
 from .read import find_save, read
-from .releases import Release
+from .releases import ArtRelease
 from .write import plan
 
 
 def _predict(adapter: Adapter, options: WriteOptions) -> Verdict:
-    release = Release.of(options)
+    release = ArtRelease.of(options)
     verdict = (predict_oldest if release.is_oldest else predict_file)(adapter, release)
     if verdict.outcome == "applied":
         release.require_settled(adapter)
@@ -26,10 +26,10 @@ def _predict(adapter: Adapter, options: WriteOptions) -> Verdict:
 
 FORMAT = Format(
     plan=plan,
-    write_options=(*topology.OPTIONS, "art_version"),
+    write_options=(*topology.PARALLEL_OPTIONS, "art_version"),
     predict=_predict,
     for_training=True,
-    trainer=lambda options: Consumer("ART", Release.of(options).unsupported),
+    trainer=lambda options: Consumer("ART", ArtRelease.of(options).unsupported),
     support=lambda model_type: "proved" if model_type in HANDLERS else "refused",
 )
 # Its one file has PEFT's name, so it is told apart as a trainer's is.

@@ -30,7 +30,7 @@ def step_of_backend(folder: Path | None, config: Mapping[str, Any]) -> int | Non
 def with_trained_alpha(config: Mapping[str, Any], folder: Path | None, options: ReadOptions) -> dict[str, Any]:
     """The config of a file for serving, or of shards. Step 0 is not trained yet, and so means what it says."""
     alpha, of_backend, step = config.get("lora_alpha"), ALPHA * expansion(config), step_of_backend(folder, config)
-    if step is None and alpha != of_backend and options.source_alpha is None:
+    if step is None and alpha != of_backend and options.get("source_alpha") is None:
         raise LoraBridgeError(
             f"the config's alpha is {alpha!r}, but ART's backend trains with {of_backend} whatever the config says",
             f"Pass {option('source_alpha', of_backend)} if the backend trained this, and the config's alpha if "

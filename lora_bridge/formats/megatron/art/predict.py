@@ -18,11 +18,11 @@ from ....storage.documents import read_config
 from ...peft.names import FUSED_GATE_AND_UP, INNER, PREFIX, has_adapter_name
 from .config import CHECKPOINT, FORMAT_FIELD, LAYOUT_FIELD, expansion
 from .handlers import Handler, plain_name
-from .releases import ALPHA, LAYOUTS, Release
+from .releases import ALPHA, LAYOUTS, ArtRelease
 from .write import rank_setting
 
 
-def predict_file(adapter: Adapter, release: Release) -> Verdict:
+def predict_file(adapter: Adapter, release: ArtRelease) -> Verdict:
     """The verdict of the trainer behind ART's Megatron backend."""
     handler, verdict = release.handler(adapter.spec), Verdict("ART")
     if add_if_not_whole(verdict, adapter):
@@ -62,7 +62,7 @@ def _config_on_disk(adapter: Adapter) -> Mapping[str, Any]:
     return read_config(folder / CONFIG_FILE) if folder and (folder / CONFIG_FILE).is_file() else adapter.config
 
 
-def _is_found(adapter: Adapter, release: Release, site: Site, piece: Piece) -> bool:
+def _is_found(adapter: Adapter, release: ArtRelease, site: Site, piece: Piece) -> bool:
     """Whether the piece's keys are among those that ART looks at."""
     handler, modules = release.handler(adapter.spec), release.modules(adapter.spec, site)
     if piece.form == "stacked" or has_adapter_name(piece.key):

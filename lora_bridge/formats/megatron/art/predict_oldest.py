@@ -13,11 +13,11 @@ from ....models.names import TransformersNames
 from ....models.site import Role, Site
 from ...peft.names import INNER, PREFIX, has_adapter_name
 from ..shards.names import shard_names, without_tower
-from .releases import ALPHA, Release
+from .releases import ALPHA, ArtRelease
 from .write import constants
 
 
-def predict_oldest(adapter: Adapter, release: Release) -> Verdict:
+def predict_oldest(adapter: Adapter, release: ArtRelease) -> Verdict:
     """What its trainer does with the adapter's folder."""
     spec, verdict, names = adapter.spec, Verdict("ART"), shard_names(adapter.spec)
     release.handler(spec)
@@ -52,7 +52,7 @@ def predict_oldest(adapter: Adapter, release: Release) -> Verdict:
 
 
 def _module_that_loads(
-    adapter: Adapter, release: Release, names: TransformersNames, site: Site, piece: Piece
+    adapter: Adapter, release: ArtRelease, names: TransformersNames, site: Site, piece: Piece
 ) -> str | None:
     """The leaf of ART's module that finds this piece under the key that it asks for."""
     modules = release.modules(adapter.spec, site)

@@ -13,7 +13,7 @@ from typing import Any
 from ....adapter import Adapter, Piece
 from ....adapter.adapter import Evidence
 from ....algebra.layout import Layout
-from ....conversion.options import CHECKPOINT_OPTIONS, LAYOUT_OPTIONS
+from ....conversion.options import CheckpointOptions, LayoutOptions
 from ....conversion.reading import Reading
 from ....conversion.source import CONFIG_FILE, WEIGHTS_FILE, Source
 from ....errors import LoraBridgeError
@@ -23,7 +23,7 @@ from ....storage.tensors import Tensors
 from ...peft.names import Pair, parse_keys
 from ...peft.read import open_weights, read_tensors
 from ...peft.read_pairs import read_pairs
-from ...peft.settings import Settings
+from ...peft.settings import PeftSettings
 from ..names import row_order
 from ..shards.files import find_shard
 from ..shards.read import read as read_shards
@@ -109,12 +109,12 @@ def _read_checkpoint(reading: Reading, tensors: ArtTensors, config: Mapping[str,
     if is_gemma4_moe(reading.spec):
         problem = "in a TrainerRank checkpoint of Gemma 4 with experts, factors are scaled by the base's norm weights"
         raise LoraBridgeError(problem, _EXPORT)
-    reading.note_unused((*LAYOUT_OPTIONS, *CHECKPOINT_OPTIONS), "a TrainerRank checkpoint")
+    reading.note_unused("a TrainerRank checkpoint", LayoutOptions, CheckpointOptions)
 
     def stored_rows(site: Site, rows: Layout, _: Pair) -> Layout:
         return row_order(site).only(rows.parts)
 
-    settings = Settings(config, reading.alpha(config.get("lora_alpha"), "the config"))
+    settings = PeftSettings(config, reading.alpha(config.get("lora_alpha"), "the config"))
     read_pairs(reading, tensors, settings, stored_rows, {})
     reading.stored.row_order = "megatron"
     reading.evidence["row order"] = Evidence("megatron", f"{FORMAT_FIELD} says that it is a TrainerRank checkpoint")

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ....adapter import Adapter
 from ....algebra.layout import Layout
 from ....common.spelling import option
-from ....common.versions import Version
+from ....common.versions import Version, dotted
 from ....conversion.options import WriteOptions
 from ....conversion.releases import choose_release, release_needed
 from ....conversion.verdict import Problem
@@ -24,13 +24,8 @@ _ADAPTED = {Role.QKV, Role.ATTENTION_OUT, *DELTA_NET, Role.MLP_IN, Role.MLP_OUT,
 _PARTS_NOT_ADAPTED = {"a", "b"}  # DeltaNet's two gates
 
 
-def spelled(version: Version) -> str:
-    """A release as its users write it."""
-    return ".".join(map(str, version))
-
-
 @dataclass(frozen=True)
-class Release:
+class ArtRelease:
     """A release of ART. One after the newest that we know is taken to be like that.
 
     Attributes:
@@ -42,18 +37,18 @@ class Release:
     is_assumed: bool = False
 
     @staticmethod
-    def of(options: WriteOptions) -> Release:
+    def of(options: WriteOptions) -> ArtRelease:
         """The one that is to load the adapter."""
-        version, is_assumed = choose_release(options.art_version, "openpipe-art", NEWEST)
+        version, is_assumed = choose_release(options.get("art_version"), "openpipe-art", NEWEST)
         if version < OLDEST:
             raise LoraBridgeError(
-                f"what ART {spelled(version)} loads is not known: the oldest known release is {spelled(OLDEST)}",
+                f"what ART {dotted(version)} loads is not known: the oldest known release is {dotted(OLDEST)}",
                 f"Upgrade ART, and pass that release as {option('art_version')}.",
             )
-        return Release(version, is_assumed)
+        return ArtRelease(version, is_assumed)
 
     def __str__(self) -> str:
-        return f"ART {spelled(self.version)}"
+        return f"ART {dotted(self.version)}"
 
     @property
     def is_oldest(self) -> bool:
@@ -68,23 +63,26 @@ class Release:
     @property
     def notes(self) -> list[str]:
         """What a user must know about this choice."""
-        judged = f"only {spelled(OLDEST)} and {spelled(NEWEST)} have been run"
+        judged = f"only {dotted(OLDEST)} and {dotted(NEWEST)} have been run"
         return [] if self.is_judged else [f"{self} is unproved: {judged}"]
 
     def require_settled(self, adapter: Adapter) -> None:
         """Raise if nothing tells the release, and the oldest would pass over some of this adapter."""
         is_partial = any(site.role in SHARED_EXPERT for site in adapter.pieces)
         if self.is_assumed and is_partial and self.handler(adapter.spec).in_0_5_18:
-            difference = f"before {spelled(ONE_FILE)}, it drops the shared experts' LoRA with no error"
+            difference = f"before {dotted(ONE_FILE)}, it drops the shared experts' LoRA with no error"
             raise release_needed(
-                "ART", "art_version", difference, [spelled(OLDEST), f"a later one, as {spelled(NEWEST)}"]
+                "ART",
+                "art_version",
+                difference,
+                [dotted(OLDEST), f"a later one, as {dotted(NEWEST)}"],
             )
 
     def handler(self, spec: ModelSpec) -> Handler:
         """Its handler for this model. It raises if there is none."""
         handler = HANDLERS.get(spec.family)
         if handler and self.is_oldest and not handler.in_0_5_18:
-            advice = f"{spelled(ONE_FILE)} and later have one: pass {option('art_version', spelled(NEWEST))}."
+            advice = f"{dotted(ONE_FILE)} and later have one: pass {option('art_version', dotted(NEWEST))}."
             raise LoraBridgeError(f"{self} has no handler for {spec.family}", advice, kind=FindingKind.REFUSED)
         if handler is None or ties_values_wrongly(spec):
             model = f"{spec.family} without attention_k_eq_v" if handler else spec.family
@@ -104,5 +102,5 @@ class Release:
         if (site.experts and not site.tower) or leaf in self.modules(spec, site):
             return None
         if site.role in SHARED_EXPERT:
-            return "dropped", f"its trainer has no LoRA module there before {spelled(ONE_FILE)}"
+            return "dropped", f"its trainer has no LoRA module there before {dotted(ONE_FILE)}"
         return "dropped", "its trainer has no LoRA module there"

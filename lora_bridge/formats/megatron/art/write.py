@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -24,19 +23,19 @@ from .config import FORMAT_FIELD, SERVED
 from .handlers import Handler, keys_are_values
 from .lost_rows import FAULTY_RELEASE, zeros_at_the_end
 from .names import KEYS, QUERIES, VALUES
-from .releases import ALPHA, Release
+from .releases import ALPHA, ArtRelease
 
 
 def plan(adapter: Adapter, options: WriteOptions) -> Plan:
     """The modules that the adapter has. ART starts the others afresh, but 0.5.18 needs them in the file."""
-    release = Release.of(options)
+    release = ArtRelease.of(options)
     spec, handler = adapter.spec, release.handler(adapter.spec)
     refuse_unsupported(adapter, "ART", release.unsupported)
     _require_right_in(release, adapter, options)
     if handler.reads_base_config and not adapter.config.get("base_model_name_or_path"):
         problem = f"{release} looks up the base of a {spec.family} adapter, and this one names none"
         raise LoraBridgeError(problem, f"Pass {option('model')}: a folder or a hub id.")
-    options = replace(options, alpha=options.alpha or ALPHA)
+    options = options | {"alpha": options.get("alpha") or ALPHA}
     slots = slots_of(
         adapter,
         partial(release.modules, spec),
@@ -61,11 +60,11 @@ def plan(adapter: Adapter, options: WriteOptions) -> Plan:
     )
 
 
-def _require_right_in(release: Release, adapter: Adapter, options: WriteOptions) -> None:
+def _require_right_in(release: ArtRelease, adapter: Adapter, options: WriteOptions) -> None:
     """Every rank cuts its share from the one file, so the layout matters only where a release cuts it wrongly."""
     spec, handler = adapter.spec, release.handler(adapter.spec)
     release.require_settled(adapter)
-    if release.is_oldest and handler.fuses_experts and adapter.adapts_experts and (options.etp or 1) > 1:
+    if release.is_oldest and handler.fuses_experts and adapter.adapts_experts and (options.get("etp") or 1) > 1:
         problem = f"at an expert TP above 1, {release} gives each rank the wrong rows of an expert's gate and up"
         raise LoraBridgeError(problem, f"Train with {option('etp', 1)}, or with a later release.")
     if release.version == FAULTY_RELEASE and any(zeros_at_the_end(handler, site) for site in spec.sites):
@@ -73,7 +72,7 @@ def _require_right_in(release: Release, adapter: Adapter, options: WriteOptions)
         raise LoraBridgeError(problem, f"Upgrade ART, and pass that release as {option('art_version')}.")
 
 
-def _next_step(release: Release, adapter: Adapter, rank: int, alpha: float) -> Iterator[str]:
+def _next_step(release: ArtRelease, adapter: Adapter, rank: int, alpha: float) -> Iterator[str]:
     yield f"# For {release}: copy it to .art/PROJECT/models/NAME/checkpoints/0000, before the model's first step."
     yield f"# {constants(rank, alpha)}" if release.is_oldest else f"# Give the model {rank_setting(rank)}"
     if release.is_oldest and release.handler(adapter.spec).fuses_experts and adapter.adapts_experts:

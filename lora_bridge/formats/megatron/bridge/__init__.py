@@ -7,7 +7,6 @@ from ....storage.torch_dist import METADATA
 from .. import topology
 from ..names import FAMILIES
 from . import verl
-from .expert_rows import restore
 from .predict import predict
 from .read import read
 from .releases import release_of
@@ -16,8 +15,7 @@ from .write import plan, trainer_of_checkpoint
 
 FORMAT = Format(
     plan=plan,
-    write_options=(*topology.OPTIONS, "layer_keys", "bridge_version"),
-    restore=restore,
+    write_options=(*topology.PARALLEL_OPTIONS, "layer_keys", "bridge_version"),
     predict=predict,
     for_training=True,
     carries_mtp=True,

@@ -12,7 +12,7 @@ from ....storage.tensors import Info
 from ..names import MAMBA_PARTS, parse_key
 
 
-class Checkpoint(Protocol):
+class SavedTensors(Protocol):
     """Tensors under Megatron's global names, each of which several ranks may have saved a slice of."""
 
     @property
@@ -33,7 +33,7 @@ class Checkpoint(Protocol):
 class JoinedParts:
     """A `Checkpoint` in which Mamba's B, which Bridge saves as a tensor for each part, is one tensor again."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: SavedTensors) -> None:
         self._checkpoint, self.infos, self._parts = checkpoint, dict(checkpoint.infos), dict[str, list[str]]()
         for whole, _, part in (key.rpartition(".") for key in checkpoint.infos):
             if part in MAMBA_PARTS and whole not in self.infos and parse_key(whole):

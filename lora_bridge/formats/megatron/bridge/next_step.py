@@ -8,7 +8,7 @@ from ....common import shell
 from ....common.spelling import flag
 from ....conversion.options import WriteOptions
 from ..names import module_name
-from ..topology import OPTIONS
+from ..topology import PARALLEL_OPTIONS
 from .recipe import Recipe, has_router_biases
 from .releases import RELEASES, chosen_release
 
@@ -37,17 +37,17 @@ def _releases(recipe: Recipe, options: WriteOptions, path: str) -> Iterator[str]
     """The command for each other release has the result itself as its source."""
     line = "{}.{}".format(*chosen_release(options).version)
     yield f"assert bridge_version.startswith({f'{line}.'!r}), 'this checkpoint is for Megatron-Bridge {line}'"
-    kept = {keyword: value for keyword, value in options.given().items() if keyword in (*OPTIONS, "layer_keys")}
+    kept = {keyword: value for keyword, value in options.items() if keyword in (*PARALLEL_OPTIONS, "layer_keys")}
     for release in (release for release in RELEASES.values() if release is not recipe.release):
         words = ["lora-bridge", "convert", path, f"{path}-{release.name}"]
         for keyword, value in {"to": "megatron-bridge", **kept, "bridge_version": release.name}.items():
             words += [flag(keyword), str(value)]
-        yield f"# For {release.name}: {shell.join(words)}"
+        yield f"# For {release.name}: {shell.shell_line(words)}"
 
 
 def _layout(recipe: Recipe, options: WriteOptions) -> Iterator[str]:
     if recipe.depends_on_tp:
-        yield f"assert {_TP} == {options.tp}, 'the rows of DeltaNet are in order only at this TP'"
+        yield f"assert {_TP} == {options.get('tp')}, 'the rows of DeltaNet are in order only at this TP'"
     else:
         yield f"assert {recipe.choice.dim} % {_TP} == 0, 'convert again, with {flag('tp')}'"
     if recipe.most_tp:

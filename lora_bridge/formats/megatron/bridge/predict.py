@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ....adapter import Adapter, Piece
 from ....adapter.edits import RouterBias
+from ....adapter.permutations import SWAPPED_QUARTERS
 from ....conversion.options import WriteOptions
 from ....conversion.unsupported import add_unsupported
 from ....conversion.verdict import Outcome, Verdict
@@ -19,7 +20,7 @@ from .recipe import has_router_biases, trainer
 from .releases import (
     CONTENT_METADATA,
     RELEASES,
-    Release,
+    BridgeRelease,
     chosen_release,
     is_newer_than_all,
     release_of,
@@ -71,7 +72,7 @@ def _require_no_silent_difference(adapter: Adapter) -> None:
         raise which_release(", ".join(f"{own.name}: {verdict.outcome}" for own, verdict in verdicts.items()))
 
 
-def _add_loading(verdict: Verdict, adapter: Adapter, release: Release) -> None:
+def _add_loading(verdict: Verdict, adapter: Adapter, release: BridgeRelease) -> None:
     spec, stored = adapter.spec, adapter.stored
     if not release.is_proved_on(spec):
         verdict.add("unproved", "this checkpoint", f"{release.name} has not been run on {spec.family}")
@@ -82,7 +83,7 @@ def _add_loading(verdict: Verdict, adapter: Adapter, release: Release) -> None:
     for site in (site for site, taken in found.items() if taken != site):
         verdict.add(outcome, own.name(site), f"{release.name} numbers this model's layers another way")
     for site, piece in adapter.each_piece():
-        swaps = release.swaps_expert_rows != stored.expert_rows_swapped
+        swaps = release.swaps_expert_rows != (piece.permutation is SWAPPED_QUARTERS)
         if site.role is Role.EXPERTS_IN and swaps and _is_per_expert(piece):
             verdict.add("misread", piece.name, f"{release.name} loads grouped experts' rows in another order")
         parts = {part for other in adapter.pieces[site] for part in other.layout.parts}

@@ -15,7 +15,7 @@ from ....errors import FindingKind, LoraBridgeError
 from ....storage.documents import read_bounded
 from ....storage.file_kinds import MODEL_CONFIG
 from ....storage.hub import hub_id_of
-from .run import TRACKER, Run, read_run
+from .run import TRACKER, RunSettings, read_run
 
 _ITERATION = re.compile(r"iter_(\d{1,12})")
 _IMPORTED = "iter_0000000"  # Bridge saves a model that it imports as step 0
@@ -24,11 +24,11 @@ _IMPORTED = "iter_0000000"  # Bridge saves a model that it imports as step 0
 class TrainedOn(NamedTuple):
     """A run that names the right base, or none. `doubt` says why the one that it names may not be that."""
 
-    run: Run
+    run: RunSettings
     doubt: str | None = None
 
 
-def trained_on(run: Run, model: ModelLike | None) -> TrainedOn:
+def trained_on(run: RunSettings, model: ModelLike | None) -> TrainedOn:
     """It raises if the base is a fine-tuning that only Megatron holds, unless the user names a `model`."""
     if run.pretrained is None or run.pretrained == run.model.get("hf_model_id"):
         return TrainedOn(run)
@@ -51,7 +51,7 @@ def trained_on(run: Run, model: ModelLike | None) -> TrainedOn:
     return TrainedOn(run, doubt if model is None else None)
 
 
-def _naming(run: Run, name: str | None) -> Run:
+def _naming(run: RunSettings, name: str | None) -> RunSettings:
     revision = None
     if name and not os.path.isabs(name) and "@" in name:
         name, _, revision = name.partition("@")

@@ -65,15 +65,15 @@ def _choices(adapter: Adapter, options: WriteOptions, topology: Topology) -> Ite
     """Plain `LoRA` at one rank first, and then the others that can hold the adapter, unless a rank is asked for."""
     multiple_of = math.lcm(topology.tp, topology.etp)
     top_k = Config(adapter.spec.config).integer("num_experts_per_tok", default=1) if adapter.adapts_experts else 1
-    for canonical in (False, True) if _can_be_canonical(adapter, topology) and not options.rank else (False,):
+    for canonical in (False, True) if _can_be_canonical(adapter, topology) and not options.get("rank") else (False,):
         needed = _slots(adapter, options, topology, canonical)
         uniform = at_one_rank(needed, options, multiple_of)
         yield LoraChoice(uniform.slots, uniform.rank, uniform.alpha, canonical)
-        if top_k > 1 and not options.rank and not all(slot.site.experts for slot in needed):
+        if top_k > 1 and not options.get("rank") and not all(slot.site.experts for slot in needed):
             least = max(slot.rank if slot.site.experts else math.ceil(slot.rank / top_k) for slot in needed)
             step = math.lcm(topology.etp, topology.tp // math.gcd(topology.tp, top_k))
             rank = math.ceil(least / step) * step
-            alpha = options.alpha or alpha_of(uniform.alpha / uniform.rank, rank)  # the experts keep their scale
+            alpha = options.get("alpha") or alpha_of(uniform.alpha / uniform.rank, rank)  # the experts keep their scale
             ranks = [rank if slot.site.experts else rank * top_k for slot in needed]
             slots = [replace(slot, rank=own, scale=alpha / own) for slot, own in zip(needed, ranks, strict=True)]
             yield LoraChoice(slots, rank * top_k, alpha, canonical, normalized=True)

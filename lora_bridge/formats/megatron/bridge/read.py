@@ -18,7 +18,7 @@ from ....common.lazy import torch
 from ....common.spelling import option
 from ....common.text import listing
 from ....conversion import marker
-from ....conversion.options import LAYOUT_OPTIONS, is_alpha
+from ....conversion.options import LayoutOptions, is_alpha
 from ....conversion.reading import Reading, finite
 from ....conversion.source import Source, unused_config
 from ....conversion.unknown_names import unknown_name
@@ -39,8 +39,8 @@ from ..names import (
     split_of,
 )
 from ..numbering import NumberedModule, settle_numbering
-from . import expert_rows, swift
-from .checkpoint import Checkpoint, JoinedParts
+from . import swift
+from .checkpoint import JoinedParts, SavedTensors
 from .modules import (
     BIAS_RATE,
     FC2_ROLES,
@@ -57,7 +57,7 @@ from .modules import (
     rows_of,
 )
 from .pretrained import trained_on
-from .run import RUN_CONFIG, Run, read_run
+from .run import RUN_CONFIG, RunSettings, read_run
 
 _TRAINER_STATE = re.compile(r"(?:chained_\d+\.)?(?:optimizer|opt_param_scheduler|rng_state|rerun_state)|.*_extra_state")
 _PLAIN_LORA_CLASSES = ("LoRA", "CanonicalLoRA", "VLMLoRA")
@@ -69,10 +69,10 @@ def read(source: Source) -> Adapter:
         return read_torch_dist(source, read_run(source.found))
 
 
-def read_torch_dist(source: Source, run: Run) -> Adapter:
+def read_torch_dist(source: Source, run: RunSettings) -> Adapter:
     """A `torch_dist` folder, with the settings that its trainer keeps in it or elsewhere."""
     with unchanged(source.found / METADATA):
-        checkpoint, (run, doubt) = TorchDist(source.found), trained_on(run, source.options.model)
+        checkpoint, (run, doubt) = TorchDist(source.found), trained_on(run, source.options.get("model"))
         if run.is_fsdp or any(key.startswith("model.") for key in checkpoint.infos if parse_key(key)):
             run = replace(run, is_fsdp=True, saves_slices=True)
         reading = start_reading(replace(source, notes=(*source.notes, doubt)) if doubt else source, run)
@@ -80,17 +80,17 @@ def read_torch_dist(source: Source, run: Run) -> Adapter:
     return replace(adapter, base=None) if doubt else adapter
 
 
-def with_base(source: Source, run: Run) -> Source:
+def with_base(source: Source, run: RunSettings) -> Source:
     """The source, with the run's copy of the base's config unless the user has named a model."""
-    if source.options.model is None and run.base_config and run.base_config.is_file():
-        return replace(source, options=replace(source.options, model=run.base_config))
+    if source.options.get("model") is None and run.base_config and run.base_config.is_file():
+        return replace(source, options=source.options | {"model": run.base_config})
     return source
 
 
-def start_reading(source: Source, run: Run) -> Reading:
+def start_reading(source: Source, run: RunSettings) -> Reading:
     """Find the run's base model, and refuse settings that no LoRA expresses."""
     reading = with_base(source, run).start_reading(run.naming, of_one_file=False)
-    reading.note_unused(LAYOUT_OPTIONS, "a Bridge checkpoint")
+    reading.note_unused("a Bridge checkpoint", LayoutOptions)
     if source.config is not None:
         reading.note(unused_config("a Bridge checkpoint"))
     method = str(run.peft.get("_target_", "LoRA")).rpartition(".")[2]
@@ -101,7 +101,7 @@ def start_reading(source: Source, run: Run) -> Reading:
     return reading
 
 
-def read_checkpoint(reading: Reading, saved: Checkpoint, run: Run) -> Adapter:
+def read_checkpoint(reading: Reading, saved: SavedTensors, run: RunSettings) -> Adapter:
     """The adapter in any trainer's checkpoint."""
     checkpoint = JoinedParts(saved)
     pairs = {key: parse_key(key) or swift.parse_key(key) for key in checkpoint.infos if not _TRAINER_STATE.match(key)}
@@ -127,7 +127,8 @@ def read_checkpoint(reading: Reading, saved: Checkpoint, run: Run) -> Adapter:
     if not _shares_experts(reading, run):
         reading.refuse_copies(dict.fromkeys(checkpoint.files, 0))
     reading.refuse_stale([file.path for file in checkpoint.files])
-    reading.stored.kind, reading.stored.expert_rows_swapped = "checkpoint", expert_rows.KEY in run.marker
+    reading.stored.kind = "checkpoint"
+    reading.undo(marker.permutation_in(run.marker, reading.spec.family))
     if run.is_fsdp:
         _require_plain_fsdp(reading, run)
     if (
@@ -140,7 +141,7 @@ def read_checkpoint(reading: Reading, saved: Checkpoint, run: Run) -> Adapter:
     return reading.finish("megatron-bridge", run.naming | dropout)
 
 
-def _require_plain_fsdp(reading: Reading, run: Run) -> None:
+def _require_plain_fsdp(reading: Reading, run: RunSettings) -> None:
     """Such a checkpoint has a rank's own numbers for experts and for layers."""
     if any(site.experts for site in reading.pieces) or run.model.get("pipeline_model_parallel_size", 1) != 1:
         reading.findings.add(
@@ -150,12 +151,12 @@ def _require_plain_fsdp(reading: Reading, run: Run) -> None:
         )
 
 
-def _shares_experts(reading: Reading, run: Run) -> bool:
+def _shares_experts(reading: Reading, run: RunSettings) -> bool:
     """Whether experts may have one adapter, which two ranks then each save."""
     return any(site.experts for site in reading.pieces) and run.peft.get("share_expert_adapters") is not False
 
 
-def _alpha(reading: Reading, run: Run) -> float:
+def _alpha(reading: Reading, run: RunSettings) -> float:
     alpha: float = reading.alpha(run.peft.get("alpha"), run.peft_file.name)
     if is_alpha(alpha):
         return alpha
@@ -167,7 +168,9 @@ def _alpha(reading: Reading, run: Run) -> float:
 class _CheckpointReader:
     """Reads some keys of a checkpoint."""
 
-    def __init__(self, reading: Reading, checkpoint: JoinedParts, run: Run, alpha: float, names: MegatronNames) -> None:
+    def __init__(
+        self, reading: Reading, checkpoint: JoinedParts, run: RunSettings, alpha: float, names: MegatronNames
+    ) -> None:
         self._reading, self._checkpoint, self._run, self._alpha = reading, checkpoint, run, alpha
         self._names = names
 
@@ -290,7 +293,7 @@ class _CheckpointReader:
         self._reading.add(site, piece)
 
     def _follows_fc2_fault(self, site: Site, ranks: int) -> bool:
-        choice, overlaps = self._reading.options.expert_fc2, self._run.model.get(OVERLAP)
+        choice, overlaps = self._reading.options.get("expert_fc2"), self._run.model.get(OVERLAP)
         if overlaps is None and overlaps_by_default(self._reading.spec):
             overlaps = True
         if overlaps is None and choice is None and site.role is Role.SHARED_EXPERT_OUT and ranks > 1:

@@ -9,6 +9,7 @@ from typing import Any
 
 from ....adapter import Adapter, Extra
 from ....adapter.edits import RouterBias
+from ....adapter.permutations import has_gated_experts
 from ....common.spelling import option
 from ....conversion.format import Consumer
 from ....conversion.options import WriteOptions
@@ -20,10 +21,9 @@ from ....models.spec import ModelSpec
 from ....storage.file_kinds import MERGE_RECORD
 from ..names import WITH_EXPERT_BIAS, MegatronNames, is_known
 from ..topology import Topology
-from . import expert_rows
 from .modules import BIAS_RATE, OVERLAP, fc2_fault, mixing_fault
 from .ranks import LoraChoice, least_choice
-from .releases import Release, release_of
+from .releases import BridgeRelease, release_of
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Recipe:
     """
 
     adapter: Adapter
-    release: Release
+    release: BridgeRelease
     choice: LoraChoice
     lora: Mapping[str, Any]
     model: Mapping[str, Any]
@@ -69,7 +69,7 @@ class Recipe:
     @property
     def swaps_expert_rows(self) -> bool:
         """Whether the release misorders some of these rows as it loads a checkpoint."""
-        return self.release.swaps_expert_rows and any(map(expert_rows.touches, self.adapter.pieces))
+        return self.release.swaps_expert_rows and any(map(has_gated_experts, self.adapter.pieces))
 
 
 def has_router_biases(spec: ModelSpec) -> bool:
@@ -86,7 +86,7 @@ def trainer(options: WriteOptions) -> Consumer:
             return "refused", "it has no LoRA for that module"
         if not is_known(site):
             return "unproved", "its name for that module is not known"
-        if (options.tp or 1) > 1 and release.mixes_tokens(site):
+        if (options.get("tp") or 1) > 1 and release.mixes_tokens(site):
             return "misread", f"{mixing_fault(site)}, and experts are not trained under TP without that"
         return None
 
@@ -124,9 +124,9 @@ def _lora_settings(adapter: Adapter, choice: LoraChoice, names: MegatronNames) -
     return lora | {"normalize_moe_lora": True} if choice.normalized else lora
 
 
-def _model_settings(adapter: Adapter, choice: LoraChoice, release: Release) -> dict[str, Any]:
+def _model_settings(adapter: Adapter, choice: LoraChoice, release: BridgeRelease) -> dict[str, Any]:
     roles, settings = {site.role for site in adapter.pieces}, dict[str, Any]()
-    swapped = release.swaps_expert_rows and any(map(expert_rows.touches, adapter.pieces))
+    swapped = release.swaps_expert_rows and any(map(has_gated_experts, adapter.pieces))
     if swapped or (choice.canonical and Role.EXPERTS_IN in roles):
         settings["moe_grouped_gemm"] = True
     if swapped or Role.EXPERTS_OUT in roles:

@@ -21,13 +21,14 @@ WITHOUT_RECIPE = ("deepseek_v32", "mixtral", "qwen2_moe")
 
 
 @dataclass(frozen=True)
-class Release:
+class BridgeRelease:
     """A line of releases.
 
     Attributes:
         name: Its number.
         builds_hybrids: It builds some families as a HybridModel.
-        swaps_expert_rows: See `expert_rows`.
+        swaps_expert_rows: As it loads a B for each grouped expert's gate and up, it swaps the middle quarters of its
+            rows. It does so in silence, and to its own checkpoints too.
         needs_content_metadata: Its trainer fails on a checkpoint whose common.pt has no such entry.
         needs_all_of_qkv: Its CanonicalLoRA can be saved and loaded only with all three.
         replicates_adapters: Where a linear module is whole on each rank, so is its adapter. A router's never is.
@@ -63,7 +64,7 @@ class Release:
 
 
 RELEASES = {
-    (0, 5): Release(
+    (0, 5): BridgeRelease(
         "0.5",
         swaps_expert_rows=True,
         needs_content_metadata=True,
@@ -71,8 +72,8 @@ RELEASES = {
         loads_hf_base=False,
         is_judged_in_verl=True,
     ),
-    (0, 6): Release("0.6", needs_all_of_qkv=True),
-    (0, 8): Release(
+    (0, 6): BridgeRelease("0.6", needs_all_of_qkv=True),
+    (0, 8): BridgeRelease(
         "0.8", builds_hybrids=True, replicates_adapters=True, saves_router_biases=True, has_judged_indexer=True
     ),
 }
@@ -81,10 +82,10 @@ NEWEST = (0, 8, 0)
 
 def chosen_release(options: WriteOptions) -> ChosenRelease:
     """The one that is to load the checkpoint."""
-    return choose_release(options.bridge_version, PACKAGE, NEWEST)
+    return choose_release(options.get("bridge_version"), PACKAGE, NEWEST)
 
 
-def release_of(options: WriteOptions) -> Release:
+def release_of(options: WriteOptions) -> BridgeRelease:
     """The line that the chosen release is of. One that is newer than all is taken to be as the newest."""
     chosen = chosen_release(options)
     line = min(chosen.version[:2], max(RELEASES))

@@ -20,7 +20,7 @@ _SWITCHES = ("use_rslora", "normalize_moe_lora", "share_expert_adapters", OVERLA
 
 
 @dataclass(frozen=True)
-class Run:
+class RunSettings:
     """What a run has recorded. Other trainers' settings are translated into this.
 
     Attributes:
@@ -79,18 +79,18 @@ def find_iteration(folder: Path) -> Path | None:
     return folder if (folder / METADATA).exists() or any(folder.glob("*.distcp")) else None
 
 
-def read_run(iteration: Path) -> Run:
+def read_run(iteration: Path) -> RunSettings:
     """The config in an iteration's folder."""
     path = iteration / RUN_CONFIG
     if not path.exists():
-        return Run(peft_file=path)
+        return RunSettings(peft_file=path)
     document = read_yaml(path)
     model = section(document, "model")
     # Builder-style configs nest the sizes, and the base's name.
     model = {**section(model, "transformer"), **section(model, "extra_checkpoint_metadata"), **scalars(model)}
     checkpoint = scalars(section(document, "checkpoint"))
     pretrained = checkpoint.get("pretrained_checkpoint")
-    return Run(
+    return RunSettings(
         scalars(section(document, "peft")),
         scalars(model),
         marker.read(_marker_only(document), path),

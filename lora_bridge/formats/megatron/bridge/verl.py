@@ -30,7 +30,7 @@ _SIZES = {
 def with_its_bridge(options: WriteOptions) -> WriteOptions:
     """The options, naming the release that the user does, or the one beside an installed verl, or the pinned one."""
     installed = installed_version(PACKAGE) if installed_version("verl") else None
-    return replace(options, bridge_version=options.bridge_version or installed or PINNED_BRIDGE)
+    return options | {"bridge_version": options.get("bridge_version") or installed or PINNED_BRIDGE}
 
 
 def plan(adapter: Adapter, options: WriteOptions) -> Plan:
@@ -47,7 +47,7 @@ def _overrides(recipe: Recipe, options: WriteOptions, path: str) -> str:
     del lora["dim"]
     settings: dict[str, Any] = {f"{_MODEL}.path": recipe.new_base} if recipe.new_base else {}
     settings |= {f"{_MODEL}.lora.{name}": value for name, value in lora.items()}
-    model = {field: size for keyword, field in _SIZES.items() if (size := getattr(options, keyword))}
+    model = {field: size for keyword, field in _SIZES.items() if (size := options.get(keyword))}
     if recipe.mixing_site:  # verl has sequence parallelism on
         model[_SIZES["tp"]] = 1
     for name, value in (model | dict(recipe.model)).items():
@@ -55,7 +55,7 @@ def _overrides(recipe: Recipe, options: WriteOptions, path: str) -> str:
             f"{_ENGINE}.{name}" if name in _SIZES.values() else f"{_ENGINE}.override_transformer_config.{name}"
         ] = value
     # With ++, Hydra takes a key whether or not the config has it.
-    return " \\\n".join(shell.quote(f"++{name}={_for_hydra(value)}") for name, value in settings.items())
+    return " \\\n".join(shell.shell_word(f"++{name}={_for_hydra(value)}") for name, value in settings.items())
 
 
 def _for_hydra(value: object) -> str:

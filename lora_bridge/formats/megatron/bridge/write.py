@@ -10,6 +10,7 @@ from typing import Any
 
 from ....adapter import Adapter
 from ....adapter.edits import RouterBias
+from ....adapter.permutations import SWAPPED_QUARTERS, has_gated_experts
 from ....common.arrays import Array
 from ....common.spelling import option
 from ....conversion import marker
@@ -29,14 +30,16 @@ from ....storage.tensors import Info
 from ....storage.torch_dist_writer import write_torch_dist
 from ..names import MegatronNames
 from ..topology import Topology
-from . import expert_rows
 from .modules import BIAS_RATE
 from .next_step import next_step
 from .recipe import Recipe, has_router_biases, recipe_for, trainer
-from .releases import CONTENT_METADATA, Release, chosen_release, unproved_notes, which_release
+from .releases import CONTENT_METADATA, BridgeRelease, chosen_release, unproved_notes, which_release
 from .run import RUN_CONFIG, TRACKER
 
 ITERATION = "iter_0000001"  # the trainer refuses a tracker that says 0
+
+
+_EXPERT_ROWS_DIFFER = "0.5, which verl pins, loads the rows of the experts' gate and up in another order, with no error"
 
 
 @dataclass(frozen=True)
@@ -67,7 +70,7 @@ def trainer_of_checkpoint(options: WriteOptions) -> Consumer:
     consumer = trainer(options)
 
     def unsupported(spec: ModelSpec, site: Site, leaf: str) -> Problem | None:
-        if site.role is Role.DELTA_NET_IN and options.tp is None:
+        if site.role is Role.DELTA_NET_IN and options.get("tp") is None:
             return "misread", "the order of its rows depends on TP"
         return consumer.unsupported(spec, site, leaf)
 
@@ -99,7 +102,7 @@ def plan_checkpoint(recipe: Recipe, options: WriteOptions) -> Plan:
         adapter,
         {slot: _outputs(slot, names, stacked, choice.part_of(slot), release) for slot in choice.slots},
         config,
-        marker.make("megatron-bridge", **numbering) | (expert_rows.MARKER if recipe.swaps_expert_rows else {}),
+        marker.make("megatron-bridge", SWAPPED_QUARTERS if recipe.swaps_expert_rows else None, **numbering),
         _RunFolder({CONTENT_METADATA: {}} if release.needs_content_metadata else {}),
         copies=_bias_blocks(biases, names, stacked),
         notes=[*unproved_notes(spec, options), *_notes(recipe, options)],
@@ -109,24 +112,24 @@ def plan_checkpoint(recipe: Recipe, options: WriteOptions) -> Plan:
 def _require_settled(recipe: Recipe, options: WriteOptions, has_biases: bool) -> None:
     """Raise where the trainer would load the checkpoint wrongly, with no error, unless we know more."""
     findings = Findings()
-    if chosen_release(options).is_assumed and any(map(expert_rows.touches, recipe.adapter.pieces)):
-        findings.absorb(which_release(expert_rows.DIFFERENCE))
+    if chosen_release(options).is_assumed and any(map(has_gated_experts, recipe.adapter.pieces)):
+        findings.absorb(which_release(_EXPERT_ROWS_DIFFER))
     elif chosen_release(options).is_assumed and has_biases:
         findings.absorb(which_release("before 0.8, it passes over the routers' biases"))
-    if recipe.depends_on_tp and options.tp is None:
+    if recipe.depends_on_tp and options.get("tp") is None:
         findings.add(
             FindingKind.PARALLELISM,
             "the order of DeltaNet's rows depends on TP, and Bridge does not reorder them as it loads",
             f"Pass {option('tp')}: the tensor parallel size that you will train with, even if that is 1.",
         )
-    if recipe.swaps_expert_rows and (options.etp or 1) > 1:
+    if recipe.swaps_expert_rows and (options.get("etp") or 1) > 1:
         problem = f"the order in which Bridge {recipe.release.name} loads experts' rows at that expert TP is unproved"
         findings.add(FindingKind.PARALLELISM, problem, f"Train with {option('etp', 1)}.")
     findings.raise_any()
 
 
 def _notes(recipe: Recipe, options: WriteOptions) -> Iterator[str]:
-    if recipe.adapter.is_base_new and options.tp is None and recipe.adapter.spec.has([Role.DELTA_NET_IN]):
+    if recipe.adapter.is_base_new and options.get("tp") is None and recipe.adapter.spec.has([Role.DELTA_NET_IN]):
         yield f"any pairs on DeltaNet's inputs are merged, and not trained further. To train them, pass {option('tp')}"
     if recipe.swaps_expert_rows:
         yield (
@@ -157,7 +160,7 @@ def _stacks_layers(spec: ModelSpec, names: MegatronNames, slots: Sequence[Slot],
     inner = [site for site in spec.sites if site.layer is not None]
     alike = len(inner) == len(names.positions) * len({site.role for site in inner})
     alike = alike and not spec.has({*DELTA_NET, *MAMBA})
-    stacked = options.layer_keys == "stacked" if options.layer_keys else alike
+    stacked = options.get("layer_keys") == "stacked" if options.get("layer_keys") else alike
     if stacked and not alike:
         raise LoraBridgeError("this model's layers differ, so they cannot be stacked", f"Drop {option('layer_keys')}.")
     if len({slot.dtype for slot in slots if names.entry(slot.site, stacked)}) > 1:
@@ -166,7 +169,7 @@ def _stacks_layers(spec: ModelSpec, names: MegatronNames, slots: Sequence[Slot],
     return stacked
 
 
-def _outputs(slot: Slot, names: MegatronNames, stacked: bool, part: str | None, release: Release) -> list[Output]:
+def _outputs(slot: Slot, names: MegatronNames, stacked: bool, part: str | None, release: BridgeRelease) -> list[Output]:
     site, place = slot.site, names.entry(slot.site, stacked)
     entry = AxisPosition(*place) if place else None
     experts = (site.experts,) if site.experts else ()
@@ -178,8 +181,10 @@ def _outputs(slot: Slot, names: MegatronNames, stacked: bool, part: str | None, 
     a = Output(Stack([a_key], a_info, entry=entry), lambda lora: lora.a)
     if site.role is Role.MAMBA_IN:
         return [a, *(_output_of_part(slot, b_key, own) for own in slot.layout.parts)]
-    swapped = release.swaps_expert_rows and expert_rows.touches(site)
-    return [a, Output(Stack([b_key], b_info, entry=entry), expert_rows.to_store if swapped else lambda lora: lora.b)]
+    b = Stack([b_key], b_info, entry=entry)
+    if release.swaps_expert_rows and has_gated_experts(site):
+        return [a, Output(b, lambda lora: SWAPPED_QUARTERS.apply(site, lora.b))]
+    return [a, Output(b, lambda lora: lora.b)]
 
 
 def _output_of_part(slot: Slot, b_key: str, part: str) -> Output:

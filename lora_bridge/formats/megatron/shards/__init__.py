@@ -9,7 +9,7 @@ from .write import plan
 
 FORMAT = Format(
     plan=plan,
-    write_options=topology.OPTIONS,
+    write_options=topology.PARALLEL_OPTIONS,
     for_training=True,
     support=round_trip_support,
     reader=Reader(find_shard, read, "adapter_model-NN-of-NN shards", hub_files=("adapter_*",)),

@@ -7,7 +7,7 @@ from functools import partial
 from ....adapter import Adapter
 from ....adapter.adapter import Evidence
 from ....algebra.layout import Layout
-from ....conversion.options import CHECKPOINT_OPTIONS, LAYOUT_OPTIONS
+from ....conversion.options import CheckpointOptions, LayoutOptions
 from ....conversion.reading import Reading
 from ....conversion.source import Source
 from ....errors import FindingKind, wrong_model
@@ -15,7 +15,7 @@ from ....models.site import Site
 from ...peft.coverage import refuse_gaps
 from ...peft.names import Pair
 from ...peft.read_pairs import read_pairs
-from ...peft.settings import Settings
+from ...peft.settings import PeftSettings
 from ..names import Split, split_of
 from .files import open_shards
 from .joined import JoinedShards
@@ -26,8 +26,8 @@ def read(source: Source) -> Adapter:
     """All the shards of a folder, with the config beside them."""
     with source.adapter_config() as config:
         reading = source.start_reading(config, of_one_file=False)
-        reading.note_unused((*LAYOUT_OPTIONS, *CHECKPOINT_OPTIONS), "shards")
-        settings = Settings(config, reading.alpha(config.get("lora_alpha"), "the config"))
+        reading.note_unused("shards", LayoutOptions, CheckpointOptions)
+        settings = PeftSettings(config, reading.alpha(config.get("lora_alpha"), "the config"))
         shards, marker = open_shards(source.folder)
         if not marker:  # ours share a tag
             reading.refuse_stale([shard.file.path for shard in shards])

@@ -86,7 +86,7 @@ def plan(adapter: Adapter, options: WriteOptions) -> Plan:
         adapter,
         outputs,
         plain_config(adapter, rank, alpha, [slot.leaf for slot in slots]),
-        marker.make("megatron", row_order="megatron", **tag),
+        marker.make("megatron", None, row_order="megatron", **tag),
         SafetensorsFolder([own.weights for own in files], manifests),
         only_moves=True,
         notes=[f"the shards have {listing(unknown)} whole, and as in transformers"] if unknown else [],

@@ -17,7 +17,7 @@ from ....models.config import Config
 from ....storage.documents import read_config
 from ....storage.tensors import Info, Tensors
 from ...peft.read import open_weights, read_tensors
-from ...peft.settings import Settings
+from ...peft.settings import PeftSettings
 from .names import EXPERTS_PATTERN, from_automodel
 
 _OWN_CONFIG = "automodel_peft_config.json"
@@ -77,7 +77,7 @@ def _expert_rank(reading: Reading, config: dict[str, Any]) -> dict[str, Any]:
     if not reading.spec.experts:
         return {}
     active = Config(reading.spec.config).integer("num_experts_per_tok", "experts_per_token", "top_k_experts")
-    rank = max(Settings(config, reading.options.source_alpha).rank // active, 1)
+    rank = max(PeftSettings(config, reading.options.get("source_alpha")).rank // active, 1)
     return {"rank_pattern": {EXPERTS_PATTERN: rank}}
 
 

@@ -20,7 +20,7 @@ from ....models.site import Role
 from ....storage.tensors import Tensors
 from ...peft.names import FUSED_GATE_AND_UP, INNER, has_adapter_name, parse_keys
 from ...peft.read import read_tensors
-from ...peft.settings import Settings
+from ...peft.settings import PeftSettings
 
 _OF_THE_ADAPTER = re.compile(r"\.(lora_\w+|modules_to_save|trainable_tokens_delta)(\.|$)")
 
@@ -53,7 +53,7 @@ def require_lora(tensors: Tensors, folder: Path) -> None:
 def read_with_config(reading: Reading, tensors: Tensors, config: Mapping[str, Any]) -> Adapter:
     """The config may be as the user wrote it, from before PEFT fitted it to the model."""
     reading.stored.kind = "checkpoint"
-    settings = Settings(config, reading.alpha(config.get("lora_alpha"), "the config"))
+    settings = PeftSettings(config, reading.alpha(config.get("lora_alpha"), "the config"))
     names_parameter = any(name.endswith(FUSED_GATE_AND_UP) for name in settings.parameters)
     is_doubled = not (settings.patterned or names_parameter) and _ranks(reading, tensors)[1] == {2 * settings.rank}
     return read_tensors(reading, tensors, config, {}, _doubled(settings.rank, settings.alpha) if is_doubled else {})
@@ -74,7 +74,7 @@ def read_without_config(
         raise LoraBridgeError(problem, f"{way_out}, or pass {option('source_alpha')}.")
     plain, fused_gate_up = _ranks(reading, tensors)
     config = {"r": min(plain or fused_gate_up or {1}), **recorded}
-    rank = Settings(config, alpha).rank
+    rank = PeftSettings(config, alpha).rank
     is_doubled = fused_gate_up == {2 * rank}
     if others := (plain if is_doubled else plain | fused_gate_up) - {rank}:
         problem = f"modules in {folder} have rank {listing(sorted(others))}, where {rank} was expected of them all"

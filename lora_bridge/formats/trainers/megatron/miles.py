@@ -12,13 +12,13 @@ from ....conversion.source import Source
 from ....errors import FindingKind, LoraBridgeError
 from ....models.spec import ModelSpec
 from ...megatron.bridge.read import start_reading
-from ...megatron.bridge.run import Run
+from ...megatron.bridge.run import RunSettings
 from ...peft.read import WEIGHTS_FILES, find_weights
 from .exports import read_export, run_of_export
 from .folders import matching
-from .rank_files import Place, read_rank_files, with_layout
+from .rank_files import RankCoordinates, read_rank_files, with_layout
 from .rank_state import RankState, shown_sizes, sites_by_module
-from .sizes import Sizes
+from .sizes import ParallelSizes
 from .stages import LAYOUT_FILE
 
 _BY_RANK = re.compile(r"adapter_megatron_rank(0|[1-9]\d{0,5})\.pt")
@@ -46,8 +46,10 @@ def read(source: Source) -> Adapter:
     def read_own() -> Adapter:
         return _read_rank_files(replace(source, found=folder), run)
 
-    def sizes_of(spec: ModelSpec) -> Sizes:
-        return Sizes(**shown_sizes(RankState(next(iter(matching(folder, _RANK_FILE))), sites_by_module(spec)).slices))
+    def sizes_of(spec: ModelSpec) -> ParallelSizes:
+        return ParallelSizes(
+            **shown_sizes(RankState(next(iter(matching(folder, _RANK_FILE))), sites_by_module(spec)).slices)
+        )
 
     if source.found != folder:
         return read_export(source, run, sizes_of, read_own)
@@ -61,17 +63,17 @@ def read(source: Source) -> Adapter:
     return read_export(replace(source, found=export, notes=(*source.notes, note)), run, sizes_of, read_own)
 
 
-def _read_rank_files(source: Source, run: Run) -> Adapter:
+def _read_rank_files(source: Source, run: RunSettings) -> Adapter:
     folder = source.found
-    by_rank = {path: Place(int(match[1])) for path, match in matching(folder, _BY_RANK).items()}
+    by_rank = {path: RankCoordinates(int(match[1])) for path, match in matching(folder, _BY_RANK).items()}
     by_place = {
-        path: Place(int(match[1]), int(match[2]), int(match[3]) if match[3] else None)
+        path: RankCoordinates(int(match[1]), int(match[2]), int(match[3]) if match[3] else None)
         for path, match in matching(folder, _BY_PLACE).items()
     }
     world = max((1 + int(match[1]) for match in matching(folder, _OF_ANY_RANK).values()), default=0)
     lacking = next(rank for rank in range(world + 1) if folder / f"adapter_megatron_rank{rank}.pt" not in by_rank)
 
-    def file_of(stage: int, rank: int, sizes: Sizes) -> Path:
+    def file_of(stage: int, rank: int, sizes: ParallelSizes) -> Path:
         if by_rank:  # ranks are there without a gap, so what is missing comes after them
             return folder / f"adapter_megatron_rank{world}.pt"
         ep = f"_ep{rank // sizes.etp % sizes.ep}" if sizes.ep > 1 else ""

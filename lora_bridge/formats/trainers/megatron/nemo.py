@@ -17,7 +17,7 @@ from ....storage.documents import read_config, read_yaml
 from ....storage.torch_dist import METADATA
 from ...megatron.bridge.modules import OVERLAP
 from ...megatron.bridge.read import read_torch_dist
-from ...megatron.bridge.run import Run, scalars, section
+from ...megatron.bridge.run import RunSettings, scalars, section
 from ...megatron.names import module_name
 
 _BASE_FILE, _SETTINGS = "adapter_metadata.json", "context/model.yaml"
@@ -34,11 +34,13 @@ def read(source: Source) -> Adapter:
     path = Path(os.path.abspath(source.found)).parent / _SETTINGS
     model = read_yaml(path) if path.exists() else {}
     base = _IMPORTED.fullmatch(str(read_config(source.found / _BASE_FILE).get("model_ckpt_path")))
-    if base and source.options.model is None:
+    if base and source.options.get("model") is None:
         source = replace(source, notes=(*source.notes, f"took {base[1]} as the base, from the path in {_BASE_FILE}"))
     # The parallel sizes there are not those that ran, which the trainer's strategy sets later. The chunks show them.
     settings = {OVERLAP: section(model, "config").get(OVERLAP), "hf_model_id": base and base[1]}
-    run = Run(scalars(section(model, "model_transform")), scalars(settings), peft_file=path, model_file=path.name)
+    run = RunSettings(
+        scalars(section(model, "model_transform")), scalars(settings), peft_file=path, model_file=path.name
+    )
     adapter = read_torch_dist(source, run)
     for site, pieces in adapter.pieces.items():
         if site.role is Role.QKV and site.groups > 1 and any(piece.layout.rows < site.outputs.rows for piece in pieces):

@@ -18,16 +18,16 @@ from ....storage.raw import SourceFile, empty
 from ....storage.tensors import Info
 from ....storage.torch_save import StoredTensor
 from ...megatron.bridge.read import read_checkpoint
-from ...megatron.bridge.run import Run, scalars
+from ...megatron.bridge.run import RunSettings, scalars
 from ...megatron.names import global_key, parse_bias_key
-from .rank_state import RankState, Slice, shown_sizes, sites_by_module
-from .sizes import FIELDS, Sizes, recorded_sizes
+from .rank_state import RankFactor, RankState, shown_sizes, sites_by_module
+from .sizes import SIZE_FIELDS, ParallelSizes, recorded_sizes
 from .stages import LAYERS_PER_STAGE, LAYOUT_FILE, first_layers
 
 _RECOPY = "Wait for the save to end, or copy every rank's file of this one step again."
 
 
-class Place(NamedTuple):
+class RankCoordinates(NamedTuple):
     """What a file's name says of its rank. A name with no more than the global rank gives that as `tp`."""
 
     tp: int
@@ -37,10 +37,10 @@ class Place(NamedTuple):
 
 
 # The file of a pipeline stage's rank of this number, which counts within the stage.
-FileOf = Callable[[int, int, Sizes], Path]
+FileOf = Callable[[int, int, ParallelSizes], Path]
 
 
-def with_layout(run: Run, folder: Path) -> Run:
+def with_layout(run: RunSettings, folder: Path) -> RunSettings:
     """The run, with what the user states in a file beside the ranks'."""
     path = folder / LAYOUT_FILE
     if not path.exists():
@@ -51,11 +51,13 @@ def with_layout(run: Run, folder: Path) -> Run:
         lengths = document[LAYERS_PER_STAGE]
         if not isinstance(lengths, list) or not all(type(length) is int and length >= 0 for length in lengths):
             raise LoraBridgeError(f"{path} does not give {LAYERS_PER_STAGE} as a list of counts, such as [12, 12]")
-        stated |= {LAYERS_PER_STAGE: lengths, FIELDS["pp"]: len(lengths)}
+        stated |= {LAYERS_PER_STAGE: lengths, SIZE_FIELDS["pp"]: len(lengths)}
     return replace(run, model={**run.model, **stated}, model_file=LAYOUT_FILE)
 
 
-def read_rank_files(reading: Reading, run: Run, places: Mapping[Path, Place], file_of: FileOf) -> Adapter:
+def read_rank_files(
+    reading: Reading, run: RunSettings, places: Mapping[Path, RankCoordinates], file_of: FileOf
+) -> Adapter:
     """The adapter in these files."""
     if run.model.get("virtual_pipeline_model_parallel_size") not in (None, 1):
         raise LoraBridgeError(
@@ -83,7 +85,7 @@ class _Factor:
         replicas: Those of each slice, by its first expert and its number along the axis that is cut.
     """
 
-    first: Slice
+    first: RankFactor
     stage: int
     experts: int
     replicas: dict[tuple[int, int], list[_Replica]] = field(default_factory=dict)
@@ -92,7 +94,9 @@ class _Factor:
 class RankFiles:
     """A `Checkpoint`. Shapes show how factors are cut, and replicas are held against each other as they are read."""
 
-    def __init__(self, reading: Reading, run: Run, places: Mapping[Path, Place], file_of: FileOf) -> None:
+    def __init__(
+        self, reading: Reading, run: RunSettings, places: Mapping[Path, RankCoordinates], file_of: FileOf
+    ) -> None:
         self.infos, self._factors, self._file_of = dict[str, Info](), dict[str, _Factor](), file_of
         sites, self._others = sites_by_module(reading.spec), dict[str, StoredTensor]()
         states = {path: RankState(path, sites) for path in sorted(places, key=lambda path: (places[path].tp, path))}
@@ -113,27 +117,27 @@ class RankFiles:
         reading.evidence["parallelism"] = Evidence(layout or "none", f"shown by {len(places)} ranks' files")
 
     def _arrange(
-        self, states: Mapping[Path, RankState], places: Mapping[Path, Place], run: Run
-    ) -> tuple[Sizes, list[list[Path]]]:
+        self, states: Mapping[Path, RankState], places: Mapping[Path, RankCoordinates], run: RunSettings
+    ) -> tuple[ParallelSizes, list[list[Path]]]:
         """The parallel sizes, and each pipeline stage's files."""
         recorded, shown = recorded_sizes(run), shown_sizes(own for state in states.values() for own in state.slices)
         named = {
             axis: 1 + max(place[index] or 0 for place in places.values())
-            for index, axis in enumerate(Place._fields)
+            for index, axis in enumerate(RankCoordinates._fields)
             if all(place.pp is not None and place[index] is not None for place in places.values())
         }
         folder = next(iter(places)).parent
-        for axis in Place._fields:
+        for axis in RankCoordinates._fields:
             size, why = (recorded[axis], run.model_file) if axis in recorded else (shown.get(axis), "the shapes")
             found = shown.get(axis, size) if shown.get(axis, size) != size else max(named.get(axis, 1), size or 1)
             if size and found != size:
                 raise LoraBridgeError(
-                    f"the files in {folder} are for {FIELDS[axis]} {found}, but by {why} it is {size}",
+                    f"the files in {folder} are for {SIZE_FIELDS[axis]} {found}, but by {why} it is {size}",
                     "Are they all from one run?",
                     wrong_model(),
                     kind=FindingKind.PARALLELISM,
                 )
-        sizes = Sizes(**{**named, **shown, **recorded})
+        sizes = ParallelSizes(**{**named, **shown, **recorded})
         if "pp" in named:
             stages: list[list[Path]] = [[] for _ in range(sizes.pp)]
             for path in states:
@@ -144,7 +148,9 @@ class RankFiles:
             raise self._missing(stages.index([]), 0, sizes, f"pipeline stage {stages.index([])}")
         return sizes._replace(pp=len(stages)), stages
 
-    def _stages_by_values(self, states: Mapping[Path, RankState], sizes: Sizes, is_recorded: bool) -> list[list[Path]]:
+    def _stages_by_values(
+        self, states: Mapping[Path, RankState], sizes: ParallelSizes, is_recorded: bool
+    ) -> list[list[Path]]:
         """In Megatron's orders of ranks, a run of them holds one stage once. Runs with like values are replicas."""
         paths, length = list(states), math.lcm(sizes.tp, sizes.ep * sizes.etp)
         stages: dict[object, list[Path]] = {}
@@ -161,7 +167,7 @@ class RankFiles:
             )
         return [*stages.values(), *[[]] * (sizes.pp - len(stages))]
 
-    def _add(self, key: str, own: Slice, file: SourceFile, place: Place, stage: int) -> None:
+    def _add(self, key: str, own: RankFactor, file: SourceFile, place: RankCoordinates, stage: int) -> None:
         sizes, site, (dtype, shape) = self._sizes, own.site, own.tensor.info
         # Tensor ranks count fastest, and in the experts' groups the expert ranks next.
         index = (place.tp if place.etp is None or not site.experts else place.etp) % sizes.of(site)
@@ -201,7 +207,7 @@ class RankFiles:
                     raise self._missing(factor.stage, expert * sizes.ep // site.batch * sizes.etp + index, sizes, key)
         return (len(firsts), *factor.first.cuts) if factor.experts else factor.first.cuts
 
-    def _missing(self, stage: int, rank: int, sizes: Sizes, what: str) -> LoraBridgeError:
+    def _missing(self, stage: int, rank: int, sizes: ParallelSizes, what: str) -> LoraBridgeError:
         path = self._file_of(stage, rank, sizes)
         problem = f"{path} lacks its part of {what}" if path.exists() else f"{path} is missing, with its part of {what}"
         return LoraBridgeError(problem, _RECOPY, kind=FindingKind.MISSING_SLICE)

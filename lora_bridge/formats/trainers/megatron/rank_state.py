@@ -16,7 +16,7 @@ from ...megatron.names import IN_MTP, MegatronNames, Split, is_known, module_nam
 _WRAPPERS = ("model_state_dict", "adapter_state_dict")  # SkyRL's and verl's
 
 
-class Slice(NamedTuple):
+class RankFactor(NamedTuple):
     """A rank's share of a factor.
 
     Attributes:
@@ -48,7 +48,7 @@ class RankState:
 
     def __init__(self, path: Path, sites: Mapping[str, Site]) -> None:
         saved = TorchSaveFile(path)
-        self.file, self.slices, self.others = saved.file, list[Slice](), dict[str, StoredTensor]()
+        self.file, self.slices, self.others = saved.file, list[RankFactor](), dict[str, StoredTensor]()
         tensors = saved.contents
         if isinstance(tensors, dict):
             tensors = next((tensors[name] for name in _WRAPPERS if name in tensors), tensors)
@@ -70,7 +70,7 @@ def sites_by_module(spec: ModelSpec) -> dict[str, Site]:
     return sites | {IN_MTP + module: site for module in sites if (site := names.parse(0, IN_MTP + module))}
 
 
-def shown_sizes(slices: Iterable[Slice]) -> dict[str, int]:
+def shown_sizes(slices: Iterable[RankFactor]) -> dict[str, int]:
     """The parallel sizes that the shapes prove, by their names in `Sizes`."""
     sizes: dict[str, int] = {}
     for own in slices:
@@ -83,7 +83,7 @@ def shown_sizes(slices: Iterable[Slice]) -> dict[str, int]:
     return sizes
 
 
-def _parse(key: str, tensors: Mapping[str, StoredTensor], sites: Mapping[str, Site]) -> Slice | None:
+def _parse(key: str, tensors: Mapping[str, StoredTensor], sites: Mapping[str, Site]) -> RankFactor | None:
     pair = parse_key(key)
     if pair is None or pair.stacked or pair.a not in tensors or pair.b not in tensors:
         return None
@@ -99,7 +99,9 @@ def _parse(key: str, tensors: Mapping[str, StoredTensor], sites: Mapping[str, Si
     cuts = _ways(b[-1], a[-2]), _ways(site.inputs, a[-1])
     if key == pair.b:
         cuts = math.prod(cuts) if site.role is Role.HEAD else _ways(rows, b[-2]), 1  # the vocabulary may be padded
-    return Slice(key, tensors[key], name.module, site, None if site.tower else pair.position, name.local_expert, cuts)
+    return RankFactor(
+        key, tensors[key], name.module, site, None if site.tower else pair.position, name.local_expert, cuts
+    )
 
 
 def _ways(whole: int, own: int) -> int:

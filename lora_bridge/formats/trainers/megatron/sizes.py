@@ -8,9 +8,9 @@ from typing import NamedTuple
 from ....common import limits
 from ....errors import FindingKind, LoraBridgeError
 from ....models.site import Site
-from ...megatron.bridge.run import Run
+from ...megatron.bridge.run import RunSettings
 
-FIELDS = {
+SIZE_FIELDS = {
     "tp": "tensor_model_parallel_size",
     "etp": "expert_tensor_parallel_size",
     "ep": "expert_model_parallel_size",
@@ -19,7 +19,7 @@ FIELDS = {
 }
 
 
-class Sizes(NamedTuple):
+class ParallelSizes(NamedTuple):
     """How many ranks each kind of parallelism spans."""
 
     tp: int = 1
@@ -33,11 +33,11 @@ class Sizes(NamedTuple):
         return self.etp if site.experts else self.tp
 
 
-def recorded_sizes(run: Run) -> Mapping[str, int]:
+def recorded_sizes(run: RunSettings) -> Mapping[str, int]:
     """Those that the run records, by their names in `Sizes`."""
-    sizes = {axis: run.model[field] for axis, field in FIELDS.items() if field in run.model}
+    sizes = {axis: run.model[field] for axis, field in SIZE_FIELDS.items() if field in run.model}
     for axis, size in sizes.items():
         if type(size) is not int or not 1 <= size <= limits.SHARDS:
-            problem = f"{run.model_file} gives {FIELDS[axis]} as {size!r}"
+            problem = f"{run.model_file} gives {SIZE_FIELDS[axis]} as {size!r}"
             raise LoraBridgeError(problem, "Copy that file from the run again.", kind=FindingKind.PARALLELISM)
     return {"etp": sizes["tp"], **sizes} if "tp" in sizes else sizes  # as in Megatron

@@ -16,10 +16,10 @@ from ....errors import LoraBridgeError
 from ....storage.torch_save import TorchSaveFile
 from ...megatron.bridge.modules import OVERLAP, overlaps_by_default
 from ...megatron.bridge.read import start_reading
-from ...megatron.bridge.run import Run, scalars, section
+from ...megatron.bridge.run import RunSettings, scalars, section
 from .folders import matching
-from .rank_files import Place, read_rank_files, with_layout
-from .sizes import Sizes
+from .rank_files import RankCoordinates, read_rank_files, with_layout
+from .sizes import ParallelSizes
 from .stages import LAYOUT_FILE, split_settings
 
 _STATE, _BASE_CONFIG = "trainer_state.pt", "huggingface/config.json"
@@ -39,7 +39,7 @@ def read(source: Source) -> Adapter:
     try:
         config = section(TorchSaveFile(state, _STATE_CLASSES).contents, "config") if state.exists() else {}
     except LoraBridgeError as error:
-        if source.options.source_alpha is None:
+        if source.options.get("source_alpha") is None:
             advice = f"To do without it, pass {option('source_alpha')}."
             raise LoraBridgeError(error.findings[0].problem, *error.findings[0].advice, advice) from None
         config, source = {}, replace(source, notes=(*source.notes, f"not used: {error.findings[0].problem}"))
@@ -48,16 +48,16 @@ def read(source: Source) -> Adapter:
     if config:  # then what it does not set was left to Bridge
         run = replace(run, model={OVERLAP: overlaps_by_default(reading.spec), **run.model})
 
-    def file_of(stage: int, rank: int, sizes: Sizes) -> Path:
+    def file_of(stage: int, rank: int, sizes: ParallelSizes) -> Path:
         tp, cp, dp = rank % sizes.tp, rank // sizes.tp % sizes.cp, rank // (sizes.tp * sizes.cp)
         ep, etp = rank // sizes.etp % sizes.ep, rank % sizes.etp
         return folder / f"adapter_tp{tp}_pp{stage}_cp{cp}_dp{dp}_ep{ep}_etp{etp}.pt"
 
-    places = {path: Place(*map(int, match.groups())) for path, match in matching(folder, _RANK_FILE).items()}
+    places = {path: RankCoordinates(*map(int, match.groups())) for path, match in matching(folder, _RANK_FILE).items()}
     return read_rank_files(reading, run, places, file_of)
 
 
-def _translate(config: Any, state: Path, folder: Path) -> Run:
+def _translate(config: Any, state: Path, folder: Path) -> RunSettings:
     policy = section(config, "trainer", "policy") or config  # supervised training has the same fields at the top
     lora, megatron = section(policy, "model", "lora"), section(policy, "megatron_config")
     peft = {
@@ -69,7 +69,9 @@ def _translate(config: Any, state: Path, folder: Path) -> Run:
     model = {**megatron, **section(megatron, "transformer_config_kwargs")}
     model["hf_model_id"] = section(policy, "model").get("path")
     base_config = folder / _BASE_CONFIG
-    return Run(scalars(peft), split_settings(model), peft_file=state, model_file=_STATE, base_config=base_config)
+    return RunSettings(
+        scalars(peft), split_settings(model), peft_file=state, model_file=_STATE, base_config=base_config
+    )
 
 
 READER = Reader(detect, read, "SkyRL's rank files", ("adapter_tp*.pt", _STATE, _BASE_CONFIG, LAYOUT_FILE))

@@ -13,7 +13,7 @@ from ....errors import FindingKind, LoraBridgeError, wrong_model
 from ....models.site import Site
 from ...megatron.bridge.run import scalars
 from ...megatron.names import HYBRID_FAMILIES, MegatronNames, numbering_of
-from .sizes import FIELDS
+from .sizes import SIZE_FIELDS
 
 LAYOUT_FILE = "layout.json"  # the user writes it, for what no trainer's file tells
 LAYERS_PER_STAGE = "num_layers_per_stage"
@@ -33,7 +33,7 @@ def first_layers(
     reading: Reading, stages: Sequence[Stage], settings: Mapping[str, Any], next_file: Path
 ) -> Sequence[int]:
     """The global number of each stage's first layer. `next_file` is the first that a further stage would have."""
-    stated = reading.options.layer_numbering or numbering_of(reading.spec, settings.get)
+    stated = reading.options.get("layer_numbering") or numbering_of(reading.spec, settings.get)
     tables = [MegatronNames(reading.spec, stated or "hf")]
     if stated is None and reading.spec.family in HYBRID_FAMILIES:
         tables.append(MegatronNames(reading.spec, "hybrid"))
@@ -48,7 +48,7 @@ def first_layers(
             wrong_model(),
             kind=FindingKind.LAYER_COUNT,
         )
-    is_counted = FIELDS["pp"] in settings
+    is_counted = SIZE_FIELDS["pp"] in settings
     placed = [
         (names, _proved(names, stages, reading.spec.layers, is_counted) or _configured(names, stages, settings))
         for names in fitting
@@ -126,7 +126,7 @@ def _megatrons_split(names: MegatronNames, count: int, settings: Mapping[str, An
         [n] if type(n := settings.get(f"num_layers_in_{end}_pipeline_stage")) is int else [] for end in _ENDS
     )
     is_rare = any(map(settings.get, _RARE_SPLITS)) or "|" in str(settings.get("hybrid_layer_pattern"))
-    if FIELDS["pp"] not in settings or is_rare or (names.numbering == "hybrid" and first + last):
+    if SIZE_FIELDS["pp"] not in settings or is_rare or (names.numbering == "hybrid" and first + last):
         return None
     lengths = [*first, *_even(len(names.positions) - sum(first + last), count - len(first + last)), *last]
     return lengths if len(lengths) == count else None

@@ -11,9 +11,9 @@ from ....conversion.format import Reader
 from ....conversion.source import Source
 from ....storage.documents import read_config
 from ...megatron.bridge.read import read_torch_dist
-from ...megatron.bridge.run import RUN_CONFIG, Run, scalars
+from ...megatron.bridge.run import RUN_CONFIG, RunSettings, scalars
 from .folders import matching
-from .sizes import FIELDS
+from .sizes import SIZE_FIELDS
 
 _ARGUMENTS = "args.json"
 _ITERATION = re.compile(r"iter_\d+")
@@ -36,8 +36,8 @@ def read(source: Source) -> Adapter:
     # `model` may be an id on ModelScope, and `model_dir` is where it was downloaded to.
     folder = arguments.get("model_dir")
     base = folder if isinstance(folder, str) and os.path.isdir(folder) else arguments.get("model")
-    model = {**arguments, FIELDS["etp"]: 1, "hf_model_id": base}  # its LoRA allows no other expert TP
-    return read_torch_dist(source, Run(peft, scalars(model), peft_file=path, model_file=_ARGUMENTS))
+    model = {**arguments, SIZE_FIELDS["etp"]: 1, "hf_model_id": base}  # its LoRA allows no other expert TP
+    return read_torch_dist(source, RunSettings(peft, scalars(model), peft_file=path, model_file=_ARGUMENTS))
 
 
 READER = Reader(detect, read, "ms-swift's Megatron checkpoint", hub_files=(_ARGUMENTS,))

@@ -17,12 +17,12 @@ from ....conversion.source import Source
 from ....errors import FindingKind, LoraBridgeError
 from ....storage.documents import read_config
 from ...megatron.bridge.read import read_torch_dist, start_reading
-from ...megatron.bridge.run import RUN_CONFIG, Run, section
+from ...megatron.bridge.run import RUN_CONFIG, RunSettings, section
 from ...peft.read import find_weights
 from .exports import read_export, run_of_export
 from .folders import matching
-from .rank_files import Place, read_rank_files, with_layout
-from .sizes import FIELDS, Sizes, recorded_sizes
+from .rank_files import RankCoordinates, read_rank_files, with_layout
+from .sizes import SIZE_FIELDS, ParallelSizes, recorded_sizes
 from .stages import LAYOUT_FILE, split_settings
 
 _CHECKPOINT, _RANK_FILES, _EXPORT = "dist_ckpt", "adapter_checkpoint", "huggingface/adapter"
@@ -62,7 +62,7 @@ def read(source: Source) -> Adapter:
         return _read_rank_files(replace(source, found=own), with_layout(run, own))
 
     if source.found.is_file():
-        return read_export(source, run, lambda _: Sizes(**recorded_sizes(run)), read_own)
+        return read_export(source, run, lambda _: ParallelSizes(**recorded_sizes(run)), read_own)
     return read_own()
 
 
@@ -87,7 +87,7 @@ def _own_tensors(role: Path) -> Path:
     return role / _RANK_FILES if os.path.isdir(role / _RANK_FILES) else _model_folder(role) / _CHECKPOINT
 
 
-def _read_run(role: Path) -> Run:
+def _read_run(role: Path) -> RunSettings:
     settings, manifest = (read_config(role / name) if (role / name).exists() else {} for name in (_SETTINGS, _MANIFEST))
     run, backend = run_of_export(_model_folder(role) / _EXPORT), section(manifest, "backend")
     return replace(
@@ -99,7 +99,7 @@ def _read_run(role: Path) -> Run:
     )
 
 
-def _read_rank_files(source: Source, run: Run) -> Adapter:
+def _read_rank_files(source: Source, run: RunSettings) -> Adapter:
     """A name has the tensor rank, then the pipeline's and the experts', each only if there are several."""
     places, pp = {}, recorded_sizes(run).get("pp")
     for path, match in matching(source.found, _RANK_FILE).items():
@@ -107,15 +107,16 @@ def _read_rank_files(source: Source, run: Run) -> Adapter:
         if len(others) == 1 and pp is None:
             raise LoraBridgeError(
                 f"with no {_SETTINGS}, nothing says whether {path.name} is of a pipeline stage or of an expert rank",
-                f"Copy that file from the run, or write {LAYOUT_FILE} in {source.found} with the run's {FIELDS['pp']}.",
+                f"Copy that file from the run, or write {LAYOUT_FILE} in {source.found} with the run's "
+                f"{SIZE_FIELDS['pp']}.",
                 kind=FindingKind.PARALLELISM,
             )
         stage, ep = (0, *others) if len(others) == 1 and pp == 1 else (*others, 0, 0)[:2]
-        places[path] = Place(tp, stage, ep)
+        places[path] = RankCoordinates(tp, stage, ep)
     if not places:
         raise LoraBridgeError(f"{source.found} has no mp_rank_*_adapter.pt", "Is this step still being written?")
 
-    def file_of(stage: int, rank: int, sizes: Sizes) -> Path:
+    def file_of(stage: int, rank: int, sizes: ParallelSizes) -> Path:
         numbers = [f"{rank % sizes.tp:02}", *[f"{stage:03}"] * (sizes.pp > 1 or stage > 0)]
         numbers += [f"{rank // sizes.etp % sizes.ep:03}"] * (sizes.ep > 1)
         return source.found / f"mp_rank_{'_'.join(numbers)}_adapter.pt"
