@@ -5,7 +5,7 @@ from pathlib import Path
 
 import lora_bridge
 from benchmarks import synthetic
-from lora_bridge.models.site import Role
+from lora_bridge.architectures.site import Role
 from tests.support import case
 
 which, folder = sys.argv[1], Path(sys.argv[2])

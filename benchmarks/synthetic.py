@@ -4,11 +4,11 @@ import json
 
 import torch
 
-from lora_bridge.models.derived import spec_of
-from lora_bridge.models.parameters import weight_shape
-from lora_bridge.models.site import Role
+from lora_bridge.architectures.derived import spec_of
+from lora_bridge.architectures.parameters import weight_shape
+from lora_bridge.architectures.site import Role
 from lora_bridge.storage.blocks import Block, Stack
-from lora_bridge.storage.safetensors_writer import write_safetensors
+from lora_bridge.storage.safetensors import write_safetensors
 from lora_bridge.storage.staging import Stage
 from lora_bridge.storage.tensors import Info
 from tests.fixtures.real_configs import REAL_SIZES

@@ -1,16 +1,17 @@
 """Move LoRA adapters between PEFT, Megatron, vLLM and SGLang, never silently wrong."""
 
 from . import refit
-from .adapter import Adapter
-from .errors import Finding, LoraBridgeError
-from .live.gather import from_megatron
-from .live.load import Loading, load_into_megatron
-from .live.recipe import set_up_recipe
+from .adapter.adapter import Adapter
+from .common.errors import Finding, LoraBridgeError
 from .operations.check import Report, check
 from .operations.combine import combine
 from .operations.convert import Conversion, convert
 from .operations.diff import Difference, ModuleDifference, diff
+from .operations.from_megatron import from_megatron
+from .operations.inspect import Inspection, inspect
+from .operations.load_into_megatron import Loading, load_into_megatron, set_up_recipe
 from .operations.merge import Merge, merge
+from .operations.models import ModelTypes, models
 from .operations.open_adapter import open_adapter
 from .operations.push import Push, push
 from .operations.state_dicts import megatron_to_peft, peft_to_megatron
@@ -23,9 +24,11 @@ __all__ = [
     "Conversion",
     "Difference",
     "Finding",
+    "Inspection",
     "Loading",
     "LoraBridgeError",
     "Merge",
+    "ModelTypes",
     "ModuleDifference",
     "Push",
     "Report",
@@ -36,9 +39,11 @@ __all__ = [
     "convert",
     "diff",
     "from_megatron",
+    "inspect",
     "load_into_megatron",
     "megatron_to_peft",
     "merge",
+    "models",
     "open_adapter",
     "peft_to_megatron",
     "push",

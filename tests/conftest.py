@@ -4,6 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests import suites
+
 os.environ["HF_HUB_OFFLINE"] = "0" if os.environ.get("USE_THE_HUB") else "1"
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the models are tiny, and the tests run side by side
 for key in ("LORA_BRIDGE_API_KEY", "SGLANG_ADMIN_API_KEY"):
@@ -12,7 +14,7 @@ pytest.register_assert_rewrite("tests.support", "tests.judges.peft_loader", "tes
 
 
 @pytest.fixture(scope="session", autouse=True)
-def own_cache(tmp_path_factory):
+def separate_cache(tmp_path_factory):
     """Derived specs are kept out of the user's cache."""
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
@@ -32,16 +34,20 @@ def cli(monkeypatch, capsys):
 
 
 def pytest_addoption(parser):
+    parser.addoption("--suite", action="append", help="run the files that are marked with this suite")
     parser.addoption("--sample", action="store_true", help="of a test that is marked as a sweep, run every fifth case")
 
 
-def pytest_collection_modifyitems(config, items):
-    def is_run(item):
-        sweep = item.get_closest_marker("sweep")
-        if sweep is None or not config.getoption("sample"):
-            return True
-        number = counts[item.function] = counts.get(item.function, -1) + 1
-        return number % 5 == 0 or any(always in item.name for always in sweep.args)
+def pytest_ignore_collect(collection_path, config):
+    wanted = config.getoption("suite") or [suites.DEFAULT]
+    is_other = collection_path.match("test_*.py") and suites.suite_of(collection_path) not in wanted
+    return is_other or None  # False would overrule --ignore
 
-    counts = {}
-    items[:] = filter(is_run, items)
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("sample"):
+        items[:] = suites.sample(items)
+
+
+def pytest_terminal_summary(terminalreporter):
+    terminalreporter.write_line(f"To repeat this run's samples and fuzzing, set TEST_SEED={suites.SEED}")

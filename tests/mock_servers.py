@@ -1,7 +1,7 @@
 """Imitations of vLLM's and SGLang's routes, on loopback. They are not those servers, and prove nothing about them.
 
 They serve a tiny model through transformers, with each adapter added to its weights. The real servers are judged in
-tests/formats/vllm/test_push.py and tests/formats/sglang/test_push.py.
+tests/tools/vllm/test_push.py and tests/tools/sglang/test_push.py.
 """
 
 import contextlib

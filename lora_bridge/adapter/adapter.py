@@ -1,19 +1,23 @@
-"""An adapter: pieces by site, and what is known of their source."""
+"""An adapter: its pieces by site, what else holds in the trained model, and what is known of its source."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from ..algebra.lora import Lora
+from ..architectures.names import ParsedName
+from ..architectures.site import EMBEDDINGS, Role, Site
+from ..architectures.spec import MTP, ModelSpec
+from ..common.errors import Allowance, LoraBridgeError
 from ..common.lazy import torch
+from ..common.messages import percent
 from ..common.notes import Note
-from ..errors import Allowance
-from ..models.site import Site
-from ..models.spec import ModelSpec
-from .extras import Extra
+from .extras import Extra, ExtraFile, ExtraKind, ExtraTensor, Replacement, RouterBias, SetRows
 from .piece import Change, Piece
 
 Orientation = Literal["standard", "transposed"]
@@ -181,3 +185,126 @@ class Adapter:
     def adapts_experts(self) -> bool:
         """Whether it changes any routed expert."""
         return any(site.experts for site in self.pieces)
+
+
+def edits_of(adapter: Adapter) -> list[ExtraTensor]:
+    """What holds in the trained model: one replacement of each tensor, and on both sides of a tie what reached both."""
+    chosen: dict[object, ExtraTensor] = {}
+    # PEFT saves a trained embedding under two keys, and the frozen one beside it. It loads the shortest.
+    for edit in sorted(_tensors(adapter), key=lambda edit: (_is_copy(edit), len(edit.name))):
+        chosen.setdefault((type(edit), edit.module or edit.tensor), edit)
+    for edit in _across_the_tie(adapter) if adapter.spec.tied else ():
+        chosen.setdefault((type(edit), edit.module), edit)
+    return list(chosen.values())
+
+
+def files_of(adapter: Adapter, kind: ExtraKind | None = None) -> list[ExtraFile]:
+    """The files that travel with it: all, or those of one kind."""
+    return [extra for extra in adapter.extras if isinstance(extra, ExtraFile) and kind in (None, extra.kind)]
+
+
+def unties(adapter: Adapter) -> bool:
+    """Whether a head that is tied to the embedding ends up different from it."""
+    trained = [edit for edit in _on_vocabulary(adapter) if not _is_copy(edit)]
+    scalings = [(piece.rank, piece.scale) for site, piece in adapter.each_piece() if site.role in EMBEDDINGS]
+    # With this flag, the head's factors are the embedding's, though patterns may still give it another scale.
+    pairs_are_tied = len(scalings) == 2 == 2 * len(set(scalings)) and adapter.config.get("ensure_weight_tying")
+    is_alike = (pairs_are_tied or not scalings) and all(_reaches_both(adapter, edit) for edit in trained)
+    return adapter.spec.tied and not is_alike
+
+
+def _tensors(adapter: Adapter) -> list[ExtraTensor]:
+    return [extra for extra in adapter.extras if isinstance(extra, ExtraTensor)]
+
+
+def _on_vocabulary(adapter: Adapter) -> list[ExtraTensor]:
+    return [edit for edit in _tensors(adapter) if edit.module and edit.module.site.role in EMBEDDINGS]
+
+
+def _is_copy(edit: ExtraTensor) -> bool:
+    return isinstance(edit, Replacement) and edit.is_copy
+
+
+def _reaches_both(adapter: Adapter, edit: ExtraTensor) -> bool:
+    """On a tied model, whether PEFT gives this to the embedding and the head alike."""
+    on_embedding = [e for e in _on_vocabulary(adapter) if e.module and e.module.site.role is Role.EMBEDDING]
+    if isinstance(edit, SetRows):
+        rows = {tuple(other.indices) for other in _on_vocabulary(adapter) if isinstance(other, SetRows)}
+        return len(rows) == 1 and any(isinstance(other, SetRows) for other in on_embedding)
+    is_trained = any(other.kind is ExtraKind.SAVED_MODULE for other in on_embedding)
+    follows = isinstance(edit, Replacement) and is_trained and bool(adapter.config.get("ensure_weight_tying"))
+    return follows or _is_copy(edit)
+
+
+def _across_the_tie(adapter: Adapter) -> Iterator[ExtraTensor]:
+    sides: list[Site] = [site for site in adapter.spec.sites if site.role in EMBEDDINGS]
+    for edit in sorted(_on_vocabulary(adapter), key=_is_copy):
+        for site in sides if _reaches_both(adapter, edit) else ():
+            name = f"{adapter.spec.names.name(site, site.leaf)}.weight"
+            yield replace(edit, module=ParsedName(site, site.modules[site.leaf]), tensor=name)
+
+
+def adapts_mtp(adapter: Adapter) -> bool:
+    """Whether it has a pair in such a layer."""
+    return any(site.tower == MTP for site in adapter.pieces)
+
+
+def without_mtp(adapter: Adapter, has_place: Callable[[Site], bool] = lambda _: False) -> Adapter:
+    """The adapter for a target that lacks these layers, or that has a place for only some of their sites."""
+    gone = {site for site in adapter.spec.sites if site.tower == MTP and not has_place(site)}
+    pieces = {site: pieces for site, pieces in adapter.pieces.items() if site not in gone}
+    if not (gone and pieces):
+        return adapter
+    if len(pieces) < len(adapter.pieces):
+        adapter = adapter.noting(
+            "left out the pairs of the MTP layers, which have no place here and no part in the logits"
+        )
+    return replace(
+        adapter,
+        spec=replace(adapter.spec, sites=tuple(site for site in adapter.spec.sites if site not in gone)),
+        pieces=pieces,
+        extras=[extra for extra in adapter.extras if not (isinstance(extra, RouterBias) and extra.router in gone)],
+    )
+
+
+@dataclass(frozen=True)
+class Omission:
+    """What the exclusions cost."""
+
+    fraction: float = 0.0  # the norm of what was left out over that of the whole update, as far as it can be measured
+    unmeasured: bool = False  # something else was left out too
+
+    def __bool__(self) -> bool:
+        return self.fraction > 0 or self.unmeasured
+
+    @property
+    def notes(self) -> list[str]:
+        """What to tell the user about it."""
+        notes = []
+        if self.fraction:
+            notes.append(f"this is lossy, as asked: {percent(self.fraction)} of the update's norm was left out")
+        if self.unmeasured:
+            notes.append("this counts as lossy: tensors were left out whose effect on the model cannot be measured")
+        return notes
+
+
+def measure_omission(adapter: Adapter) -> Omission:
+    """Measure what exclusions took. This reads what was left out and, unless that is all zeros, what was kept."""
+    lost, unmeasured = 0.0, adapter.left_out.unmeasured
+    for load in adapter.left_out.updates:
+        try:
+            lost += _squared_norm([load])
+        except LoraBridgeError:  # such as NaN, which may be why it was left out
+            unmeasured = True
+    if not lost:
+        return Omission(0.0, unmeasured)
+    return Omission(math.sqrt(lost / (lost + squared_norm(adapter))), unmeasured)
+
+
+def squared_norm(adapter: Adapter) -> float:
+    """That of the update of all its pairs."""
+    return _squared_norm(partial(piece.load_all, site) for site, piece in adapter.each_piece())
+
+
+def _squared_norm(loaders: Iterable[Callable[[], Lora]]) -> float:
+    return math.fsum(float(load().norms().square().sum()) for load in loaders)

@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from ..algebra.layout import Layout
-from ..algebra.lora import Lora
-from ..algebra.regroup import Update, regroup
+from ..algebra.lora import Lora, Update, regroup
+from ..architectures.site import Site
 from ..common import arrays
-from ..common.text import listing
-from ..models.site import Site
+from ..common.messages import listing
 from ..storage.tasks import Task, run_all
 from .adapter import Adapter
 from .piece import Change, Piece, in_part_order

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
 from typing import Any
 
+from ..architectures.names import ParsedName
+from ..architectures.site import Site
+from ..common.errors import FindingKind, Findings
 from ..common.lazy import torch
-from ..common.spelling import operation, option
-from ..errors import FindingKind, Findings
-from ..models.names import ParsedName
+from ..common.messages import operation, option
 from ..storage.tensors import Info
 
 _BAND_ELEMENTS = 2**22
@@ -146,3 +147,54 @@ def refuse_extras(extras: Iterable[Extra], target: str) -> None:
     findings = Findings()
     report_extras(extras, target, findings)
     findings.raise_any()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Replacement(ExtraTensor):
+    """The whole tensor: as it was trained, or as PEFT copied it from the base. Any low-rank update comes on top."""
+
+    @property
+    def is_copy(self) -> bool:
+        """Whether it is the base's own parameter, and no copy that PEFT made to train. Then a tie holds for it."""
+        return self.kind in BASE_WEIGHTS
+
+
+@dataclass(frozen=True, kw_only=True)
+class RouterBias(Replacement):
+    """The bias by which a router balances its experts. Megatron moves it at each step, even under LoRA.
+
+    Attributes:
+        router: Whose it is.
+        is_frozen: The run's settings say that training did not move it.
+    """
+
+    router: Site
+    is_frozen: bool = False
+
+    @property
+    def way_out(self) -> str:
+        """Only the base's own bias can show that it has not moved."""
+        return (
+            f"Megatron moves it unless moe_router_bias_update_rate is 0. Merged weights keep it ({operation('merge')})"
+            f", and it is dropped if {option('model')} is a folder whose weights have the same. With "
+            f"{option('exclude', self.exclude)}, the model picks other experts than it did in training."
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class SetRows(ExtraTensor):
+    """New values for the rows of these tokens."""
+
+    indices: Sequence[int]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Magnitude(ExtraTensor):
+    """DoRA's: the norm that each output's weights have in the end."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class BiasUpdate(ExtraTensor):
+    """A vector that is added to a bias, times the scale of its module's LoRA."""
+
+    scale: float

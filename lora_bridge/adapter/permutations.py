@@ -7,9 +7,9 @@ from typing import Any
 from einops import rearrange
 
 from ..algebra.layout import Layout
-from ..common.arrays import Array
+from ..architectures.site import Role, Site
+from ..common.arrays import SomeArray
 from ..common.lazy import numpy
-from ..models.site import Role, Site
 
 
 @dataclass(frozen=True)
@@ -24,11 +24,11 @@ class Permutation:
     touches: Callable[[Site, Layout], bool]
     order: Callable[[Site, int], Any]
 
-    def apply(self, site: Site, b: Array) -> Array:
+    def apply(self, site: Site, b: SomeArray) -> SomeArray:
         """B, as the tool holds it."""
         return b[:, self.order(site, b.shape[1])]
 
-    def undo(self, site: Site, b: Array) -> Array:
+    def undo(self, site: Site, b: SomeArray) -> SomeArray:
         """The inverse of `apply`."""
         return b[:, self.order(site, b.shape[1]).argsort()]
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from ..algebra.layout import Layout
-from ..algebra.lora import Lora
-from ..algebra.regroup import Update, regroup
-from ..models.site import Site
-from ..models.spec import ModelSpec
+from ..algebra.lora import Lora, TorchLora, Update, regroup
+from ..architectures.site import Site
+from ..architectures.spec import ModelSpec
+from ..common.lazy import torch
 from .permutations import Permutation
 
 # How a source holds a piece: one pair; all experts packed in one; a pair for each expert; or with an axis of experts.
@@ -69,11 +69,11 @@ class Piece:
         """The last segment of its name."""
         return self.name.rpartition(".")[2]
 
-    def load(self, experts: range) -> Lora:
+    def load(self, experts: range) -> TorchLora:
         """The factors of a run of experts, in torch."""
         return self.read(experts).in_torch()
 
-    def load_all(self, site: Site) -> Lora:
+    def load_all(self, site: Site) -> TorchLora:
         """Its factors, with an entry for every expert."""
         return self.load(range(site.batch)).expand(site.batch)
 
@@ -98,7 +98,7 @@ class Piece:
         )
 
 
-def load_updates(site: Site, pieces: Iterable[Piece], experts: range | None = None) -> list[Update]:
+def load_updates(site: Site, pieces: Iterable[Piece], experts: range | None = None) -> list[Update[torch.Tensor]]:
     """The pieces' values, for some of the site's experts or for all."""
     return [Update(piece.layout, piece.load(experts or range(site.batch))) for piece in pieces]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Container
 from dataclasses import dataclass
 
-from ..common.arrays import Array
+from ..common.arrays import Array, SomeArray
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ class Layout:
         """How many rows each part has."""
         return tuple(length * self.repeats for _, length in self.runs)
 
-    def view(self, b: Array, part: str) -> Array:
+    def view(self, b: SomeArray, part: str) -> SomeArray:
         """The rows of one part of `b[experts, rows, r]`, as a view `[experts, repeats, run, r]`."""
         index = self.parts.index(part)
         start = sum(length for _, length in self.runs[:index])

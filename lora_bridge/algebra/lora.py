@@ -1,22 +1,31 @@
-"""A batch of low-rank updates, and what can be computed from its factors alone."""
+"""A batch of low-rank updates, and the central operation: regrouping their rows for another matrix."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Generic, TypeAlias
+
+from typing_extensions import TypeVar
 
 from ..common import arrays, dtypes
 from ..common.arrays import Array
 from ..common.lazy import torch
+from .layout import Layout
 
 EXPERTS_AT_ONCE = 16  # bounds the float64 copies
 
 
+# A bare `Lora` has factors that may be in numpy, and can only be moved. Arithmetic needs a `Lora[torch.Tensor]`.
+Factor = TypeVar("Factor", bound=Array, default=Array, covariant=True)
+
+
 @dataclass(frozen=True)
-class Lora:
+class Lora(Generic[Factor]):
     """`scale · b @ a`, with `a[E|1, r, in]` and `b[E|1, out, r]`. A leading 1 is shared by all experts."""
 
-    a: Array
-    b: Array
+    a: Factor
+    b: Factor
     scale: float
 
     @property
@@ -29,11 +38,11 @@ class Lora:
         """How many updates there are."""
         return max(len(self.a), len(self.b))
 
-    def expand(self, experts: int) -> Lora:
+    def expand(self, experts: int) -> Lora[Factor]:
         """The same update, with an entry of both factors for every expert, as views."""
         return Lora(arrays.repeated(self.a, experts), arrays.repeated(self.b, experts), self.scale)
 
-    def of(self, experts: range) -> Lora:
+    def of(self, experts: range) -> Lora[Factor]:
         """The updates of a run of experts."""
         a, b = (factor if len(factor) == 1 else factor[experts.start : experts.stop] for factor in (self.a, self.b))
         return Lora(a, b, self.scale)
@@ -42,11 +51,11 @@ class Lora:
         """The same factors in the dtype of this name. Only a change of dtype makes them torch's."""
         return Lora(arrays.cast(self.a, dtype), arrays.cast(self.b, dtype), self.scale)
 
-    def in_torch(self) -> Lora:
+    def in_torch(self) -> TorchLora:
         """The same factors, for arithmetic."""
         return Lora(arrays.as_torch(self.a), arrays.as_torch(self.b), self.scale)
 
-    def to(self, kind: torch.dtype | torch.device) -> Lora:
+    def to(self, kind: torch.dtype | torch.device) -> TorchLora:
         """The same factors in torch: in another dtype, or on another device."""
         return Lora(arrays.as_torch(self.a).to(kind), arrays.as_torch(self.b).to(kind), self.scale)
 
@@ -59,9 +68,12 @@ class Lora:
         return torch.cat(squares).clamp_min(0).sqrt() * abs(self.scale)
 
 
-def truncate(lora: Lora, rank: int) -> Lora:
+TorchLora: TypeAlias = Lora["torch.Tensor"]
+
+
+def truncate(lora: Lora, rank: int) -> TorchLora:
     """The nearest update of a lower rank: the SVD of a small core between the factors' orthonormal bases."""
-    wide = lora.in_torch().cast(dtypes.widest([arrays.dtype_of(lora.b), "float32"]))
+    wide = lora.cast(dtypes.widest([arrays.dtype_of(lora.b), "float32"])).in_torch()
     left, left_core = torch.linalg.qr(wide.b)
     right, right_core = torch.linalg.qr(wide.a.mT)
     u, values, vh = torch.linalg.svd(left_core @ right_core.mT, full_matrices=False)
@@ -69,3 +81,65 @@ def truncate(lora: Lora, rank: int) -> Lora:
     a, b = vh[:, :rank] @ right.mT, left @ (u[..., :rank] * values[:, None, :rank])
     missing = rank - a.shape[1]  # a thin matrix has fewer singular values than that
     return Lora(torch.nn.functional.pad(a, (0, 0, 0, missing)), torch.nn.functional.pad(b, (0, missing)), lora.scale)
+
+
+@dataclass(frozen=True)
+class Update(Generic[Factor]):
+    """Rows that share one A. Updates of one matrix add up."""
+
+    layout: Layout
+    lora: Lora[Factor]
+
+
+def regroup(updates: Sequence[Update], layout: Layout, rank: int = 0, scale: float | None = None) -> Lora:
+    """The sum of `updates` on the rows of `layout`, padded with zeros to at least `rank`.
+
+    It splits, permutes, fuses (ranks add and B is block-diagonal) and fills gaps. Values are moved, never changed,
+    unless a scale differs from `scale`: then the ratio is folded into B, which comes back in float32 or wider for the
+    caller to round. The result is a view wherever one will do. At least one update must touch the layout.
+
+    >>> gate = Update(Layout.of(gate=2), Lora(torch.ones(1, 1, 3), torch.tensor([[[1.0], [2.0]]]), 1.0))
+    >>> up = Update(Layout.of(up=2), Lora(torch.ones(1, 1, 3), torch.tensor([[[3.0], [4.0]]]), 1.0))
+    >>> regroup([gate, up], Layout.of(2, gate=1, up=1)).b[0].tolist()
+    [[1.0, 0.0], [0.0, 3.0], [2.0, 0.0], [0.0, 4.0]]
+    """
+    touching = [update for update in updates if update.layout.overlaps(layout)]
+    scale = touching[0].lora.scale if scale is None else scale
+    touching = [Update(update.layout, _rescale(update.lora, scale)) for update in touching]
+    first = touching[0]
+    if len(touching) == 1 and rank <= first.lora.rank:
+        if first.layout == layout:
+            return first.lora
+        if len(layout.parts) == 1:
+            return Lora(
+                first.lora.a,
+                first.layout.view(first.lora.b, layout.parts[0]).reshape(len(first.lora.b), layout.rows, -1),
+                scale,
+            )
+
+    all_a, all_b = (
+        arrays.alike([update.lora.a for update in touching]),
+        arrays.alike([update.lora.b for update in touching]),
+    )
+    total = max(rank, sum(update.lora.rank for update in touching))
+    keeps_a = len(touching) == 1 and total == first.lora.rank
+    a = all_a[0] if keeps_a else _zeros(all_a, total, first.lora.a.shape[2])
+    b, start = _zeros(all_b, layout.rows, total), 0
+    for update, part_a, part_b in zip(touching, all_a, all_b, strict=True):
+        columns = slice(start, start + update.lora.rank)
+        start = columns.stop
+        if not keeps_a:
+            a[:, columns] = part_a
+        layout.place(b[..., columns], update.layout, part_b)
+    return Lora(a, b, scale)
+
+
+def _rescale(lora: Lora, scale: float) -> Lora:
+    if lora.scale == scale:
+        return lora
+    wide = arrays.as_torch(arrays.cast(lora.b, dtypes.widest([arrays.dtype_of(lora.b), "float32"])))
+    return Lora(arrays.as_torch(lora.a), wide * (lora.scale / scale), scale)
+
+
+def _zeros(factors: Sequence[Array], rows: int, columns: int) -> Array:
+    return arrays.new_like(factors[0], (max(map(len, factors)), rows, columns), zeroed=True)

@@ -1,13 +1,17 @@
-"""The command: arguments and printing, nothing else."""
+"""The command: arguments, printing, and settings for a process that is ours alone. The library changes none."""
 
+import ctypes
+import gc
 import logging
 import os
+import signal
 import sys
+from contextlib import suppress
+from types import FrameType
 
-from ..common.spelling import as_flags
-from ..errors import LoraBridgeError
+from ..common.errors import LoraBridgeError
+from ..common.messages import as_flags
 from .app import build_app
-from .process import end_process, prepare_process, report_lost_output
 from .terminal import NoteHandler, show_findings
 
 
@@ -34,3 +38,51 @@ def run(arguments: list[str]) -> int:
     except SystemExit as ended:
         return int(ended.code or 0)
     return 0
+
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+
+
+def prepare_process() -> None:
+    """Call this before anything imports torch."""
+    # Headers are a million small objects with no cycles, and collecting them again and again doubles the time.
+    gc.set_threshold(1_000_000)
+    # Our own threads work on a block each, and torch's would only fight them for the cores.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    signal.signal(signal.SIGTERM, _leave)
+    # Python has None for a stream that was closed, and `print` would then send notes to stdout.
+    sys.stdout, sys.stderr = (stream or open(os.devnull, "w") for stream in (sys.stdout, sys.stderr))  # noqa: SIM115
+    for stream in (sys.stdout, sys.stderr):
+        if reconfigure := getattr(stream, "reconfigure", None):
+            reconfigure(errors="backslashreplace")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    # Have glibc reuse a block's memory for the next one. Fresh pages cost more than copying into them does.
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 2**25)
+        mallopt(_M_TRIM_THRESHOLD, 2**28)
+        mallopt(_M_ARENA_MAX, 1)
+
+
+def end_process(status: int) -> None:
+    """Every file is closed by now, and taking torch apart would cost half a second."""
+    try:
+        sys.stdout.flush()
+    except OSError as error:
+        report_lost_output(error)
+        status = status or 1
+    with suppress(OSError):
+        sys.stderr.flush()
+    os._exit(status)
+
+
+def report_lost_output(error: OSError) -> None:
+    """A reader that has closed its pipe wants no more, but a full disk is worth a line."""
+    if not isinstance(error, BrokenPipeError):
+        with suppress(OSError):
+            print(f"error: the output could not be printed: {error.strerror}", file=sys.stderr)
+
+
+def _leave(number: int, frame: FrameType | None) -> None:
+    """A scheduler's SIGTERM unwinds like Ctrl-C, so that staged output is removed."""
+    sys.exit(128 + number)

@@ -8,8 +8,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from typing import Any, TextIO
 
-from ..common.text import printable
-from ..errors import Finding, LoraBridgeError
+from ..common.errors import Finding, LoraBridgeError
+from ..common.messages import printable
+from ..operations.display import largest_size, size_colour
+from ..operations.measures import UpdateSizes
 from ..storage.tasks import Progress
 
 
@@ -74,22 +76,32 @@ def progress_bar(title: str, unit: str = "bytes") -> Iterator[Progress | None]:
         yield lambda done, total: bar.update(task, completed=done, total=total)
 
 
-def size(nbytes: float) -> str:
-    """A number of bytes, in decimal units."""
-    for unit in ("B", "kB", "MB", "GB"):
-        if nbytes < 999.5 or unit == "GB":
-            break
-        nbytes /= 1000
-    return f"{nbytes:.3g} {unit}"
+_SHADES = "▁▂▃▄▅▆▇█"
 
 
-def runs(numbers: list[int]) -> str:
-    """Sorted numbers, with each run as its two ends.
+def print_heatmap(sizes: UpdateSizes) -> None:
+    """Print the sizes as a grid, as wide as the terminal allows."""
+    from rich.console import Console
+    from rich.text import Text
 
-    >>> runs([0, 1, 2, 4])
-    '0-2, 4'
-    """
-    starts = [n for n in numbers if n - 1 not in numbers]
-    ends = [n for n in numbers if n + 1 not in numbers]
-    texts = [str(start) if start == end else f"{start}-{end}" for start, end in zip(starts, ends, strict=True)]
-    return ", ".join(texts) if len(texts) <= 4 else f"{', '.join(texts[:3])} ... {texts[-1]} ({len(numbers)})"
+    console, top, count = Console(highlight=False), largest_size(sizes), len(sizes.columns)
+    room = max(console.width - 6, 8)
+    together = 1 << max((count - 1) // room, 0).bit_length()
+    wide = min(max(room // count, 1), 4)
+    console.print(Text(f"norm of the update by layer and {sizes.axis}: {_SHADES} up to {top:.3g}, x for zero"))
+    if together > 1:
+        console.print(Text(f"each cell shows the smallest of {together} experts"))
+    if sizes.axis == "expert":
+        every = -(-8 // wide)
+        ticks = "".join(str(column).ljust(every * wide) for column in range(0, count, every * together))
+        console.print(Text(f"     {ticks}".rstrip()), crop=True, no_wrap=True)
+    else:
+        console.print(Text(f"columns: {', '.join(sizes.columns)}"))
+    for layer, row in enumerate(sizes.rows):
+        line = Text(f"{layer:4} ")
+        for start in range(0, count, together):
+            value = min((v for v in row[start : start + together] if v is not None), default=None)
+            mark = " " if value is None else _SHADES[min(int(value / top * 8), 7)] if value else "x"
+            colour = "rgb({},{},{})".format(*size_colour(value, top))
+            line.append(mark * wide, style=f"{colour} reverse" if value == 0 else colour)
+        console.print(line)

@@ -6,42 +6,76 @@ numpy has no bfloat16, and holds one as its bits in a uint16. So arithmetic alwa
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from typing import Any, TypeAlias
+import typing
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol, Self, TypeVar
 
 from . import dtypes
 from .lazy import numpy, torch
 
-Array: TypeAlias = Any  # a numpy array or a torch tensor
+
+class Array(Protocol):
+    """A numpy array or a torch tensor. It has no arithmetic, so that mypy refuses a product of raw bits."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The length of each axis."""
+
+    @property
+    def ndim(self) -> int:
+        """How many axes it has."""
+
+    @property
+    def nbytes(self) -> int:
+        """The size of its values."""
+
+    def reshape(self, *args: Any, **kwargs: Any) -> Self:
+        """The same values in another shape."""
+
+    def swapaxes(self, first: int, second: int, /) -> Self:
+        """A view with two axes exchanged."""
+
+    def __len__(self) -> int: ...
+
+    def __iter__(self) -> Iterator[Any]: ...
+
+    def __getitem__(self, index: Any, /) -> Self: ...
+
+    def __setitem__(self, index: Any, values: Any, /) -> None: ...
+
+
+SomeArray = TypeVar("SomeArray", bound=Array)
 
 _TILE_ELEMENTS = 2**17  # a tile stays in the L2 cache
 _PADDING = 32
 _INFINITY = {"bfloat16": 0x7F80, "float16": 0x7C00, "float32": 0x7F80 << 16, "float64": 0x7FF0 << 48}
 
 
-def is_numpy(values: Array) -> bool:
+def is_numpy(values: object) -> bool:
     """Whether it is no torch tensor."""
     return not hasattr(values, "is_cuda")
 
 
-def dtype_of(values: Array) -> str:
+def dtype_of(values: Any) -> str:
     """By torch's name."""
     return dtypes.name_of(values.dtype) if not is_numpy(values) or values.dtype != "uint16" else "bfloat16"
 
 
-def new(shape: Sequence[int], dtype: str, zeroed: bool = False) -> Array:
+def new(shape: Sequence[int], dtype: str, zeroed: bool = False) -> Any:
     """A numpy array for a dtype that factors may have."""
     return (numpy.zeros if zeroed else numpy.empty)(shape, "uint16" if dtype == "bfloat16" else dtype)
 
 
-def new_like(values: Array, shape: Sequence[int], zeroed: bool = False) -> Array:
+def new_like(values: SomeArray, shape: Sequence[int], zeroed: bool = False) -> SomeArray:
     """Of the same kind, dtype and device."""
     if is_numpy(values):
-        return new(shape, dtype_of(values), zeroed)
-    return (values.new_zeros if zeroed else values.new_empty)(tuple(shape))
+        result = new(shape, dtype_of(values), zeroed)
+    else:
+        result = (as_torch(values).new_zeros if zeroed else as_torch(values).new_empty)(tuple(shape))
+    return typing.cast(SomeArray, result)
 
 
-def as_torch(values: Array) -> torch.Tensor:
+def as_torch(values: Any) -> torch.Tensor:
     """The same memory."""
     if not is_numpy(values):
         tensor: torch.Tensor = values
@@ -62,21 +96,25 @@ def alike(arrays: Sequence[Array]) -> list[Array]:
     return widened if all(map(is_numpy, widened)) else list(map(as_torch, widened))
 
 
-def repeated(values: Array, count: int) -> Array:
+def repeated(values: SomeArray, count: int) -> SomeArray:
     """A view with this many entries on the first axis, which has as many or one."""
     if len(values) == count:
         return values
+    either: Any = values
     if is_numpy(values):  # broadcast_to would make it read-only, which torch does not take
-        return numpy.lib.stride_tricks.as_strided(values, (count, *values.shape[1:]), (0, *values.strides[1:]))
-    return values.expand(count, *values.shape[1:])
+        view = numpy.lib.stride_tricks.as_strided(either, (count, *values.shape[1:]), (0, *either.strides[1:]))
+    else:
+        view = either.expand(count, *values.shape[1:])
+    return typing.cast(SomeArray, view)
 
 
-def concatenated(arrays: Sequence[Array], axis: int) -> Array:
+def concatenated(arrays: Sequence[Any], axis: int) -> Array:
     """Of one kind and dtype."""
-    return arrays[0] if len(arrays) == 1 else (numpy if is_numpy(arrays[0]) else torch).concatenate(list(arrays), axis)
+    library = numpy if is_numpy(arrays[0]) else torch
+    return typing.cast(Array, arrays[0] if len(arrays) == 1 else library.concatenate(list(arrays), axis))
 
 
-def any_nonzero(values: Array, axes: tuple[int, ...]) -> list[bool]:
+def any_nonzero(values: Any, axes: tuple[int, ...]) -> list[bool]:
     """Along the one axis that is left. A negative zero is zero."""
     if is_numpy(values):
         return [bool(bits) for bits in numpy.bitwise_or.reduce(_bits(values, "uint"), axes) << 1]
@@ -88,7 +126,7 @@ def any_nonzero(values: Array, axes: tuple[int, ...]) -> list[bool]:
     return found
 
 
-def same_bits(one: Array, other: Array) -> bool:
+def same_bits(one: Any, other: Any) -> bool:
     """Whether their shapes, dtypes and bits are equal."""
     if one.shape != other.shape or dtype_of(one) != dtype_of(other):
         return False
@@ -98,7 +136,7 @@ def same_bits(one: Array, other: Array) -> bool:
     return bool(numpy.array_equal(one, other) if is_numpy(one) else torch.equal(one, other))
 
 
-def all_finite(values: Array) -> bool:
+def all_finite(values: Any) -> bool:
     """Whether it has neither NaN nor infinity."""
     if not is_numpy(values):
         # A sum is one fast pass, and is finite unless an element isn't or it overflows.
@@ -119,11 +157,11 @@ def bytes_of(values: Array) -> memoryview:
     return memoryview(flat if is_numpy(flat) else flat.cpu().numpy())
 
 
-def contiguous(values: Array) -> Array:
+def contiguous(values: SomeArray) -> SomeArray:
     """In row-major order. That is several times as fast as usual where the expert axis moves between first and last."""
     if is_contiguous(values):
         return values
-    if values.ndim == 3 and (is_numpy(values) or values.device.type == "cpu"):
+    if values.ndim == 3 and (is_numpy(values) or as_torch(values).device.type == "cpu"):
         experts_first, experts_last = values.swapaxes(0, 1).swapaxes(1, 2), values.swapaxes(1, 2).swapaxes(0, 1)
         for stored, rows in ((experts_first, math.prod(values.shape[1:])), (experts_last, values.shape[2])):
             if is_contiguous(stored[0]) and is_contiguous(stored[:2]):
@@ -133,7 +171,7 @@ def contiguous(values: Array) -> Array:
     return result
 
 
-def _transposed(matrix: Array) -> Array:
+def _transposed(matrix: SomeArray) -> SomeArray:
     """Each tile goes through a buffer with padded rows: at a power-of-two stride, rows evict each other from cache."""
     rows, columns = matrix.shape
     height, width = (rows, _TILE_ELEMENTS // rows) if columns > rows else (_TILE_ELEMENTS // columns, columns)
@@ -144,22 +182,22 @@ def _transposed(matrix: Array) -> Array:
             tile = matrix[top : top + height, left : left + width]
             padded = buffer[: tile.shape[0], : tile.shape[1]]
             padded[...] = tile
-            result[left : left + width, top : top + height] = padded.T
+            result[left : left + width, top : top + height] = padded.swapaxes(0, 1)
     return result
 
 
-def is_contiguous(values: Array) -> bool:
+def is_contiguous(values: Any) -> bool:
     """Whether its memory is in row-major order."""
     return bool(values.flags.c_contiguous if is_numpy(values) else values.is_contiguous())
 
 
-def _address(values: Array) -> int:
+def _address(values: Any) -> int:
     return int(values.ctypes.data if is_numpy(values) else values.storage_offset() * values.element_size())
 
 
-def _viewed(values: Array, dtype: str) -> Array:
+def _viewed(values: Any, dtype: str) -> Any:
     return values.view(dtype if is_numpy(values) else dtypes.to_torch(dtype))
 
 
-def _bits(values: Array, kind: str) -> Array:
+def _bits(values: Any, kind: str) -> Any:
     return _viewed(values, f"{kind}{8 * values.itemsize}")

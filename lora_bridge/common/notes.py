@@ -6,8 +6,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import NamedTuple, Self
 
-from .spelling import as_flag, option
-from .text import printable
+from .messages import as_flag, option, printable
 
 _logged: ContextVar[set[str] | None] = ContextVar("logged", default=None)
 

@@ -1,6 +1,13 @@
-"""Releases of other tools."""
+"""Releases of other tools, and choosing the one that a result is for."""
+
+from __future__ import annotations
 
 import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from .errors import FindingKind, LoraBridgeError
+from .messages import listing, option
 
 Version = tuple[int, int, int]
 
@@ -29,3 +36,28 @@ def installed_transformers() -> int:
 def dotted(version: Version) -> str:
     """A release as its users write it."""
     return ".".join(map(str, version))
+
+
+class ChosenRelease(NamedTuple):
+    """A release. `is_assumed` means that nothing told which, so it is the newest that we test."""
+
+    version: Version
+    is_assumed: bool = False
+
+    def __str__(self) -> str:
+        return dotted(self.version)
+
+
+def choose_release(named: str | None, package: str, newest: Version) -> ChosenRelease:
+    """The one that the user names, or else the one that is installed here, or else the newest that we test."""
+    version = parse_version(named or installed_version(package))
+    return ChosenRelease(version) if version else ChosenRelease(newest, is_assumed=True)
+
+
+def release_needed(tool: str, keyword: str, difference: str, choices: Sequence[str]) -> LoraBridgeError:
+    """The refusal for when the release is assumed, and another one would do something else with no error."""
+    return LoraBridgeError(
+        f"{tool} is not installed here, and its release matters: {difference}",
+        f"Give {option(keyword)} the release that is to load it: {listing(choices, len(choices))}.",
+        kind=FindingKind.RELEASE,
+    )

@@ -7,17 +7,15 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..adapter import Adapter
-from ..common import shell
-from ..common.spelling import option
-from ..common.text import is_printable, listing
-from ..errors import FindingKind, LoraBridgeError
-from ..models.derived import spec_of
-from ..models.spec import ModelSpec
+from ..adapter.adapter import Adapter
+from ..architectures.derived import spec_of
+from ..architectures.spec import ModelSpec
+from ..common.errors import FindingKind, LoraBridgeError
+from ..common.messages import is_printable, listing, option, shell_word
 from ..storage.checkpoint import Checkpoint
 from ..storage.documents import read_config
 from ..storage.file_kinds import MERGE_RECORD, MODEL_CONFIG
-from ..storage.hub import HubPath, RecordedName, hub_id_of, is_hub_id, locate, locate_file, names_subfolder
+from ..storage.hub import HubPlace, RecordedName, hub_id_of, is_hub_id, locate, locate_file, names_subfolder
 
 
 class BaseModel(NamedTuple):
@@ -85,7 +83,7 @@ def common_base(adapters: Iterable[Adapter]) -> str | None:
 def _shapes(folder: Path, name: Any) -> Mapping[str, tuple[int, ...]]:
     """Those of the base's tensors, if it has weights here or on the Hub. Only headers are read."""
     place = locate(name, "the model")
-    if isinstance(place, HubPath) and (shapes := place.tensor_shapes()):
+    if isinstance(place, HubPlace) and not place.name and (shapes := place.repository.tensor_shapes()):
         return shapes
     return {key: info.shape for key, info in Checkpoint(folder).infos.items()} if has_weights(folder) else {}
 
@@ -139,4 +137,4 @@ def naming_here(adapter: Adapter) -> dict[str, Any]:
 def _word(text: object) -> str | None:
     """It comes from a file, so it must not pass for a flag."""
     usable = isinstance(text, str) and text and is_printable(text) and not text.startswith("-")
-    return shell.shell_word(str(text)) if usable else None
+    return shell_word(str(text)) if usable else None

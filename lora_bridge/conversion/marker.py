@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..adapter.permutations import ROTARY_HALVES, SWAPPED_QUARTERS, Permutation
-from ..errors import LoraBridgeError
+from ..common.errors import LoraBridgeError
 from ..storage.documents import parse_json
 
 KEY = "lora_bridge"

@@ -11,13 +11,25 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from types import NoneType
-from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, Protocol, TypeAlias, TypedDict, TypeVar, Union
+from typing import (
+    TYPE_CHECKING,
+    Annotated,
+    Any,
+    Literal,
+    NamedTuple,
+    Protocol,
+    TypeAlias,
+    TypedDict,
+    TypeGuard,
+    TypeVar,
+    Union,
+)
 
 from ..adapter.adapter import ExpertPacking, LayerNumbering, Orientation, RowOrder
 from ..common import dtypes, limits
-from ..common.spelling import option
+from ..common.errors import Allowance, LoraBridgeError
+from ..common.messages import option
 from ..common.versions import parse_version
-from ..errors import Allowance, LoraBridgeError
 
 if TYPE_CHECKING:
     import torch
@@ -297,3 +309,26 @@ def rounding_of(options: RoundingOptions) -> Rounding:
 def must_keep_update(options: MergeOptions) -> bool:
     """Whether a merge that loses the update is refused. Rounding to the nearest asks for one that may."""
     return rounding_of(options) == "dithered" and not options.get("lossy")
+
+
+class PeftModelLike(Protocol):
+    """A `peft.PeftModel`, of which the active adapter is meant."""
+
+    @property
+    def active_adapters(self) -> list[str]:
+        """The names of those that its forward pass applies."""
+
+    @property
+    def peft_config(self) -> Mapping[str, Any]:
+        """The config of each of its adapters."""
+
+    def named_modules(self) -> Iterable[tuple[str, Any]]:
+        """As for any torch module."""
+
+    def get_base_model(self) -> Any:
+        """The model that it wraps."""
+
+
+def is_peft_model(source: object) -> TypeGuard[PeftModelLike]:
+    """Whether this is a PeftModel, without importing PEFT."""
+    return hasattr(source, "peft_config") and hasattr(source, "get_base_model")

@@ -8,25 +8,21 @@ from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple, Protocol
 
-from ..adapter import Adapter
-from ..algebra.lora import Lora
-from ..algebra.regroup import Update
+from ..adapter.adapter import Adapter
+from ..algebra.lora import Lora, Update
 from ..common import limits
-from ..common.arrays import Array, contiguous, is_numpy
+from ..common.arrays import Array, as_torch, contiguous, is_numpy
+from ..common.errors import LoraBridgeError
 from ..common.lazy import torch
-from ..common.spelling import option
-from ..errors import LoraBridgeError
+from ..common.messages import option
 from ..storage.blocks import Block, Stack
 from ..storage.documents import to_json
-from ..storage.safetensors_writer import write_safetensors
+from ..storage.file_kinds import CONFIG_FILE, WEIGHTS_FILE
+from ..storage.safetensors import write_safetensors
 from ..storage.staging import Stage
 from ..storage.tasks import Progress
 from . import marker
-from .fidelity import Fidelity
-from .fit import fit
-from .slots import Slot
-from .source import CONFIG_FILE, WEIGHTS_FILE
-from .spare_rank import seeded
+from .slots import Fidelity, Slot, fit, seeded
 
 
 class Output(NamedTuple):
@@ -88,7 +84,6 @@ class Plan:
         next_step: What to run or paste, given the destination.
         next_step_file: The name under which the output has that too.
         marks_config: With no file, the marker goes into the config. False if the consumer takes no unknown field.
-        only_moves: Its outputs do no arithmetic, and so take factors in numpy as well as in torch.
         seeds_spare_rank: It is to be trained, so no rank may be zero in both factors.
     """
 
@@ -102,7 +97,6 @@ class Plan:
     next_step: Callable[[str], str] | None = None
     next_step_file: str | None = None
     marks_config: bool = True
-    only_moves: bool = False
     seeds_spare_rank: bool = False
 
     def blocks(self, fidelity: Fidelity) -> list[Block]:
@@ -137,11 +131,11 @@ class Plan:
     def _compute(self, slots: Sequence[Slot], fidelity: Fidelity) -> Iterator[Array]:
         site = slots[0].site
         updates = [Update(piece.layout, piece.read(range(site.batch))) for piece in self.adapter.pieces.get(site, ())]
-        devices = (update.lora.a.device for update in updates if not is_numpy(update.lora.a))
+        devices = (as_torch(update.lora.a).device for update in updates if not is_numpy(update.lora.a))
         fitted = fit(updates, slots, fidelity, next(devices, self.adapter.origin.device))
         for slot, exact in zip(slots, fitted, strict=True):
             lora = seeded(exact, slot) if self.seeds_spare_rank else exact
             if lora is not exact:
                 fidelity.changes.add("spare rank seeded")
             for output in self.outputs[slot]:
-                yield output.take((lora if self.only_moves else lora.in_torch()).expand(site.batch))
+                yield output.take(lora.expand(site.batch))

@@ -6,9 +6,9 @@ from collections.abc import Callable, Collection
 from functools import wraps
 from typing import ParamSpec, TypeVar, get_args
 
+from ..common.errors import explain_os_errors
+from ..common.messages import lacking
 from ..common.notes import log_notes, logging_once
-from ..common.spelling import lacking
-from ..errors import explain_os_errors
 from .options import ConvertOptions, Declaration, ReadOptions, declarations
 
 P = ParamSpec("P")

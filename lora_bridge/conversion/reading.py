@@ -3,29 +3,32 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
-from ..adapter import Adapter, Change, Extra, LeftOut, Origin, Piece, StoredLayout
-from ..adapter.adapter import Evidence
+from ..adapter.adapter import Adapter, Evidence, LeftOut, Origin, StoredLayout
+from ..adapter.extras import Extra
 from ..adapter.permutations import Permutation
-from ..adapter.piece import in_model_order
+from ..adapter.piece import Change, Piece, in_model_order
+from ..architectures.site import Site
 from ..common import dtypes
 from ..common.arrays import Array, all_finite
+from ..common.errors import Allowance, FindingKind, Findings, LoraBridgeError
+from ..common.messages import flag, listing, option
 from ..common.notes import NamedOption, Note
-from ..common.spelling import flag, option
-from ..common.text import listing
-from ..errors import Allowance, FindingKind, Findings, LoraBridgeError
-from ..models.site import Site
-from ..storage.copies import find_copies, find_stale
-from ..storage.raw import SourceFile
+from ..storage.documents import read_config
+from ..storage.file_kinds import CONFIG_FILE
+from ..storage.files import SourceFile, unchanged
+from ..storage.places import Place
+from ..storage.slices import find_copies, find_stale
 from ..storage.tensors import Info
-from .base_model import BaseModel
-from .exclusions import Selection
-from .options import ReadOptions, declarations, is_alpha, without
+from .base_model import BaseModel, as_dict, find_base
+from .options import ConfigLike, ReadOptions, declarations, is_alpha, without
+from .selection import Selection
 
 T = TypeVar("T", bound=Array)
 
@@ -273,3 +276,65 @@ def finite(stack: T, keys: Sequence[str]) -> T:
     key = keys[0] if len(keys) == 1 else next(k for k, entry in zip(keys, stack, strict=True) if not all_finite(entry))
     advice = "Training diverged or overflowed: use an earlier checkpoint."
     raise LoraBridgeError(f"{key} holds NaN or infinity", advice, kind=FindingKind.NOT_FINITE)
+
+
+@dataclass(frozen=True)
+class Source:
+    """What a format's reader is given.
+
+    Attributes:
+        given: The folder or file that the user named.
+        place: What the reader's `detect` made of that. The files that the reader needs have been fetched.
+        options: What the user has stated.
+        config: What the user gave in the place of the adapter's config.
+        one_of_several: The options serve other adapters too, and so only fill in what this one does not state.
+        notes: How `place` was chosen, if that is worth saying.
+        last_steps: As for a `Reading`.
+    """
+
+    given: Path
+    place: Place
+    options: ReadOptions
+    config: ConfigLike | None = None
+    one_of_several: bool = False
+    notes: Sequence[str] = ()
+    last_steps: Sequence[Callable[[Reading], None]] = ()
+
+    @property
+    def found(self) -> Path:
+        """That place, on this machine."""
+        return self.place.path
+
+    @property
+    def folder(self) -> Path:
+        """The adapter's."""
+        return self.place.folder.path
+
+    def noting(self, note: str) -> Self:
+        """The same source, with one more note."""
+        return replace(self, notes=(*self.notes, note))
+
+    @contextmanager
+    def adapter_config(self) -> Iterator[dict[str, Any]]:
+        """Open the weights within this. If the config has changed by then, they may not be its own, and it raises."""
+        path = self.folder / CONFIG_FILE
+        if self.config is None and not path.exists():
+            advice = "It holds the rank and alpha, which are never guessed. Copy it from the training run."
+            raise LoraBridgeError(f"{self.folder} has no {CONFIG_FILE}", advice)
+        with unchanged(path):
+            yield read_config(path) if self.config is None else as_dict(self.config)
+
+    def start_reading(self, config: Mapping[str, Any], of_one_file: bool = True) -> Reading:
+        """Find the base model, which `config` names unless the options do."""
+        base = find_base(self.options.get("model"), config, self.folder)
+        origin = Origin(self.given, self.folder, self.found if of_one_file else None, base.folder)
+        reading = Reading(base, self.options, origin, self.one_of_several)
+        reading.last_steps += self.last_steps
+        for note in self.notes:
+            reading.note(note)
+        return reading
+
+
+def unused_config(source: str) -> str:
+    """The note for a config that was given with a source that has its own settings."""
+    return f"`config` has no effect on {source}, which has its own settings"

@@ -7,12 +7,12 @@ from typing import TypeVar
 
 import msgspec
 
-from ..common.spelling import operation
-from ..errors import FindingKind, LoraBridgeError
-from ..models.config import Config
-from ..models.names import start_of_experts
-from ..models.site import UNCOMMON, Site
-from ..models.spec import ModelSpec
+from ..architectures.config import Config
+from ..architectures.names import start_of_experts
+from ..architectures.site import UNCOMMON, Site
+from ..architectures.spec import ModelSpec
+from ..common.errors import FindingKind, LoraBridgeError
+from ..common.messages import operation
 from .verdict import Outcome, Problem
 
 _REASONS: Mapping[Outcome, str] = {
@@ -112,5 +112,5 @@ def _is_plain(spec: ModelSpec, site: Site) -> bool:
         return True
     if site.alternates or (site.experts and not start_of_experts(spec.names.name(site, site.leaf))):
         return False
-    own = {*site.modules.values(), *site.separate.values()}
-    return all(stored.rows in own and not stored.order for stored in site.stored.values())
+    module_rows = {*site.modules.values(), *site.separate.values()}
+    return all(stored.rows in module_rows and not stored.order for stored in site.stored.values())

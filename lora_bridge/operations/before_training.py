@@ -6,21 +6,19 @@ from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 
-from ..adapter import Adapter
-from ..adapter.edits import RouterBias
+from ..adapter.adapter import Adapter
+from ..adapter.extras import RouterBias
 from ..algebra.layout import Layout
-from ..common.spelling import operation, option
-from ..common.text import listing
+from ..architectures.site import Role, Site
+from ..architectures.spec import MTP, ModelSpec
+from ..common.errors import LoraBridgeError
+from ..common.messages import listing, operation, option
 from ..conversion.plan import Plan
 from ..conversion.slots import Slot
-from ..errors import LoraBridgeError
-from ..formats.megatron.bridge.modules import router_bias
-from ..formats.megatron.bridge.recipe import has_router_biases
-from ..formats.megatron.names import MegatronNames
-from ..formats.table import FORMATS
-from ..models.mtp import MTP
-from ..models.site import Role, Site
-from ..models.spec import ModelSpec
+from ..megatron.model_types import has_router_biases
+from ..megatron.modules import router_bias
+from ..megatron.names import MegatronNames
+from ..tools.table import formats
 from ..weights.simplifying import base_at_hand
 
 
@@ -51,7 +49,7 @@ def serving_notes(spec: ModelSpec, trained: Iterable[tuple[Site, Layout]]) -> It
     modules = {
         site.pattern(leaf): (site, leaf) for site, rows in trained if site.tower != MTP for leaf in site.leaves(rows)
     }
-    for server in (format.server for format in FORMATS.values()):
+    for server in (format.server for format in formats().values()):
         if server is None or spec.family not in server.families:
             continue
         if lost := [name for name, (site, leaf) in modules.items() if server.unsupported(spec, site, leaf)]:

@@ -1,16 +1,26 @@
 """Combining adapters into one: an average of checkpoints, a difference, or a scaling."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial, reduce
+from itertools import chain
 from numbers import Real
+from operator import add
 from typing import Unpack
 
-from ..adapter import Adapter
+from ..adapter.adapter import Adapter, LeftOut
+from ..adapter.compact import compact_site, likeness
 from ..adapter.extras import refuse_extras
-from ..adapter.weighted_sum import weighted_sum
+from ..adapter.piece import Piece, in_model_order
+from ..algebra.lora import Lora, Update, regroup
+from ..architectures.site import Site
+from ..common import arrays, dtypes
+from ..common.arrays import as_torch
+from ..common.errors import LoraBridgeError
+from ..common.lazy import torch
+from ..common.messages import option
 from ..common.notes import log_notes
-from ..common.spelling import option
 from ..conversion.base_model import common_base, find_base
 from ..conversion.options import (
     ConvertOptions,
@@ -23,10 +33,9 @@ from ..conversion.options import (
     without,
 )
 from ..conversion.public import public
-from ..errors import LoraBridgeError
-from ..formats.opening import AdapterLike, as_list, open_several
-from ..formats.table import FormatName
+from ..sources.opening import AdapterLike, as_list, open_several
 from ..storage.tasks import Progress
+from ..tools.table import FormatName
 from ..weights.simplifying import simplified
 from .convert import Conversion, convert, require_taken
 
@@ -90,7 +99,9 @@ def _checked(weights: Sequence[float] | None, count: int) -> list[float]:
     if len(listed) != count:
         problem = f"there are {count} adapters and {len(listed)} weights"
         raise LoraBridgeError(problem, f"Give {option('weights')} one for each, or none for the mean.")
-    if not all(isinstance(own, Real) and (not own or is_alpha(float(own))) for own in listed) or not any(listed):
+    if not all(isinstance(weight, Real) and (not weight or is_alpha(float(weight))) for weight in listed) or not any(
+        listed
+    ):
         raise LoraBridgeError(f"the weights must be finite numbers, and not all 0, but are {listed}")
     return list(map(float, listed))
 
@@ -98,7 +109,86 @@ def _checked(weights: Sequence[float] | None, count: int) -> list[float]:
 def _require_alike(adapters: Sequence[Adapter]) -> None:
     for number, adapter in enumerate(adapters, 1):
         if not adapter.spec.is_same_model(adapters[0].spec):
-            names = (f"{own.origin.given or 'an adapter'} ({own.spec.family})" for own in (adapters[0], adapter))
+            names = (f"{one.origin.given or 'an adapter'} ({one.spec.family})" for one in (adapters[0], adapter))
             problem = f"{' and '.join(names)} are for different models"
             raise LoraBridgeError(problem, f"Leave out adapter {number}, or check {option('model')}.")
         refuse_extras(adapter.extras, "a sum of updates")
+
+
+def weighted_sum(adapters: Sequence[Adapter], weights: Sequence[float]) -> Adapter:
+    """Its rank is the sum of theirs, but pairs with the same A become one. This reads a site at a time."""
+    first, spec = adapters[0], adapters[0].spec.with_towers_of(adapter.spec for adapter in adapters)
+    pieces = {}
+    for site in spec.sites:
+        compacted = (compact_site(site, adapter.pieces.get(site, ())) for adapter in adapters)
+        terms = [
+            piece.with_scale(piece.scale * weight)
+            for found, weight in zip(compacted, weights, strict=True)
+            for piece in found
+        ]
+        pieces[site] = [_summed(site, group) for group in _by_their_a(site, terms)]
+    if len({piece.scale for of_site in pieces.values() for piece in of_site}) > 1:
+        # The ratios go into B. Where updates cancel, the rounding of a narrow dtype would be much of what is left.
+        pieces = {site: list(map(_widened, of_site)) for site, of_site in pieces.items()}
+    left_out = [
+        partial(_times, load, weight)
+        for adapter, weight in zip(adapters, weights, strict=True)
+        for load in adapter.left_out.updates
+    ]
+    return replace(
+        first,
+        spec=spec,
+        reopen=None,
+        pieces=in_model_order(spec, pieces) or first.pieces,
+        notes=list(dict.fromkeys(chain.from_iterable(adapter.notes for adapter in adapters))),
+        left_out=LeftOut(list(left_out), any(adapter.left_out.unmeasured for adapter in adapters)),
+        changes=frozenset({"combined", *chain.from_iterable(adapter.changes for adapter in adapters)}),
+        origin=replace(first.origin, other_folders=[a.origin.folder for a in adapters[1:] if a.origin.folder]),
+    )
+
+
+def _times(load: Callable[[], Lora], weight: float) -> Lora:
+    lora = load()
+    return replace(lora, scale=lora.scale * weight)
+
+
+def _widened(piece: Piece) -> Piece:
+    dtype = dtypes.widest([piece.dtype, "float32"])
+    return replace(piece, dtype=dtype, read=lambda experts: piece.read(experts).cast(dtype))
+
+
+def _by_their_a(site: Site, pieces: Sequence[Piece]) -> list[list[Piece]]:
+    def have_one_a(one: Piece, other: Piece, experts: range) -> bool:
+        a, b = (piece.load(experts).expand(len(experts)).a.cpu() for piece in (one, other))
+        return arrays.same_bits(a, b)
+
+    groups: list[list[Piece]] = []
+    candidates: dict[bytes, list[list[Piece]]] = {}
+    for piece in pieces:
+        alike = candidates.setdefault(likeness(piece.read(range(1))), [])
+        for group in alike:
+            is_comparable = group[0].rank == piece.rank and group[0].layout.overlaps(piece.layout)
+            if is_comparable and have_one_a(group[0], piece, range(site.batch)):
+                group.append(piece)
+                break
+        else:
+            groups.append([piece])
+            alike.append(groups[-1])
+    return groups
+
+
+def _summed(site: Site, group: Sequence[Piece]) -> Piece:
+    if len(group) == 1:
+        return group[0]
+    first, layout = _widened(group[0]), site.outputs.only({part for piece in group for part in piece.layout.parts})
+
+    def read(experts: range) -> Lora:
+        a = first.load(experts).a
+
+        def term(piece: Piece) -> "torch.Tensor":
+            update = Update(piece.layout, piece.load(experts).to(a.device).cast("float64"))
+            return as_torch(regroup([update], layout, scale=first.scale).b)
+
+        return Lora(a, reduce(add, map(term, group)).to(a.dtype), first.scale)
+
+    return replace(first, layout=layout, read=read, untrained=False)

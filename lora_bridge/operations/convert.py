@@ -2,25 +2,22 @@
 
 import os
 import shutil
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar, Unpack
 
-from ..adapter import Adapter, Change, ExtraKind
+from ..adapter.adapter import Adapter, files_of, measure_omission, squared_norm, without_mtp
 from ..adapter.compact import SampleMisled, compact
-from ..adapter.edits import files_of
 from ..adapter.extras import BASE_WEIGHTS, refuse_extras
-from ..adapter.left_out import measure_omission, squared_norm
-from ..adapter.mtp import without_mtp
-from ..common import dtypes, limits, shell
+from ..adapter.piece import Change
+from ..common import dtypes, limits
+from ..common.errors import FindingKind, LoraBridgeError
 from ..common.lazy import torch
-from ..common.spelling import operation, option
+from ..common.messages import byte_size, operation, option, percent, shell_word
 from ..conversion import marker
-from ..conversion.fidelity import Fidelity, Kept
-from ..conversion.format import Format, ServingConsumer
 from ..conversion.options import (
     ConvertOptions,
     MergeOptions,
@@ -35,28 +32,29 @@ from ..conversion.options import (
 from ..conversion.plan import Plan
 from ..conversion.public import public
 from ..conversion.side_files import has_tokenizer, side_files
-from ..errors import FindingKind, LoraBridgeError
-from ..formats.opening import AdapterLike, open_one
-from ..formats.peft.write import forbids_lora_bias
-from ..formats.table import FORMATS, FormatName
+from ..conversion.slots import Fidelity, Kept
+from ..sources.opening import AdapterLike, open_one
 from ..storage.documents import read_bounded
 from ..storage.file_kinds import CHAT_TEMPLATE
-from ..storage.paths import local_path
+from ..storage.places import local_path
 from ..storage.staging import Stage, staged, staged_with_base
 from ..storage.tasks import Progress
-from ..weights.fingerprint import require_unmerged
-from ..weights.rounding_cost import RoundingCost
+from ..tools.table import FormatName, formats
+from ..tools.tool import Format, ServingConsumer
+from ..weights.identity import require_unmerged
+from ..weights.rounding import RoundingCost
 from ..weights.simplifying import simplified
 from .before_training import training_notes, with_router_biases
+from .display import Shown
+from .measures import least_rank
 from .merge import MergeJob
-from .spectrum import least_rank
 from .split import can_split, split
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Conversion:
+class Conversion(Shown):
     """What `convert` did.
 
     Attributes:
@@ -86,6 +84,20 @@ class Conversion:
     config: dict[str, Any]
     tensors: dict[str, "torch.Tensor"] = field(default_factory=dict, repr=False)
     left_out: float = 0.0
+
+    def summary(self) -> Iterator[str]:
+        """What was written, what was kept, and what to do next."""
+        amount = f"{self.tensor_count:,} tensors, {byte_size(self.nbytes)}"
+        yield f"wrote {self.path or 'to memory'} ({self.format}): {amount}"
+        details: list[str] = [*self.changes]
+        if self.error:
+            details.append(f"largest relative error {self.error:.2g}")
+        if self.left_out:
+            details.append(f"{percent(self.left_out)} of the update's norm left out")
+        yield f"kept: {self.kept} ({', '.join(details)})" if details else f"kept: {self.kept}"
+        if self.next_step:
+            yield "next:"
+            yield from self.next_step.split("\n")  # not indented, since some are Python
 
 
 @public
@@ -120,7 +132,7 @@ def convert(
     """
     reading, writing = pick(ReadOptions, options), pick(WriteOptions, options)
     require_taken(to, writing)
-    server, consumer = FORMATS[to].server, FORMATS[to].consumer(writing)
+    server, consumer = formats()[to].server, formats()[to].consumer(writing)
     merge_rest, merging = options.get("merge_rest"), without(pick(MergeOptions, options), "dtype")
     if merge_rest and not (consumer and destination):
         raise LoraBridgeError(f"{option('merge_rest')} needs a server's or a trainer's format, and a destination")
@@ -132,7 +144,7 @@ def convert(
     opened = open_one(source, reading)
     adapter = simplified_for(opened, to, writing)
     adapter, rest = split(adapter, consumer, new_base) if consumer and new_base else (adapter, None)
-    if FORMATS[to].needs_router_biases(writing):
+    if formats()[to].needs_router_biases(writing):
         adapter = with_router_biases(adapter, opened)
     sources = [folder for folder in (opened.origin.folder, *opened.origin.other_folders) if folder]
     keep = [opened.origin.model_folder] if opened.origin.model_folder else []
@@ -173,7 +185,7 @@ def _write(
 
 def _with_merge(done: Conversion, served: Adapter, job: MergeJob, base: Path, options: MergeOptions) -> Conversion:
     """What stays an adapter is exact, and so counts towards the update that the noise is held against."""
-    merged, exact = job.summary(base, job.plan.costs), RoundingCost(squared_norm(served), 0, 0)
+    merged, exact = job.result(base, job.plan.costs), RoundingCost(squared_norm(served), 0, 0)
     if must_keep_update(options):
         way_out = f"Merge it all into a wider dtype, with {operation('merge')} and its {option('dtype')}."
         RoundingCost.total([exact, *job.plan.costs.values()]).require_update_above_noise(way_out)
@@ -190,8 +202,8 @@ def _with_merge(done: Conversion, served: Adapter, job: MergeJob, base: Path, op
 def _tokenizer_flags(server: ServingConsumer, folder: str, own_files: Collection[str]) -> str:
     """Or the server would use the base's."""
     if has_tokenizer(own_files):
-        return f" {server.tokenizer_flag} {shell.shell_word(folder)}"
-    return f" --chat-template {shell.shell_word(f'{folder}/{CHAT_TEMPLATE}')}" if CHAT_TEMPLATE in own_files else ""
+        return f" {server.tokenizer_flag} {shell_word(folder)}"
+    return f" --chat-template {shell_word(f'{folder}/{CHAT_TEMPLATE}')}" if CHAT_TEMPLATE in own_files else ""
 
 
 def convert_in_memory(adapter: Adapter, to: FormatName, options: WriteOptions, views: bool) -> Conversion:
@@ -206,30 +218,23 @@ def convert_in_memory(adapter: Adapter, to: FormatName, options: WriteOptions, v
 
 def require_taken(to: str, options: WriteOptions) -> None:
     """Raise unless this is a format, and it has a use for every option that is given."""
-    if to not in FORMATS:
-        raise LoraBridgeError(f"{to!r} is no format that can be written", f"Choose from {', '.join(FORMATS)}.")
+    if to not in formats():
+        raise LoraBridgeError(f"{to!r} is no format that can be written", f"Choose from {', '.join(formats())}.")
     if options.get("max_error") and (options.get("rank") or not options.get("lossy")):
         raise LoraBridgeError(f"{option('max_error')} needs {option('lossy', True)}, and no {option('rank')}")
     for keyword in options:
-        if keyword not in (*declarations(ValueOptions), *FORMATS[to].write_options):
-            takers = " or ".join(name for name, format in FORMATS.items() if keyword in format.write_options)
+        if keyword not in (*declarations(ValueOptions), *formats()[to].write_options):
+            takers = " or ".join(name for name, format in formats().items() if keyword in format.write_options)
             raise LoraBridgeError(f"{option(keyword)} has no meaning for {option('to', to)}", f"It goes with {takers}.")
 
 
 def simplified_for(adapter: Adapter, to: str, options: WriteOptions) -> Adapter:
     """The adapter with as few edits as this format needs. It raises if the base holds the adapter already."""
     require_unmerged(adapter)
-    adapter = adapter if FORMATS[to].carries_mtp else without_mtp(adapter)
-    if not FORMATS[to].carries_edits:
+    adapter = adapter if formats()[to].carries_mtp else without_mtp(adapter)
+    if not formats()[to].carries_edits:
         return simplified(adapter)
-    kinds = [*BASE_WEIGHTS]
-    if (
-        options.get("rank") or options.get("alpha") or options.get("max_error")
-    ):  # then the start that PEFT computes would be another
-        kinds.append(ExtraKind.DECOMPOSING_INIT)
-    if forbids_lora_bias(adapter):
-        kinds.append(ExtraKind.LORA_BIAS)
-    return simplified(adapter, kinds, 0)
+    return simplified(adapter, [*BASE_WEIGHTS, *formats()[to].unheld_edits(adapter, options)], 0)
 
 
 def _carry_out(
@@ -249,7 +254,7 @@ def _carry_out(
 
 def _plan(adapter: Adapter, to: FormatName, options: WriteOptions) -> Plan:
     """The rank is chosen first, and only then held against the target's limit."""
-    format, plan = FORMATS[to], _plan_or_advise(adapter, to, options)
+    format, plan = formats()[to], _plan_or_advise(adapter, to, options)
     if max_error := options.get("max_error"):
         plan = _at_least_rank(plan, format, options, max_error)
     rank, server = max(slot.rank for slot in plan.outputs), format.server
@@ -261,10 +266,10 @@ def _plan(adapter: Adapter, to: FormatName, options: WriteOptions) -> Plan:
 
 def _plan_or_advise(adapter: Adapter, to: FormatName, options: WriteOptions) -> Plan:
     try:
-        return FORMATS[to].plan(adapter, options)
+        return formats()[to].plan(adapter, options)
     except LoraBridgeError as error:
         *others, last = error.findings
-        consumer = FORMATS[to].consumer(options)
+        consumer = formats()[to].consumer(options)
         if not (consumer and last.kind is FindingKind.UNSUPPORTED and can_split(adapter, consumer)):
             raise
         advice = f"To lose nothing, pass {option('merge_rest', 'FOLDER')}: it merges just these into a new base."
@@ -281,7 +286,7 @@ def _at_least_rank(plan: Plan, format: Format, options: WriteOptions, max_error:
 
 
 def _summarise(source: Adapter, plan: Plan, fidelity: Fidelity, to: FormatName) -> Conversion:
-    notes = [*plan.adapter.notes, *plan.notes, *(training_notes(plan) if FORMATS[to].for_training else ())]
+    notes = [*plan.adapter.notes, *plan.notes, *(training_notes(plan) if formats()[to].for_training else ())]
     if fidelity.lossy:
         notes.append(f"this is lossy: the largest relative error of a module that was kept is {fidelity.error:.2g}")
     omission = measure_omission(source)

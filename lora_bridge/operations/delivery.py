@@ -10,20 +10,33 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
-from ..adapter import Adapter
+from ..adapter.adapter import Adapter
+from ..common.errors import Finding, LoraBridgeError, explain_os_errors
+from ..common.messages import option
 from ..common.notes import log_notes
-from ..common.spelling import option
 from ..conversion.options import WriteOptions
-from ..errors import Finding, LoraBridgeError, explain_os_errors
-from ..servers import connect
-from ..servers.background import started
 from ..servers.bases import require_same_base, require_same_template
 from ..servers.connection import Connection, NoAnswer, connections_to
 from ..servers.server import DEFAULT_NAME, TEMPORARY, Export, Server, require_name
-from ..servers.versions import Claims, Known, is_from, known_of, new_version, record, through_folder, version_in
-from ..storage.tasks import Progress
+from ..servers.versions import (
+    STEP,
+    VERSION,
+    Claims,
+    Known,
+    filled_in,
+    is_from,
+    is_one_of,
+    known_of,
+    new_version,
+    record,
+    source_of,
+    step_of,
+    through_folder,
+    version_in,
+)
+from ..storage.tasks import Progress, started
+from ..tools.table import connect
 from .convert import convert
-from .naming import STEP, VERSION, filled_in, is_one_of, source_of, step_of
 from .verify.effects import require_effects
 
 _LISTINGS = 16  # so that two replicas which take turns at random pass for one server once in 65,000 pushes
@@ -74,9 +87,11 @@ class Route(NamedTuple):
         timeout: float,
     ) -> Self:
         """From a caller's arguments."""
-        own = DEFAULT_NAME if name is None else name
-        require_name(own)
-        return cls(connections_to(url, timeout), own, through_folder(through), same_base, is_named=name is not None)
+        adapter_name = DEFAULT_NAME if name is None else name
+        require_name(adapter_name)
+        return cls(
+            connections_to(url, timeout), adapter_name, through_folder(through), same_base, is_named=name is not None
+        )
 
 
 @dataclass
@@ -201,8 +216,8 @@ class Delivery:
         """One for each kind and release of server."""
         folder = self._route.through / self.version / "-".join([server.format, *server.export_options.values()])
         if folder not in self._exports or not folder.is_dir():
-            options: dict[str, Any] = {**self._options, **server.export_options}
-            done = convert(self._adapter, folder, to=server.format, progress=progress, **options)
+            options: dict[str, Any] = {"to": server.format, **self._options, **server.export_options}
+            done = convert(self._adapter, folder, progress=progress, **options)
             self._exports[folder] = Export(folder, done.config, self._adapter)
             self.notes += [note for note in done.notes if note not in self.notes]
         return self._exports[folder]
@@ -267,8 +282,8 @@ class Delivery:
             by_version = {
                 version_in(folder): name for name, folder in adapters.items() if is_one_of(name, self._route.name)
             }
-            own = [by_version[version] for version in visit.claims.versions() if version in by_version]
-            for name in own[:-_NAMES_KEPT]:
+            pushed = [by_version[version] for version in visit.claims.versions() if version in by_version]
+            for name in pushed[:-_NAMES_KEPT]:
                 server.discard(name)
             visit.claims.keep_only({version_in(folder) for folder in (*adapters.values(), previous or "")})
 

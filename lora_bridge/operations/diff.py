@@ -5,23 +5,24 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Unpack
 
-from ..adapter import Adapter, ExtraKind, ExtraSetting, ExtraTensor, load_updates
-from ..adapter.edits import BiasUpdate, Replacement, SetRows, edits_of, files_of
-from ..adapter.extras import refuse_extras
-from ..adapter.mtp import adapts_mtp, without_mtp
-from ..algebra.distance import explained_rounding, relative_error
-from ..algebra.regroup import Update
+from ..adapter.adapter import Adapter, adapts_mtp, edits_of, files_of, without_mtp
+from ..adapter.extras import BiasUpdate, ExtraKind, ExtraSetting, ExtraTensor, Replacement, SetRows, refuse_extras
+from ..adapter.piece import load_updates
+from ..algebra.lora import Update
+from ..algebra.measures import explained_rounding, relative_error
+from ..architectures.site import Site
 from ..common import dtypes
+from ..common.errors import LoraBridgeError
 from ..common.lazy import torch
-from ..common.spelling import option
+from ..common.messages import option
 from ..conversion.options import ReadOptions, pick
 from ..conversion.public import public
-from ..errors import LoraBridgeError
-from ..formats.opening import AdapterLike, open_several
-from ..models.site import Site
+from ..sources.opening import AdapterLike, open_several
 from ..storage.tasks import Progress
 from ..weights.simplifying import simplified
+from .display import Shown
 
+_MODULES_SHOWN = 10
 _EXACT = dtypes.tolerance(["float32"])
 
 
@@ -43,7 +44,7 @@ class ModuleDifference:
 
 
 @dataclass(frozen=True)
-class Difference:
+class Difference(Shown):
     """What `diff` found. It has no truth value, which could be read either way: ask for `same`.
 
     Attributes:
@@ -64,6 +65,18 @@ class Difference:
 
     def __bool__(self) -> bool:
         raise TypeError("ask a Difference for .same")
+
+    def summary(self) -> Iterator[str]:
+        """The verdict, and the worst modules."""
+        verdict = "same update in all" if self.same else f"different in {len(self.modules)} of"
+        figures = f"largest relative error {self.error:.2g}, tolerance {self.tolerance:.2g}"
+        yield f"{verdict} {self.compared} modules: {figures}"
+        for module in self.modules[:_MODULES_SHOWN]:
+            detail = f"only in the {module.only_in}" if module.only_in else f"{module.error:.2g}"
+            expert = "" if module.expert is None else f" (expert {module.expert})"
+            yield f"  {module.module}: {detail}{expert}"
+        if len(self.modules) > _MODULES_SHOWN:
+            yield f"  ... and {len(self.modules) - _MODULES_SHOWN} more"
 
 
 @public

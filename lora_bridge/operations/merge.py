@@ -1,45 +1,38 @@
 """Writing the model that was trained: a checkpoint whose files, names and layout stay the base's."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Unpack
 
-from ..adapter import Adapter
+from ..adapter.adapter import Adapter, measure_omission
 from ..adapter.extras import BASE_WEIGHTS
-from ..adapter.left_out import measure_omission
 from ..common import dtypes
+from ..common.errors import LoraBridgeError
+from ..common.messages import option
 from ..common.notes import skip_notes
-from ..common.spelling import option
+from ..common.ranks import Ranks
 from ..conversion.base_model import common_base, find_base
-from ..conversion.options import (
-    MergeOptions,
-    ModelLike,
-    ReadOptions,
-    must_keep_update,
-    pick,
-    rounding_of,
-)
+from ..conversion.options import MergeOptions, ModelLike, ReadOptions, must_keep_update, pick, rounding_of
 from ..conversion.public import public
-from ..errors import LoraBridgeError
-from ..formats.opening import AdapterLike, as_list, open_several
-from ..ranks import Ranks
+from ..sources.opening import AdapterLike, as_list, open_several
 from ..storage.checkpoint import Checkpoint, open_checkpoint
-from ..storage.paths import local_path
+from ..storage.places import local_path
 from ..storage.staging import staged
 from ..storage.tasks import Progress
 from ..weights.base import BaseWeights
-from ..weights.fingerprint import require_unmerged
+from ..weights.identity import require_unmerged
 from ..weights.merged_folder import MergedFolder
 from ..weights.plan import WeightPlan, for_this_base
-from ..weights.rounding_cost import RoundingCost, shares_by_kind
+from ..weights.rounding import RoundingCost, rounding_lines, shares_by_kind
 from ..weights.simplifying import without_edits
+from .display import Shown
 
 
 @dataclass(frozen=True)
-class Merge:
+class Merge(Shown):
     """What `merge` did.
 
     Attributes:
@@ -59,6 +52,11 @@ class Merge:
     notes: tuple[str, ...]
     share_kept: float
     shares_kept: Mapping[str, float]
+
+    def summary(self) -> Iterator[str]:
+        """What was written, and what rounding cost."""
+        yield f"wrote {self.path}: {self.merged:,} tensors merged, {self.copied:,} copied"
+        yield from rounding_lines(self.share_kept, self.shares_kept, self.lost)
 
 
 class MergeFromOptions(ReadOptions, MergeOptions):
@@ -108,7 +106,7 @@ def merge(
             way_out = f"Serve the adapter, or pass {option('dtype', wider)} for a model that holds it."
             RoundingCost.total(costs.values()).require_update_above_noise(way_out)
         ranks.together(staging.close)
-    done = job.summary(path, costs)
+    done = job.result(path, costs)
     if ranks.index:
         skip_notes(done.notes)
     return replace(done, notes=(*(note for one in adapters for note in one.notes), *done.notes))
@@ -136,7 +134,7 @@ class MergeJob:
         self.is_quantised = any(len(self.plan.outputs[key]) > 1 for key in self.plan.model.changed)
         self._omitted = [note for one in adapters for note in measure_omission(one).notes]
 
-    def summary(self, path: Path, costs: Mapping[tuple[str, str, int], RoundingCost]) -> Merge:
+    def result(self, path: Path, costs: Mapping[tuple[str, str, int], RoundingCost]) -> Merge:
         """What it did, given the `costs` of the plan on all ranks."""
         total, outputs = RoundingCost.total(costs.values()), self.plan.outputs
         merged = sum(len(tensors) for key, tensors in outputs.items() if self.plan.is_changed(key))

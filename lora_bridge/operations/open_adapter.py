@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Unpack
 
-from ..adapter import Adapter
+from ..adapter.adapter import Adapter
 from ..common.lazy import torch
 from ..conversion.options import ConfigLike, ReadOptions, pick
 from ..conversion.public import public
-from ..formats.opening import AdapterLike, open_one
+from ..sources.opening import AdapterLike, open_one
 
 
 @public

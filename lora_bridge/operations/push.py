@@ -5,17 +5,18 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Unpack
 
+from ..common.errors import Finding, LoraBridgeError
 from ..conversion.options import RankOptions, ReadOptions, WriteOptions, pick
 from ..conversion.public import public
-from ..errors import Finding, LoraBridgeError
-from ..formats.opening import AdapterLike, open_one
 from ..servers.connection import DEFAULT_TIMEOUT
+from ..sources.opening import AdapterLike, open_one
 from ..storage.tasks import Progress
 from .delivery import Delivery, Route, Serving
+from .display import Shown
 
 
 @dataclass(frozen=True)
-class Push:
+class Push(Shown):
     """What `push` did.
 
     Attributes:
@@ -29,6 +30,14 @@ class Push:
     version: str
     servers: tuple[Serving, ...]
     notes: tuple[str, ...] = ()
+
+    def summary(self) -> Iterator[str]:
+        """A line for each server, with the version that it has."""
+        for server in self.servers:
+            if server.version is None:
+                yield f"{server.url}: failed, and no version of {self.name} is known to be there"
+            else:
+                yield f"{server.url}: {self.name} is {'now' if server.ok else 'still'} {server.version}"
 
 
 class PushOptions(ReadOptions, RankOptions):
@@ -72,7 +81,7 @@ def push(
     reading, writing = pick(ReadOptions, options), pick(WriteOptions, options)
     done = try_push(adapter, Route.checked(url, name, through, same_base, timeout), reading, writing, progress)
     if findings := findings_of(done):
-        raise LoraBridgeError([*findings, Finding("the push is not complete", tuple(states_of(done)))])
+        raise LoraBridgeError([*findings, Finding("the push is not complete", tuple(done.summary()))])
     return done
 
 
@@ -88,12 +97,3 @@ def try_push(
 def findings_of(done: Push) -> list[Finding]:
     """Those of all servers. What is wrong with the adapter is said once."""
     return list(dict.fromkeys(finding for server in done.servers for finding in server.findings))
-
-
-def states_of(done: Push) -> Iterator[str]:
-    """A line for each server, with the version that it has."""
-    for server in done.servers:
-        if server.version is None:
-            yield f"{server.url}: failed, and no version of {done.name} is known to be there"
-        else:
-            yield f"{server.url}: {done.name} is {'now' if server.ok else 'still'} {server.version}"

@@ -6,12 +6,13 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from ..adapter import Adapter, LeftOut, Piece
-from ..adapter.edits import Magnitude
-from ..common.spelling import operation
-from ..conversion.format import Consumer
-from ..errors import LoraBridgeError
-from ..models.site import Site
+from ..adapter.adapter import Adapter, LeftOut
+from ..adapter.extras import Magnitude
+from ..adapter.piece import Piece
+from ..architectures.site import Site
+from ..common.errors import LoraBridgeError
+from ..common.messages import operation
+from ..conversion.verdict import Consumer
 
 
 def can_split(adapter: Adapter, consumer: Consumer) -> bool:

@@ -10,6 +10,7 @@ from ..conversion.base_model import as_dict
 from ..conversion.options import (
     ConfigLike,
     LayoutOptions,
+    PeftModelLike,
     PeftOptions,
     ReadOptions,
     SourceOptions,
@@ -18,10 +19,8 @@ from ..conversion.options import (
     pick,
 )
 from ..conversion.public import public
-from ..formats.megatron.art.config import is_arts
-from ..formats.opening import open_one
-from ..formats.peft.in_memory import PeftModelLike
-from ..formats.table import FormatName
+from ..sources.opening import open_one
+from ..tools.table import FormatName, memory_reader
 from .convert import convert_in_memory, require_taken
 
 
@@ -76,7 +75,9 @@ def megatron_to_peft(
     >>> peft.set_peft_model_state_dict(peft_model, tensors).unexpected_keys
     []
     """
-    is_stated = config and (is_arts(config) or marker.read(as_dict(config), "the config").get("row_order"))
+    is_stated = config and (
+        memory_reader(state_dict, config) or marker.read(as_dict(config), "the config").get("row_order")
+    )
     if not (is_stated or options.get("row_order")):
         options["row_order"] = "megatron"
     return _convert(state_dict, config, "peft", options)

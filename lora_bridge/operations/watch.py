@@ -10,14 +10,14 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from ..common.errors import Finding, LoraBridgeError, explain_os_errors
 from ..conversion.options import ReadOptions, WriteOptions
-from ..conversion.source import CONFIG_FILE
-from ..errors import Finding, LoraBridgeError, explain_os_errors
-from ..formats.finding import find_adapter
-from ..formats.opening import open_one
-from ..formats.trainers.steps import read_pointer, step_number
+from ..conversion.steps import read_pointer, step_number
 from ..servers.connection import Connection
-from ..storage.paths import local_path
+from ..sources.finding import find_adapter
+from ..sources.opening import open_one
+from ..storage.file_kinds import CONFIG_FILE
+from ..storage.places import LocalPlace, local_path
 from .delivery import Delivery, Route
 from .push import Push
 
@@ -118,15 +118,15 @@ class Follower(ExitStack):
 def _latest(run: Path) -> _Saved:
     if not run.exists():
         raise LoraBridgeError(f"{run} does not exist yet", "Only a folder on this machine can be watched.")
-    saved = _saved_at(run, find_adapter(run).path)
+    saved = _saved_at(run, find_adapter(LocalPlace(run)).place.path)
     steps = saved.folder.parent
-    if saved.folder == run or read_pointer(run) or read_pointer(steps):
+    if saved.folder == run or read_pointer(LocalPlace(run)) or read_pointer(LocalPlace(steps)):
         return saved
     # A new run in a reused folder has lower numbers than the old one, but later files.
     beside = (step for step in steps.iterdir() if step_number(step) is not None)
     for step in sorted(beside, key=lambda step: step.stat().st_mtime_ns, reverse=True):
         with suppress(LoraBridgeError):  # it is still being written
-            other = _saved_at(run, find_adapter(step).path)
+            other = _saved_at(run, find_adapter(LocalPlace(step)).place.path)
             return other if other.began > saved.ended + _APART else saved
     return saved
 

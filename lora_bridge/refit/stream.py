@@ -9,27 +9,24 @@ from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
-from ..adapter import Adapter
-from ..adapter.edits import files_of
+from ..adapter.adapter import Adapter, files_of, measure_omission
 from ..adapter.extras import refuse_extras
-from ..adapter.left_out import measure_omission
 from ..common import dtypes
+from ..common.errors import LoraBridgeError, explain_os_errors
 from ..common.lazy import torch
 from ..common.notes import log_notes
 from ..conversion.base_model import find_base
-from ..conversion.options import ModelLike, ReadOptions, Rounding, RoundingOptions, pick, rounding_of
+from ..conversion.options import ModelLike, ReadOptions, Rounding, RoundingOptions, is_peft_model, pick, rounding_of
 from ..conversion.public import public
-from ..errors import LoraBridgeError, explain_os_errors
-from ..formats.opening import AdapterLike, as_list, open_several
-from ..formats.peft.in_memory import is_peft_model
+from ..sources.opening import AdapterLike, as_list, open_several
 from ..storage.blocks import Block, Stack
 from ..storage.checkpoint import Checkpoint, open_checkpoint
 from ..storage.tensors import MemoryTensors, Tensors
+from ..tools.vllm.reload import ServedWeights
 from ..weights.base import BaseWeights
-from ..weights.fingerprint import require_unmerged
+from ..weights.identity import require_unmerged
 from ..weights.plan import WeightPlan
-from ..weights.rounding_cost import RoundingCost, shares_by_kind
-from .served import ServedWeights
+from ..weights.rounding import RoundingCost, shares_by_kind
 
 
 class TensorInfo(NamedTuple):

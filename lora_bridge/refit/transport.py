@@ -8,9 +8,9 @@ from functools import partial
 from itertools import islice
 from typing import Any, Literal
 
+from ..common.errors import LoraBridgeError
 from ..common.lazy import torch
-from ..errors import LoraBridgeError
-from ..ranks import RankLost, Ranks, StepFailed, is_distributed
+from ..common.ranks import RankLost, Ranks, StepFailed, is_distributed
 from .receiver import Receiver
 from .stream import TensorInfo, WeightStream
 
@@ -93,7 +93,7 @@ class _Transfer:
         if not is_distributed():
             raise LoraBridgeError("this process is no rank", "Call torch.distributed.init_process_group first.")
         self.ranks, self._timeout = Ranks.group_or_world(group, timeout), timeout
-        self._src = self.ranks.own if src is None else src
+        self._src = self.ranks.this_rank if src is None else src
         self._state: State = "stale"
         if self._src not in self.ranks.members:
             raise LoraBridgeError(f"src is {src}, which is no rank of the group")

@@ -16,11 +16,12 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from ..common.spelling import option
-from ..errors import LoraBridgeError
+from ..common.errors import LoraBridgeError
+from ..common.messages import option
 
 if TYPE_CHECKING:
     import ssl
+
 
 T = TypeVar("T")
 

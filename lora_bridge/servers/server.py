@@ -15,11 +15,10 @@ from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 import msgspec
 
-from ..adapter import Adapter
+from ..adapter.adapter import Adapter
+from ..common.errors import Finding, LoraBridgeError
+from ..common.messages import option
 from ..common.notes import log_notes
-from ..common.spelling import option
-from ..errors import Finding, LoraBridgeError
-from ..formats.table import FormatName
 from .connection import Answer, Connection, NoAnswer
 
 DEFAULT_NAME = "adapter"  # as in the lines that `convert` prints
@@ -86,7 +85,7 @@ class Server(ABC):
     """
 
     title: ClassVar[str]
-    format: ClassVar[FormatName]
+    format: ClassVar[str]
     base_flag: ClassVar[str]
 
     def __init__(self, connection: Connection, models: Sequence[ListedModel]) -> None:
@@ -211,12 +210,10 @@ class Server(ABC):
     def base(self) -> ServedBase:
         """The model that it serves."""
 
-    @abstractmethod
-    def require_takes(self, adapter: Adapter) -> None:
+    def require_takes(self, adapter: Adapter) -> None:  # noqa: B027
         """Raise if it lacks a flag for this adapter, as far as that shows before anything is converted."""
 
-    @abstractmethod
-    def _require_fits(self, export: Export) -> None:
+    def _require_fits(self, export: Export) -> None:  # noqa: B027
         """Raise if its flags show that it would not apply this export."""
 
     @abstractmethod

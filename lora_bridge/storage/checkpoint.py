@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
+from ..common.errors import LoraBridgeError
 from ..common.lazy import torch
-from ..errors import LoraBridgeError
 from .documents import read_config, read_table
 from .file_kinds import MERGE_RECORD, MODEL_CONFIG, files_of_model
-from .hub import HubPath, locate
-from .raw import unchanged
+from .files import unchanged
+from .hub import locate_existing
+from .places import Place
 from .safetensors import SafetensorsFile
 from .tensors import Info
 
@@ -53,22 +54,26 @@ class Checkpoint:
 
 def open_checkpoint(model: str | os.PathLike[str], wanted: _Wanted = None, whole: bool = False) -> Checkpoint:
     """That of a folder, of a file in one, or of a hub id. With `whole`, the model's other files are fetched too."""
-    place = locate(model, "the model")
-    if isinstance(place, HubPath):
-        return Checkpoint(_fetch(place, wanted, whole), wanted)
-    return Checkpoint(place if place.is_dir() else place.parent, wanted)
+    folder = locate_existing(model, "the model").folder
+    if folder.is_remote:
+        _fetch(folder, wanted, whole)
+    return Checkpoint(folder.path, wanted)
 
 
-def _fetch(place: HubPath, wanted: _Wanted, whole: bool) -> Path:
+def _fetch(folder: Place, wanted: _Wanted, whole: bool) -> None:
     """The weights that the index lists, and no other copy of them."""
-    files = place.listing().files
-    folder = place.inner.parent if place.inner in files else place.inner
-    local = place.fetch(folder / name for name in (INDEX, MODEL_CONFIG, MERGE_RECORD)) / folder
-    names: list[str | PurePosixPath] = [*_index(local, wanted).values(), "model.safetensors"]
+    folder.fetch(folder / name for name in (INDEX, MODEL_CONFIG, MERGE_RECORD))
+    names: list[str | PurePosixPath] = [*_index(folder.path, wanted).values(), "model.safetensors"]
     if whole:
-        inner = [file.relative_to(folder) for file in files if file.is_relative_to(folder)]
-        names += files_of_model(inner, lambda file: read_config(place.fetch([folder / file]) / folder / file))
-    return place.fetch(folder / name for name in names) / folder
+        names += files_of_model(list(_files_in(folder)), lambda file: read_config((folder / file).fetched()))
+    folder.fetch(folder / name for name in names)
+
+
+def _files_in(folder: Place) -> Iterator[PurePosixPath]:
+    for name in folder.names():
+        yield from (
+            (name / inner for inner in _files_in(folder / name)) if (folder / name).is_dir() else [PurePosixPath(name)]
+        )
 
 
 def _index(folder: Path, wanted: _Wanted) -> dict[str, str]:

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from ..common import limits
-from ..errors import LoraBridgeError
+from ..common.errors import LoraBridgeError
 
 _RESAVE = "The file is damaged or incomplete: copy or save it again."
 

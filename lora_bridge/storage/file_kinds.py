@@ -1,4 +1,4 @@
-"""What a file in a model's or a run's folder is, by its name."""
+"""An adapter on disk that is about to be read."""
 
 from __future__ import annotations
 
@@ -7,7 +7,11 @@ from fnmatch import fnmatchcase
 from pathlib import PurePosixPath
 from typing import Any
 
-from ..errors import LoraBridgeError
+from ..common.errors import LoraBridgeError
+
+CONFIG_FILE = "adapter_config.json"
+WEIGHTS_FILE = "adapter_model.safetensors"
+
 
 MODEL_CONFIG = "config.json"
 MERGE_RECORD = "lora_bridge_merges.json"

@@ -1,18 +1,17 @@
-"""A path on this machine, or a place in a repository on the Hugging Face Hub."""
+"""Places in repositories on the Hugging Face Hub, and telling their names from local paths."""
 
 from __future__ import annotations
 
 import glob
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path, PurePosixPath
-from typing import NamedTuple
+from pathlib import Path, PurePath, PurePosixPath
 
-from ..errors import LoraBridgeError
-from .paths import files_under, local_path
+from ..common.errors import LoraBridgeError
+from .places import LocalPlace, Place, files_under, local_path
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)((?:/(?!\.\.?(?:[/@]|$))[^/@]+)*)/?(?:@([\w./-]+))?", re.ASCII)
 _IN_CACHE = re.compile(r"/models--([^/]+)/snapshots/([^/]+)$")
@@ -23,90 +22,85 @@ class RecordedName(str):
     """A name that a trainer loaded a model by. Unlike a typed one, it may be a hub id with no owner, such as "gpt2"."""
 
 
-class Listing(NamedTuple):
-    """A repository's files. If the user works offline, these are only the ones in the cache."""
-
-    files: list[PurePosixPath]
-    from_cache: bool = False
-
-
-@dataclass(frozen=True)
-class HubPath:
-    """`owner/name[/subfolder][@revision]`.
-
-    Attributes:
-        label: How an error speaks of it.
-        inner: The folder or file within the repository.
-    """
+@dataclass
+class Repository:
+    """`owner/name[@revision]` on the Hub. `label` is how an error speaks of it."""
 
     label: str
-    repository: str
-    inner: PurePosixPath
+    name: str
     revision: str | None
+    _root: Path | None = None
 
-    def listing(self) -> Listing:
-        """The files of the whole repository, if `inner` is there."""
-        found = self._listing
-        if self.inner.parts and not any(file.is_relative_to(self.inner) for file in found.files):
-            where = "the cache, and you work offline" if found.from_cache else "that repository"
-            problem = f"{self.label} is no local path, and {self.inner} is not in {where}"
-            raise LoraBridgeError(problem, "Check the subfolder and the revision, or give a local folder.")
-        return found
+    @property
+    def root(self) -> Path:
+        """Its folder in the cache."""
+        return self._root or self.fetch([])
 
     def fetch(self, files: Iterable[PurePosixPath]) -> Path:
         """Download those of these files that exist, and give the repository's root in the cache."""
-        wanted = sorted({*files}.intersection(self._listing.files))
+        wanted = sorted({*files}.intersection(self.files))
         root = self._snapshot([glob.escape(str(file)) for file in wanted])
         # On an error from the Hub, the client hands back whatever it has in its cache, and does not say so.
-        if self._commit not in (None, root.name) or not all((root / file).exists() for file in wanted):
+        if self.commit not in (None, root.name) or not all((root / file).exists() for file in wanted):
             problem = f"{self.label} changed on the Hub while it was fetched, or the Hub stopped answering"
             raise LoraBridgeError(problem, "Try again.")
+        self._root = root
         return root
 
     @cached_property
-    def _commit(self) -> str | None:
+    def commit(self) -> str | None:
         """What the revision means now. None if the user works offline."""
         import huggingface_hub
 
         try:
-            return huggingface_hub.HfApi().repo_info(self.repository, revision=self.revision).sha
+            return huggingface_hub.HfApi().repo_info(self.name, revision=self.revision).sha
         except huggingface_hub.errors.OfflineModeIsEnabled:
             return None
         except Exception as error:  # the client's errors have no common base
             raise self._not_served(error) from error
 
     @cached_property
-    def _listing(self) -> Listing:
+    def files(self) -> frozenset[PurePosixPath]:
+        """All that it has. If the user works offline, these are only the ones in the cache."""
         import huggingface_hub
 
-        if self._commit is None:
-            return Listing(files_under(self._snapshot([])), from_cache=True)
+        if self.commit is None:
+            return frozenset(files_under(self._snapshot([])))
         try:
-            names = huggingface_hub.HfApi().list_repo_files(self.repository, revision=self._commit)
+            names = huggingface_hub.HfApi().list_repo_files(self.name, revision=self.commit)
         except Exception as error:
             raise self._not_served(error) from error
-        return Listing([PurePosixPath(name) for name in names])
+        return frozenset(map(PurePosixPath, names))
+
+    @cached_property
+    def folders(self) -> Mapping[PurePosixPath, set[str]]:
+        """The names in each of its folders."""
+        folders: dict[PurePosixPath, set[str]] = {PurePosixPath(): set()}
+        for file in self.files:
+            for entry in (file, *file.parents[:-1]):
+                folders.setdefault(entry.parent, set()).add(entry.name)
+        return folders
 
     def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
         """Those of the model in the repository's root, from its files' headers. Empty if the Hub does not tell."""
         import huggingface_hub
 
-        if self.inner.parts:
-            return {}
         try:
-            found = huggingface_hub.HfApi().get_safetensors_metadata(self.repository, revision=self.revision)
+            found = huggingface_hub.HfApi().get_safetensors_metadata(self.name, revision=self.revision)
         except Exception:
             return {}
-        return {key: tuple(own.shape) for file in found.files_metadata.values() for key, own in file.tensors.items()}
+        return {
+            key: tuple(tensor.shape) for file in found.files_metadata.values() for key, tensor in file.tensors.items()
+        }
 
     def _snapshot(self, patterns: list[str]) -> Path:
         import huggingface_hub
 
-        offline = self._commit is None
+        offline = self.commit is None
         try:
             return Path(
                 huggingface_hub.snapshot_download(
-                    self.repository, revision=self.revision, allow_patterns=patterns, local_files_only=offline
+                    self.name, revision=self.revision, allow_patterns=patterns, local_files_only=offline
                 )
             )
         except Exception as error:
@@ -120,30 +114,87 @@ class HubPath:
         )
 
 
-def locate(name: str | os.PathLike[str], what: str) -> Path | HubPath:
+class HubPlace(Place):
+    """A file or a folder in a repository, at the path `inner`."""
+
+    is_remote = True
+
+    def __init__(self, repository: Repository, inner: PurePosixPath) -> None:
+        super().__init__(inner)
+        self.repository, self.inner = repository, inner
+
+    def __str__(self) -> str:
+        revision = f"@{self.repository.revision}" if self.repository.revision else ""
+        return f"{self.repository.name / self.inner}{revision}"
+
+    def __truediv__(self, name: str | PurePath) -> Place:
+        return HubPlace(self.repository, self.inner / name)
+
+    @property
+    def parent(self) -> Place:
+        """Nothing lies outside the repository."""
+        return HubPlace(self.repository, self.inner.parent)
+
+    @property
+    def path(self) -> Path:
+        """In the Hub's cache."""
+        return self.repository.root / self.inner
+
+    def is_file(self) -> bool:
+        """By the repository's listing."""
+        return self.inner in self.repository.files
+
+    def is_dir(self) -> bool:
+        """The Hub has no empty folders."""
+        return self.inner in self.repository.folders
+
+    def names(self) -> list[str]:
+        """By the repository's listing."""
+        return sorted(self.repository.folders.get(self.inner, ()))
+
+    def fetch(self, files: Iterable[Place]) -> None:
+        """All in one download."""
+        wanted = [PurePosixPath(file.location) for file in files if file.is_file()]
+        if wanted:
+            self.repository.fetch(wanted)
+
+    def is_listed_whole(self) -> bool:
+        """False if the user works offline."""
+        return self.repository.commit is not None
+
+
+def locate_existing(name: str | os.PathLike[str], what: str) -> Place:
+    """As `locate`, but it raises for a subfolder that the repository lacks."""
+    place = locate(name, what)
+    if not place.exists():
+        where = "that repository" if place.is_listed_whole() else "the cache, and you work offline"
+        problem = f"{what} {name} is no local path, and {place.location} is not in {where}"
+        raise LoraBridgeError(problem, "Check the subfolder and the revision, or give a local folder.")
+    return place
+
+
+def locate(name: str | os.PathLike[str], what: str) -> Place:
     """The path itself if it exists, and otherwise the place on the Hub that it names. Nothing is fetched."""
     path = local_path(name)
     if os.path.exists(path):
-        return path
+        return LocalPlace(path)
     if isinstance(name, RecordedName) and (bare := _WITHOUT_OWNER.fullmatch(name)):
-        return HubPath(f"{what} {name}", bare[1], PurePosixPath(), bare[2])
+        return HubPlace(Repository(f"{what} {name}", bare[1], bare[2]), PurePosixPath())
     match = _HUB_ID.fullmatch(name) if isinstance(name, str) else None
     if not match or os.path.isdir(path.parts[0]):  # a mistyped local path is not sent to the Hub
         advice = "Give a folder, a file, or a hub id (owner/name, or owner/name/subfolder)."
         raise LoraBridgeError(f"{what} {name} does not exist", advice)
-    return HubPath(f"{what} {name}", match[1], PurePosixPath(match[2].lstrip("/")), match[3])
+    return HubPlace(Repository(f"{what} {name}", match[1], match[3]), PurePosixPath(match[2].lstrip("/")))
 
 
 def locate_file(name: str | os.PathLike[str], file: str, what: str, also: str) -> Path:
     """The file that `name` is, or the `file` in that folder. Nothing else is fetched but `also`, if it is there."""
     place = locate(name, what)
-    if isinstance(place, Path):
-        return place / file if place.is_dir() else place
-    candidates = [place.inner, place.inner / file]
-    root = place.fetch([*candidates, place.inner / also])
-    if found := next((root / inner for inner in candidates if (root / inner).is_file()), None):
-        return found
-    raise LoraBridgeError(f"{place.label} has no {file} on the Hub", "Check the subfolder, or give a local folder.")
+    wanted = place if place.is_file() else place / file
+    if place.is_remote and not wanted.is_file():
+        raise LoraBridgeError(f"{what} {name} has no {file} on the Hub", "Check the subfolder, or give a local folder.")
+    place.fetch([wanted, place / also])
+    return wanted.path
 
 
 def hub_id_of(folder: Path) -> str | None:

@@ -11,7 +11,7 @@ from functools import cache
 from typing import Any
 
 from ..common import limits
-from ..errors import LoraBridgeError
+from ..common.errors import LoraBridgeError
 
 # Opcodes that can ask for any amount of memory in a few bytes, or that find classes behind our back.
 _FORBIDDEN = ("PUT", "LONG_BINPUT", "EXT1", "EXT2", "EXT4", "STOP")

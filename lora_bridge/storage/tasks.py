@@ -7,8 +7,10 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from typing import TypeVar
 
 Progress = Callable[[int, int], None]  # the amount done, and the amount in all
 Task = Iterable[int]  # does a short step of its work for each item, and yields the amount that it did
@@ -83,3 +85,14 @@ def run_all(tasks: Iterable[Task], total: int = 0, progress: Progress | None = N
 def usable_cores() -> int:
     """Those that this process may run on."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+T = TypeVar("T")
+
+
+def started(call: Callable[[], T]) -> Future[T]:
+    """Start it in a thread that Ctrl-C need not wait for. Its messages spell options as the caller's do."""
+    pool = ThreadPoolExecutor(1)
+    future = pool.submit(contextvars.copy_context().run, call)
+    pool.shutdown(wait=False)
+    return future

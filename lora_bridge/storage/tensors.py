@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, Protocol, cast
 
 from ..common import dtypes, limits
 from ..common.arrays import Array
+from ..common.errors import LoraBridgeError
 from ..common.lazy import torch
-from ..errors import LoraBridgeError
 
 
 class Info(NamedTuple):

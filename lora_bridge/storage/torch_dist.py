@@ -1,24 +1,32 @@
-"""Reading a `torch.distributed.checkpoint` folder as data, one run of chunks at a time."""
+"""`torch.distributed.checkpoint` folders: read as data, and written so that megatron-core loads them at any layout."""
 
 from __future__ import annotations
 
-import math
+import io
 import os
-from collections.abc import Sequence
+import pickle
+from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..common import arrays, dtypes, limits
-from ..common.arrays import Array
-from ..errors import LoraBridgeError
+from ..common.arrays import Array, contiguous
+from ..common.errors import LoraBridgeError
+from ..common.lazy import torch
 from . import inert_pickle
-from .documents import read_bounded
-from .raw import SourceFile, empty
+from .blocks import Block
+from .documents import read_bounded, to_json
+from .files import SourceFile
+from .slices import RESAVE, Box, Slice, SlicedTensor
+from .staging import Stage
+from .tasks import Progress
 from .tensors import Info, checked_sizes
 from .torch_save import StoredTensor, embedded_contents
 
 METADATA = ".metadata"
 
+TORCH_DIST_FILES = (METADATA, "*.distcp")
 _PACKAGE = "torch.distributed.checkpoint"
 _ALLOWED = {
     "pathlib.PosixPath",
@@ -34,7 +42,6 @@ _ALLOWED = {
     # megatron-core pickles its own plans up to 0.15, and in that release its own metadata too.
     *(f"megatron.core.dist_checkpointing.strategies.torch.MCore{name}" for name in ("SavePlan", "Metadata")),
 }
-_RESAVE = "Wait for the save to end, or copy every rank's files again."
 
 
 class Chunk(NamedTuple):
@@ -53,12 +60,11 @@ class TorchDist:
     def __init__(self, folder: Path) -> None:
         self.folder, self.infos = folder, dict[str, Info]()
         self._files: dict[str, SourceFile] = {}
-        self._chunks: dict[str, dict[range, list[Chunk]]] = {}
-        self._grids: dict[str, tuple[int, ...]] = {}
+        self._tensors: dict[str, SlicedTensor] = {}
         self._preambles: dict[tuple[int, Info], list[bytes]] = {}
         path = folder / METADATA
         if not os.path.lexists(path):
-            raise LoraBridgeError(f"{path} is missing. It is written last, so the save has not ended", _RESAVE)
+            raise LoraBridgeError(f"{path} is missing. It is written last, so the save has not ended", RESAVE)
         metadata = inert_pickle.load(read_bounded(path, limits.DOCUMENT_BYTES), _ALLOWED, path)
         try:
             self._entries, self._places = metadata.state["state_dict_metadata"], {}
@@ -81,39 +87,26 @@ class TorchDist:
 
     def grid(self, key: str) -> tuple[int, ...]:
         """How many ways each axis is cut. It also proves that the chunks cover the tensor, and are on disk."""
-        if key not in self._grids:
-            self._grids[key] = self._find_chunks(key)
-        return self._grids[key]
-
-    def _find_chunks(self, key: str) -> tuple[int, ...]:
-        shape = self.infos[key].shape
-        try:
-            chunks = [self._chunk(key, chunk.state) for chunk in self._entries[key].state["chunks"]]
-            chunks = [chunk for chunk in chunks if all(chunk.sizes)] or chunks  # FSDP's last ranks may have no rows
-            cuts = [sorted({(c.offsets[axis], c.sizes[axis]) for c in chunks}) for axis in range(len(shape))]
-            regular = len({c.offsets for c in chunks}) == len(chunks) == math.prod(map(len, cuts))
-            ends = [[0, *(start + size for start, size in cut)] for cut in cuts]
-            covered = [[*(start for start, _ in cut), size] for cut, size in zip(cuts, shape, strict=True)] == ends
-        except (AttributeError, LookupError, TypeError, ValueError):
-            regular = covered = False
-        if not (regular and covered and shape):
-            raise self._damaged(f"its chunks do not cover {key}")
-        self._chunks[key] = {}
-        for chunk in chunks:
-            self._chunks[key].setdefault(range(chunk.offsets[0], chunk.offsets[0] + chunk.sizes[0]), []).append(chunk)
-        return tuple(map(len, cuts))
+        if key not in self._tensors:
+            try:
+                chunks = [self._chunk(key, chunk.state) for chunk in self._entries[key].state["chunks"]]
+            except (AttributeError, LookupError, TypeError, ValueError):
+                raise self._damaged(f"it does not say where the chunks of {key} are") from None
+            slices = (Slice(c.offsets, c.sizes, c.file.path, partial(self._fill, key, c)) for c in chunks)
+            self._tensors[key] = SlicedTensor(key, self.infos[key], slices)
+        return self._tensors[key].grid
 
     def _chunk(self, key: str, state: dict[str, Any]) -> Chunk:
         offsets, sizes = checked_sizes(state["offsets"]), checked_sizes(state["sizes"])
         place = self._places[key, offsets]
         start, length = checked_sizes((place["offset"], place["length"]))
-        if len(offsets) != len(self.infos[key].shape) or len(sizes) != len(offsets):
+        if not sizes:
             raise ValueError(key)
         if place.get("transform_descriptors"):
             raise self._damaged(f"{key} is compressed or encrypted")
         file = self._files.get(place["relative_path"]) or self._open(place["relative_path"])
         if start + length > file.size or length < Info(self.infos[key].dtype, sizes).nbytes:
-            raise LoraBridgeError(f"{file.path} is truncated: it lacks part of {key}", _RESAVE)
+            raise LoraBridgeError(f"{file.path} is truncated: it lacks part of {key}", RESAVE)
         return Chunk(offsets, sizes, file, start, length)
 
     def _open(self, name: str) -> SourceFile:
@@ -121,31 +114,14 @@ class TorchDist:
         if os.path.basename(name) != name or not _is_beside(path, self.folder / METADATA):
             raise self._damaged(f"it points to {name!r}, outside the checkpoint's folder")
         if not path.exists():
-            raise LoraBridgeError(f"{self.folder} lacks {name}", _RESAVE)
+            raise LoraBridgeError(f"{self.folder} lacks {name}", RESAVE)
         return self._files.setdefault(name, SourceFile(path))
 
     def read(self, key: str, leading: Sequence[range] = ()) -> Array:
-        """A run of each of the first axes, and all of the others. `grid` must have seen the key.
+        """As `SlicedTensor.read`. `grid` must have seen the key."""
+        return self._tensors[key].read(leading)
 
-        It is in numpy if a factor may have its dtype.
-        """
-        dtype, shape = self.infos[key]
-        wanted = [*leading, *map(range, shape[len(leading) :])]
-        result = (arrays.new if dtype in dtypes.EPSILON else empty)([len(run) for run in wanted], dtype)
-        for first_axis, chunks in self._chunks[key].items():
-            for chunk in chunks if first_axis.start < wanted[0].stop and wanted[0].start < first_axis.stop else ():
-                inside, own = [], []
-                for run, offset, size in zip(wanted, chunk.offsets, chunk.sizes, strict=True):
-                    low, high = max(run.start, offset), min(run.stop, offset + size)
-                    if low >= high:
-                        break
-                    inside.append(slice(low - run.start, high - run.start))
-                    own.append(slice(low - offset, high - offset))
-                else:
-                    self._fill(result[tuple(inside)], key, chunk, own)
-        return result
-
-    def _fill(self, target: Array, key: str, chunk: Chunk, own: Sequence[slice]) -> None:
+    def _fill(self, key: str, chunk: Chunk, target: Array, box: Box) -> None:
         """Each chunk is a `torch.save` archive. Like ones begin with the same bytes, so only the first is parsed."""
         info = Info(self.infos[key].dtype, chunk.sizes)
         known = self._preambles.setdefault((chunk.length, info), [])
@@ -153,30 +129,30 @@ class TorchDist:
         if start is None:
             stored = _parse(key, chunk, info)
             if not stored.is_row_major:
-                arrays.as_torch(target).copy_(stored.read()[tuple(own)])
+                arrays.as_torch(target).copy_(stored.read()[box])
                 return
             start = stored.start()
             if not stored.offset:  # or other values would count as its preamble
                 known.append(bytes(chunk.file.bytes_at(chunk.start, start - chunk.start)))
         # Read only the run of the first axis longer than 1, which is the experts' where there are any.
         axis = next((axis for axis, size in enumerate(chunk.sizes) if size > 1), 0)
-        shape = (*chunk.sizes[:axis], own[axis].stop - own[axis].start, *chunk.sizes[axis + 1 :])
+        shape = (*chunk.sizes[:axis], box[axis].stop - box[axis].start, *chunk.sizes[axis + 1 :])
         buffer = target if target.shape == shape and arrays.is_contiguous(target) else arrays.new_like(target, shape)
-        skipped = own[axis].start * info.nbytes // chunk.sizes[axis]
+        skipped = box[axis].start * info.nbytes // chunk.sizes[axis]
         with chunk.file.open() as descriptor:
             chunk.file.read_into(descriptor, arrays.bytes_of(buffer), start + skipped)
         if buffer is not target:
-            target[...] = buffer[(*own[:axis], slice(None), *own[axis + 1 :])]
+            target[...] = buffer[(*box[:axis], slice(None), *box[axis + 1 :])]
 
     def _damaged(self, why: str) -> LoraBridgeError:
-        return LoraBridgeError(f"{self.folder / METADATA} cannot be used: {why}", _RESAVE)
+        return LoraBridgeError(f"{self.folder / METADATA} cannot be used: {why}", RESAVE)
 
 
 def _parse(key: str, chunk: Chunk, info: Info) -> StoredTensor:
     span = range(chunk.start, chunk.start + chunk.length)
     stored = embedded_contents(chunk.file, span)
     if not isinstance(stored, StoredTensor) or stored.info != info or stored.start() + info.nbytes > span.stop:
-        raise LoraBridgeError(f"a chunk of {key} in {chunk.file.path} is not the tensor that {METADATA} lists", _RESAVE)
+        raise LoraBridgeError(f"a chunk of {key} in {chunk.file.path} is not the tensor that {METADATA} lists", RESAVE)
     return stored
 
 
@@ -187,5 +163,53 @@ def _is_beside(path: Path, metadata: Path) -> bool:
         return True
     if not (path.is_symlink() and metadata.is_symlink()):
         return False
-    own, expected = (os.path.realpath((link.parent / link.readlink()).parent) for link in (path, metadata))
-    return own == expected != homes[0]
+    found_in, expected = (os.path.realpath((link.parent / link.readlink()).parent) for link in (path, metadata))
+    return found_in == expected != homes[0]
+
+
+COMMON = "common.pt"
+_DATA_FILE = "__0_0.distcp"
+
+
+def write_torch_dist(
+    stage: Stage, folder: str, blocks: Sequence[Block], common: Mapping[str, Any], progress: Progress | None
+) -> None:
+    """Write a torch_dist checkpoint. Each stack is one tensor, or one layer's entry on the leading axis of one.
+
+    `common` is the state that is no tensor.
+    """
+    from torch.distributed.checkpoint import filesystem
+    from torch.distributed.checkpoint import metadata as dcp
+
+    entries: dict[str, Any] = {}
+    places = {}
+    done, total = 0, sum(block.nbytes for block in blocks)
+    with stage.create(f"{folder}/{_DATA_FILE}").open("r+b") as file:
+        for block in blocks:
+            for stack, tensor in block.tensors():
+                (name,), shape = stack.names, stack.info.shape
+                size, sizes, offsets = shape, shape, (0,) * len(shape)
+                if stack.entry:
+                    size, sizes, offsets = (stack.entry.length, *shape), (1, *shape), (stack.entry.number, *offsets)
+                properties = dcp.TensorProperties(dtype=tensor.dtype)
+                chunks = entries.setdefault(name, dcp.TensorStorageMetadata(properties, torch.Size(size), [])).chunks
+                start = file.tell()
+                _save(contiguous(tensor).cpu().view(sizes), file)
+                place = filesystem._StorageInfo(_DATA_FILE, start, file.tell() - start)
+                places[dcp.MetadataIndex(name, offsets, len(chunks))] = place
+                chunks.append(dcp.ChunkStorageMetadata(torch.Size(offsets), torch.Size(sizes)))
+            done += block.nbytes
+            if progress:
+                progress(done, total)
+    stage.create(f"{folder}/{METADATA}", pickle.dumps(dcp.Metadata(entries, storage_data=places), protocol=4))
+    stage.create(f"{folder}/metadata.json", to_json({"sharded_backend": "torch_dist", "sharded_backend_version": 1}))
+    with stage.create(f"{folder}/{COMMON}").open("r+b") as file:
+        _save(common, file)
+
+
+def _save(value: Any, file: Any) -> None:
+    if isinstance(value, torch.Tensor) and value.untyped_storage().nbytes() != value.nbytes:
+        value = value.clone()  # a view would drag its whole storage along
+    buffer = io.BytesIO()  # given the file, torch would turn a full disk into a RuntimeError
+    torch.save(value, buffer)
+    file.write(buffer.getbuffer())

@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from ..common import dtypes, limits
-from ..common.arrays import bytes_of
+from ..common.arrays import Array, as_torch, bytes_of
+from ..common.errors import LoraBridgeError
 from ..common.lazy import torch
-from ..errors import LoraBridgeError
 from . import inert_pickle
+from .files import SourceFile, empty
 from .inert_pickle import Record
-from .raw import SourceFile, empty
+from .slices import Box, Slice
 from .tensors import Info, checked_sizes
 
 _STORAGE_DTYPES = {
@@ -113,6 +114,16 @@ class StoredTensor(NamedTuple):
         with file.open() as descriptor:
             file.read_into(descriptor, bytes_of(values), start)
         return values.as_strided(self.info.shape, self.strides).contiguous()
+
+    def as_slice(self, offsets: tuple[int, ...], sizes: tuple[int, ...] | None = None) -> Slice:
+        """It, as a box of a larger tensor. With `sizes`, it stands for each entry of a first axis that it lacks."""
+
+        def fill(target: Array, box: Box) -> None:
+            box = box[len(box) - len(self.info.shape) :]
+            rows = self.rows(range(box[0].start, box[0].stop)) if box else self
+            as_torch(target).copy_(rows.read()[(slice(None), *box[1:]) if box else ...])
+
+        return Slice(offsets, sizes or self.info.shape, self.member.file.path, fill)
 
 
 class TorchSaveFile:

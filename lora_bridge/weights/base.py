@@ -7,21 +7,20 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
-from ..adapter.dense import row_bands
 from ..algebra.layout import Layout
+from ..architectures.names import TransformersNames
+from ..architectures.site import Site
+from ..architectures.spec import ModelSpec
 from ..common import dtypes
+from ..common.errors import LoraBridgeError
 from ..common.lazy import torch
-from ..errors import LoraBridgeError
-from ..models.names import TransformersNames
-from ..models.site import Site
-from ..models.spec import ModelSpec
 from ..storage.checkpoint import Checkpoint
 from ..storage.tensors import Info, Tensors
-from .codecs.codec import Codec, Part, Plain
+from .codecs import Codec, Part, Plain, scheme_of
 from .codecs.fp8 import find_scales, scale_keys
 from .codecs.packed import find_packed
-from .codecs.scheme import scheme_of
 from .matrices import Matrix, find_matrices
+from .update import row_bands
 
 
 class BaseWeights:
@@ -48,7 +47,7 @@ class BaseWeights:
             self.stored_keys[plain_key.get(key, key)] = (
                 weight.keys if weight else (key, *scale_keys(key, tensors.infos))
             )
-        for key in [key for own in self.stored_keys.values() for key in own[1:]]:
+        for key in [key for stored in self.stored_keys.values() for key in stored[1:]]:
             self.infos.pop(key, None), self.stored_keys.pop(key, None)
         # Codes of an unknown kind have shapes of their own.
         legible = {k: i for k, i in self.infos.items() if not self.scheme.undecoded or i.dtype in dtypes.EPSILON}
@@ -95,10 +94,12 @@ class BaseWeights:
 
     def bands(self, key: str, expert: int | None) -> Iterator[tuple[range, list[torch.Tensor]]]:
         """Runs of one matrix's rows, each with its share of the codec's parts."""
-        parts, own = self.codec(key).parts, None if expert is None else range(expert, expert + 1)
+        parts, one_expert = self.codec(key).parts, None if expert is None else range(expert, expert + 1)
         # A dense matrix in a file may be large, and is read band by band.
         in_bands = isinstance(self.tensors, Checkpoint) and expert is None and self.infos[key].shape
-        whole = [self.tensors.read(part.key, own).reshape(part.rows, -1) for part in parts[1 if in_bands else 0 :]]
+        whole = [
+            self.tensors.read(part.key, one_expert).reshape(part.rows, -1) for part in parts[1 if in_bands else 0 :]
+        ]
         device = whole[0].device.type if whole else "cpu"
         for rows in row_bands(*self.shape(key), max(part.height for part in parts), device):
             first = [self.tensors.read(parts[0].key, rows).reshape(len(rows), -1)] if in_bands else []

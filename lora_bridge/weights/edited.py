@@ -5,12 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 
-from ..adapter import ExtraTensor
-from ..adapter.dense import DenseUpdate
-from ..adapter.edits import Magnitude, Replacement, SetRows
+from ..adapter.extras import ExtraTensor, Magnitude, Replacement, SetRows
 from ..algebra.layout import Layout
 from ..common.lazy import torch
 from .matrices import Matrix
+from .update import DenseUpdate
 
 
 class EditedMatrix:
@@ -39,8 +38,10 @@ class EditedMatrix:
     def squares(self, before: torch.Tensor, rows: slice, columns: slice) -> torch.Tensor:
         """This tile's share of the squared norm of each of the matrix's outputs."""
         total = torch.zeros(self._matrix.layout.rows, dtype=torch.float64)
-        own = self._without_magnitudes(before, rows, columns).double().square().sum(0 if self._matrix.transposed else 1)
-        total[columns if self._matrix.transposed else rows] = own.cpu()
+        squares = (
+            self._without_magnitudes(before, rows, columns).double().square().sum(0 if self._matrix.transposed else 1)
+        )
+        total[columns if self._matrix.transposed else rows] = squares.cpu()
         return total
 
     def apply(
@@ -61,9 +62,9 @@ class EditedMatrix:
             new = self._replacement(rows)[:, columns].to(values)
             values = torch.where(new.isnan(), values, new)
         for indices, new in self._set_rows:
-            own = (indices >= rows.start) & (indices < rows.stop)
+            in_tile = (indices >= rows.start) & (indices < rows.stop)
             values = values.index_copy(
-                0, (indices[own] - rows.start).to(values.device), new[own][:, columns].to(values)
+                0, (indices[in_tile] - rows.start).to(values.device), new[in_tile][:, columns].to(values)
             )
         if self._update:
             values = values + self._update.tile(rows, columns, self._matrix.transposed, values.device)

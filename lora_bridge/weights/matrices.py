@@ -6,11 +6,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from ..algebra.layout import Layout
-from ..errors import FindingKind, Findings, LoraBridgeError
-from ..models.names import ParsedName
-from ..models.parameters import Shape, weight_shape
-from ..models.site import Site, Stored
-from ..models.spec import ModelSpec
+from ..architectures.names import ParsedName
+from ..architectures.parameters import Shape, weight_shape
+from ..architectures.site import Site, Stored
+from ..architectures.spec import ModelSpec
+from ..common.errors import FindingKind, Findings, LoraBridgeError
 from ..storage.tensors import Info
 
 

@@ -11,30 +11,27 @@ from dataclasses import replace
 from functools import partial, reduce
 from operator import add
 
-from ..adapter import Adapter
-from ..adapter.dense import SiteUpdates, row_bands
-from ..adapter.edits import BiasUpdate, Replacement
-from ..adapter.mtp import without_mtp
+from ..adapter.adapter import Adapter, without_mtp
+from ..adapter.extras import BiasUpdate, Replacement
+from ..architectures.site import Site
 from ..common import dtypes
-from ..common.arrays import all_finite
+from ..common.arrays import all_finite, as_torch
+from ..common.errors import LoraBridgeError
 from ..common.lazy import torch
-from ..common.spelling import option
+from ..common.messages import option
 from ..conversion.options import Rounding
-from ..errors import LoraBridgeError
-from ..models.site import Site
-from ..storage.blocks import AxisPosition, Band, Block, Stack
+from ..storage.blocks import AxisPosition, Band, Block, Stack, copy_of
 from ..storage.checkpoint import Checkpoint
 from ..storage.tensors import Info
-from ..storage.writing import copy_of
 from .base import BaseWeights
-from .codecs.codec import Codec, Part, Plain
+from .codecs import Codec, Part, Plain
 from .codecs.fp8 import Scales, is_activation_scale
 from .edited import EditedMatrix
 from .matrices import Matrix
-from .rounding import Dither, is_narrow, to_dtype
-from .rounding_cost import RoundingCost
-from .starts import without_start
+from .rounding import Dither, RoundingCost, is_narrow, to_dtype
+from .simplifying import without_start
 from .trained_model import TrainedModel
+from .update import SiteUpdates, row_bands
 
 _ALL = slice(None)
 _SITES_KEPT = 2  # by each thread: a checkpoint may alternate between an expert's matrices
@@ -72,8 +69,12 @@ class WeightPlan:
     def working_bytes(self) -> int:
         """About the most that one thread holds: the factors of some sites, one expert's matrix, and a few bands."""
         pieces = (pair for adapter in self._adapters for pair in adapter.each_piece())
-        factors = max((site.batch * own.rank * (site.inputs + own.layout.rows) for site, own in pieces), default=0)
-        matrix = max((math.prod(own.shape) for own in self.model.changed.values() if own.site.experts), default=0)
+        factors = max(
+            (site.batch * piece.rank * (site.inputs + piece.layout.rows) for site, piece in pieces), default=0
+        )
+        matrix = max(
+            (math.prod(change.shape) for change in self.model.changed.values() if change.site.experts), default=0
+        )
         return 4 * (2 * _SITES_KEPT * len(self._adapters) * factors + 8 * matrix) + 2**26
 
     def is_changed(self, key: str) -> bool:
@@ -91,10 +92,17 @@ class WeightPlan:
             stack = Stack([key], self.outputs[key][key], self.file_name(key))
             return [Block.of_tensors([stack], partial(self._edited_tensor, key))]
         if key not in self.model.changed and not (self._dtype and self._weights.is_quantised(key)):
-            return [self._copy(own, info) for own, info in self.outputs[key].items()]
+            return [self._copy(stored_key, info) for stored_key, info in self.outputs[key].items()]
         blocks = self.matrix_blocks(key)
         written = {stack.names[0] for stack in blocks[0].stacks}
-        return [*blocks, *(self._copy(own, info) for own, info in self.outputs[key].items() if own not in written)]
+        return [
+            *blocks,
+            *(
+                self._copy(stored_key, info)
+                for stored_key, info in self.outputs[key].items()
+                if stored_key not in written
+            ),
+        ]
 
     def matrix_blocks(self, key: str) -> list[Block]:
         """One for each expert that the tensor holds. Each has the matrix and then, if it is quantised, its scales."""
@@ -117,7 +125,7 @@ class WeightPlan:
             if info != weights.infos.get(key):
                 problem = f"{key} is quantised in the base, and so cannot be resized or untied as it is"
                 raise LoraBridgeError(problem, f"Pass {option('dtype')}.")
-            return {own: self.base.infos[own] for own in weights.stored_keys[key]}
+            return {stored_key: self.base.infos[stored_key] for stored_key in weights.stored_keys[key]}
         # A base keeps a few small tensors in float32 because they need it.
         stays_wide = info.dtype == "float32" != weights.dtype and key not in self.model.matrices
         is_cast = self._dtype and (is_quantised or (info.dtype in dtypes.EPSILON and not stays_wide))
@@ -151,7 +159,9 @@ class WeightPlan:
         if info == stack.info:
             return block
         cast = replace(stack, info=info)
-        return Block([cast], lambda: (Band(cast, band.start, _cast(key, band.values, info)) for band in block.bands()))
+        return Block(
+            [cast], lambda: (Band(cast, band.start, _cast(key, as_torch(band.values), info)) for band in block.bands())
+        )
 
     def _edited_tensor(self, key: str) -> Iterator[torch.Tensor]:
         info, edits = self.outputs[key][key], self.model.tensor_edits[key]
@@ -162,11 +172,11 @@ class WeightPlan:
         for edit in (edit for edit in edits if isinstance(edit, BiasUpdate)):
             values = values.double() + edit.scale * edit.load(None).double().to(values.device)
         if before is None:  # with nothing to add it to, the nearest values are the best
-            yield _cast(key, values, info)
+            yield _cast(key, as_torch(values), info)
             return
         name = self.model.spec.names.canonical(edits[0].tensor)
         bits = self._dither_of(name, values.numel()).bits(_ALL, _ALL, values.device) if self._dithers else None
-        result = _cast(key, values, info, bits)
+        result = _cast(key, as_torch(values), info, bits)
         cost = RoundingCost.of(values.double() - before.double(), result.double() - values.double())
         self.costs[re.sub(r"^.*?\.\d+\.", "", name), key, 0] = cost
         yield result
@@ -185,12 +195,14 @@ class WeightPlan:
         stored = self._weights.stored_keys[self._start(key)]
         keeps_codec = [info.dtype for info in self.outputs[key].values()] == [self.base.infos[k].dtype for k in stored]
         if not edited and keeps_codec and self.model.infos[key] == self._weights.infos.get(key):
-            own = None if expert is None else range(expert, expert + 1)
-            yield from (Band(stack, 0, self.base.read(stack.names[0], own)) for stack in stacks)
+            one_expert = None if expert is None else range(expert, expert + 1)
+            yield from (Band(stack, 0, self.base.read(stack.names[0], one_expert)) for stack in stacks)
             return
         squares, dither, costs, done = None, None, [], Counter[Stack]()
         if edited and edited.needs_norms:
-            squares = reduce(add, (edited.squares(own, rows, _ALL) for rows, own, _ in self._decoded(key, expert)))
+            squares = reduce(
+                add, (edited.squares(decoded, rows, _ALL) for rows, decoded, _ in self._decoded(key, expert))
+            )
         if matrix and edited and self._dithers and (not isinstance(encoder, Plain) or is_narrow(encoder.dtype)):
             dither = Dither.of_matrix(matrix, number)
         for rows, before, parts in self._decoded(key, expert):

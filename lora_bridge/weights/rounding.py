@@ -1,19 +1,18 @@
-"""Rounding that keeps an update, however small it is beside the weights.
-
-The nearest value to a weight plus a small update is the weight itself. So a sum goes up or down at random, with the
-odds that make its mean exact. The random bits depend only on what the element is, and so the result is reproducible.
-"""
+"""Rounding merged weights to their dtype, and what that costs the update."""
 
 from __future__ import annotations
 
 import hashlib
 import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..algebra.layout import Layout
+from ..architectures.site import EMBEDDINGS, Role, Site
+from ..common.errors import FindingKind, LoraBridgeError
 from ..common.lazy import numpy, torch
-from ..models.site import EMBEDDINGS, Role, Site
+from ..common.messages import option
 from .matrices import Matrix
 
 _FLOAT32_MANTISSA_BITS = 23
@@ -153,3 +152,83 @@ def _keys(name: str, count: int) -> torch.Tensor:
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         state = (state ^ (state >> numpy.uint64(shift))) * numpy.uint64(factor)
     return torch.from_numpy((state >> numpy.uint64(32)).astype("uint32").view("int32") | 1)
+
+
+NOISE_LIMIT = 14  # times the update's norm. docs/merging.md has the measurements
+_LEAST_SHARE, _LEAST_SHARE_WITHOUT_A_NOTE = 0.5, 0.9
+
+
+class RoundingCost(NamedTuple):
+    """Sums over some elements. The gap is what the weights changed by, minus the update.
+
+    Attributes:
+        update: Of the update's squares.
+        gap: Of the gap's squares.
+        along: Of the products of the two.
+    """
+
+    update: float
+    gap: float
+    along: float
+
+    @staticmethod
+    def of(update: torch.Tensor, gap: torch.Tensor) -> RoundingCost:
+        """From the values themselves."""
+        update, gap = update.flatten().to(gap.dtype), gap.flatten()
+        return RoundingCost(float(update @ update), float(gap @ gap), float(update @ gap))
+
+    @staticmethod
+    def total(costs: Iterable[RoundingCost]) -> RoundingCost:
+        """That of all these elements together, whatever their order."""
+        return RoundingCost(*map(math.fsum, zip((0.0, 0.0, 0.0), *costs, strict=True)))
+
+    @property
+    def noise(self) -> float:
+        """The norm of the rounding error over the norm of the update."""
+        return math.sqrt(self.gap / self.update) if self.update else 0.0
+
+    @property
+    def share_kept(self) -> float:
+        """How far the weights have moved along the update: 1 is all the way."""
+        return 1 + self.along / self.update if self.update else 1.0
+
+    def notes(self) -> list[str]:
+        """For a result that was asked for, or that cannot be refused."""
+        if self.noise > NOISE_LIMIT:
+            return [f"rounding adds noise of {self.noise:.3g} times the update's norm, which drowns the update"]
+        if self.share_kept < _LEAST_SHARE_WITHOUT_A_NOTE:
+            return [f"rounding keeps {self.share_kept:.0%} of the update"]
+        return []
+
+    def require_update_above_noise(self, way_out: str) -> None:
+        """Raise if dithering's noise would cost over a quarter of the adapter's effect, or it moved too few weights."""
+        if self.noise > NOISE_LIMIT:
+            found = (
+                f"adds noise of {self.noise:.3g} times its norm, and above {NOISE_LIMIT} that spoils what was trained"
+            )
+        elif self.share_kept < _LEAST_SHARE:
+            found = f"keeps {self.share_kept:.0%} of it"
+        else:
+            return
+        raise LoraBridgeError(
+            f"the update is too small for the base's number format: rounding {found}",
+            way_out,
+            f"To go on all the same, pass {option('lossy', True)}.",
+            kind=FindingKind.ROUNDING,
+        )
+
+
+def shares_by_kind(costs: Iterable[tuple[str, RoundingCost]]) -> Mapping[str, float]:
+    """The share that is kept of the update of each kind of module, the furthest from all of it first."""
+    by_kind: dict[str, list[RoundingCost]] = {}
+    for kind, cost in costs:
+        by_kind.setdefault(kind, []).append(cost)
+    totals = {kind: RoundingCost.total(listed) for kind, listed in sorted(by_kind.items())}
+    shares = [(kind, total.share_kept) for kind, total in totals.items() if total.update]
+    return dict(sorted(shares, key=lambda pair: -abs(1 - pair[1])))
+
+
+def rounding_lines(share_kept: float, shares_kept: Mapping[str, float], noise: float) -> list[str]:
+    """For the summary of a merge or a fold."""
+    worst = "".join(f" (at worst {share:.1%}, in {kind})" for kind, share in list(shares_kept.items())[:1])
+    return [f"kept: {share_kept:.1%} of the update{worst}", f"rounding noise: {noise:.2g} times the update's norm"]

@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from ..adapter import Adapter, ExtraTensor
-from ..adapter.edits import Magnitude, Replacement, SetRows, edits_of, unties
-from ..adapter.extras import ExtraSetting, refuse_extras
+from ..adapter.adapter import Adapter, edits_of, unties
+from ..adapter.extras import ExtraSetting, ExtraTensor, Magnitude, Replacement, SetRows, refuse_extras
+from ..architectures.names import is_task_head
+from ..architectures.site import EMBEDDINGS, Role, Site
 from ..common import dtypes
-from ..common.spelling import option
-from ..errors import FindingKind, Findings, LoraBridgeError
-from ..models.names import is_task_head
-from ..models.site import EMBEDDINGS, Role, Site
+from ..common.errors import FindingKind, Findings, LoraBridgeError
+from ..common.messages import option
 from ..storage.tensors import Info
 from .base import BaseWeights
 from .edited import is_held_as_in_transformers
@@ -66,23 +65,23 @@ class TrainedModel:
         """Returns the parts of each site that change."""
         adapted, edited, touched = dict[Site, set[str]](), set[object](), set[object]()
         for adapter in adapters:
-            own: dict[object, str] = {}
+            edit_names: dict[object, str] = {}
             for site, piece in adapter.each_piece():
                 adapted.setdefault(site, set()).update(piece.layout.parts)
             for edit in edits_of(adapter):
                 if edit.module:
                     adapted.setdefault(edit.module.site, set()).update(edit.module.rows.parts)
                     self.site_edits.setdefault(edit.module.site, []).append(edit)
-                    own[edit.module.site] = edit.name
+                    edit_names[edit.module.site] = edit.name
                 elif key := self._key_for(edit):
                     self.tensor_edits.setdefault(key, []).append(edit)
-                    own[key] = edit.name
-            for target in (own.keys() & touched) | (adapter.pieces.keys() & edited):
+                    edit_names[key] = edit.name
+            for target in (edit_names.keys() & touched) | (adapter.pieces.keys() & edited):
                 name = target.name(target.leaf) if isinstance(target, Site) else target
                 problem = f"several adapters change {name}, and not all by updates that can be added up"
                 self._findings.add(FindingKind.TWICE, problem, "Merge them one after the other, in the order meant.")
-            edited |= own.keys()
-            touched |= {*own, *adapter.pieces}
+            edited |= edit_names.keys()
+            touched |= {*edit_names, *adapter.pieces}
         return adapted
 
     def _key_for(self, edit: ExtraTensor) -> str | None:

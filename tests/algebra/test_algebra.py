@@ -5,16 +5,15 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lora_bridge.adapter import Piece
 from lora_bridge.adapter.compact import compact_site
-from lora_bridge.algebra.distance import relative_error
+from lora_bridge.adapter.piece import Piece
 from lora_bridge.algebra.layout import Layout
-from lora_bridge.algebra.lora import Lora, truncate
-from lora_bridge.algebra.product import exact_product, on_grid, tree_sum
-from lora_bridge.algebra.regroup import Update, regroup
+from lora_bridge.algebra.lora import Lora, Update, regroup, truncate
+from lora_bridge.algebra.measures import relative_error
+from lora_bridge.architectures.site import Role, Site
 from lora_bridge.common import arrays
 from lora_bridge.common.arrays import contiguous
-from lora_bridge.models.site import Role, Site
+from lora_bridge.weights.update import exact_product, on_grid, tree_sum
 
 SIZES, EXPERTS, INPUTS = {"q": 12, "k": 6, "v": 18}, 3, 7
 seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)

@@ -5,6 +5,8 @@ import pytest
 from tests.compatibility.outputs import RECORD, entries
 from tests.support import read_json
 
+pytestmark = pytest.mark.suite("outputs")
+
 ENTRIES, RECORDED = entries(), read_json(RECORD)
 IF_MEANT = "If this change is meant, run: python -m tests.compatibility.outputs"
 

@@ -7,7 +7,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerFast
 
 import lora_bridge
-from lora_bridge.formats.table import FORMATS
+from lora_bridge.tools.table import formats
 from tests.judges.peft_training import train
 from tests.judges.tiny_models import CONFIGS
 from tests.support import read_json
@@ -37,7 +37,7 @@ def assert_is_the_trained_one(folder):
     assert found.chat_template == {"default": "trained", "tool_use": "with tools"}
 
 
-@pytest.mark.parametrize("to", [name for name in FORMATS if name != "gguf"])  # which is not read
+@pytest.mark.parametrize("to", [name for name in formats() if name != "gguf"])  # which is not read
 def test_it_travels_through_every_format_into_a_merge(to, run, tmp_path):
     options = {"art_version": "0.5.23"} if to == "art" else {}
     for _ in range(2):

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from lora_bridge.operations.model_types import support_table
+import lora_bridge
 from tests.support import ROOT
 
 PAGE = ROOT / "docs" / "models.md"
@@ -10,7 +10,7 @@ PAGE = ROOT / "docs" / "models.md"
 
 def page():
     """The page's text, with one row for all the types that are alike."""
-    table, alike = support_table(), defaultdict(list)
+    table, alike = lora_bridge.models(), defaultdict(list)
     for name, row in table.items():
         alike[tuple(row.values())].append(f"`{name}`")
     header = (*next(iter(table.values())), "`model_type`")

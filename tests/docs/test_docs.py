@@ -8,10 +8,10 @@ import typer
 from safetensors.torch import load_file
 
 import lora_bridge
+from lora_bridge.architectures.families import FAMILIES
 from lora_bridge.cli.app import build_app
 from lora_bridge.conversion.verdict import Outcome
-from lora_bridge.formats.table import FORMATS
-from lora_bridge.models.families import FAMILIES
+from lora_bridge.tools.table import TOOLS, formats
 from tests.docs import models_table
 from tests.judges import ranks
 from tests.mock_servers import MockVllm
@@ -20,7 +20,7 @@ from tests.support import ROOT
 
 DOCS = ROOT / "docs"
 QUICKSTART = DOCS / "quickstart.md"
-WALK_THROUGH = DOCS / "walk-through.md"  # tests/live/bridge runs it
+WALK_THROUGH = DOCS / "walk-through.md"  # tests/tools/bridge runs it
 WITH_SNIPPETS = [page for page in PAGES if page not in (QUICKSTART, WALK_THROUGH) and blocks(page, "(?:bash|python)")]
 
 
@@ -42,7 +42,7 @@ def test_the_snippets_run(page, server, cli):
         else:  # CI runs these itself
             assert program in ("./dev", "pip")
     names = {}
-    for code in blocks(page, "python") if page.name != "megatron.md" else ():  # tests/live/bridge runs those
+    for code in blocks(page, "python") if page.name != "megatron.md" else ():  # tests/tools/bridge runs those
         exec(with_url(code, server), names)
     if "update_samplers" in names:
         ranks.launch(lambda: names["update_samplers"](dist.group.WORLD), 2)
@@ -70,9 +70,9 @@ def test_the_tour_prints_what_it_shows(page, tmp_path, monkeypatch, capsys, cli)
 
 
 def test_the_example_of_a_format_writes_an_adapter(tmp_path, monkeypatch):
-    (code,), names = blocks(DOCS / "adding-a-format.md", "python"), {}
+    (code,), names = blocks(DOCS / "adding-a-tool.md", "python"), {}
     exec(code, names)
-    monkeypatch.setitem(FORMATS, "toy", names["FORMAT"])
+    monkeypatch.setitem(TOOLS, "toy", names["TOOL"])
     furnish(tmp_path)
     done = lora_bridge.convert(tmp_path / "adapter", tmp_path / "toy", to="toy", exclude=["experts"], rank=8)
     assert len(load_file(done.path / names["FILE"])["layers.0.self_attn.q_proj:A"]) == 8
@@ -112,7 +112,7 @@ def test_every_flag_name_and_family_is_documented():
         "python-api.md": lora_bridge.__all__,
         "merging.md": lora_bridge.refit.__all__,
         "families.md": FAMILIES,
-        "formats.md": FORMATS,
+        "formats.md": formats(),
         "serving.md": get_args(Outcome),
     }.items():
         assert set(names) - set(re.findall(r"[\w-]+", (DOCS / page).read_text())) == set()

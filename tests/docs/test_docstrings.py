@@ -6,7 +6,8 @@ from tests.judges import ranks
 from tests.snippets import examples, furnish, run_example
 
 ON_RANKS = ("send", "receive")
-WITH_THEIR_JUDGES = (".live.", ".refit.vllm.", ".refit.sglang.")  # which have environments of their own
+# These run in the suites of their tools.
+WITH_THEIR_JUDGES = (".load_into_megatron.", ".from_megatron.", ".refit.samplers.")
 EXAMPLES = {name: test for name, test in examples().items() if not any(part in name for part in WITH_THEIR_JUDGES)}
 
 

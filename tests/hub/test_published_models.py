@@ -14,6 +14,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, WhisperForConditio
 import lora_bridge
 from tests.support import CONFIG, edit_json
 
+pytestmark = pytest.mark.suite("hub")
+
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = "A bridge carries the road across the river, and the river does not mind."
 

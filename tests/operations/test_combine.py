@@ -11,6 +11,8 @@ from hypothesis import strategies as st
 
 import lora_bridge
 from lora_bridge import LoraBridgeError
+from lora_bridge.storage.safetensors import SafetensorsFile
+from tests.checkpoints import published_tensors, save_checkpoint
 from tests.judges import peft_loader
 from tests.judges.tiny_models import seeded
 from tests.support import assert_same_update, case, release_for
@@ -157,3 +159,24 @@ def test_a_layers_number_is_transformers_in_a_hybrid_checkpoint_too(tmp_path):
         return lora_bridge.convert(adapter, to="peft", model=found.base, exclude=["layers.1"]).tensors.keys()
 
     assert kept(source) == kept(found)
+
+
+def test_the_reads_grow_as_the_adapters_do(tmp_path, monkeypatch):
+    found, load, reads = case("qwen3_moe-all"), SafetensorsFile.arrays, []
+    torch.manual_seed(0)
+    noise = ({key: torch.randn_like(value) for key, value in found.tensors.items()} for _ in range(20))
+    steps = [found.copy(tmp_path / str(number), tensors) for number, tensors in enumerate(noise)]
+    monkeypatch.setattr(SafetensorsFile, "arrays", lambda *arguments: reads.append(1) or load(*arguments))
+    lora_bridge.combine(steps[:4], to="peft")
+    for_four = len(reads)
+    lora_bridge.combine(steps, to="peft")
+    assert 0 < len(reads) - for_four <= 5 * for_four
+
+
+def test_it_takes_the_flag_that_its_refusal_advises(cli, tmp_path):
+    found = case("qwen3_5_moe-all_linear")
+    base = save_checkpoint(tmp_path / "base", published_tensors(found), found.base)
+    words = ["combine", found, found, "--into", tmp_path / "out", "--to", "sglang", "--model", base]
+    assert "--merge-rest" in cli(*words).err
+    assert cli(*words, "--merge-rest", tmp_path / "rest").status == 0
+    assert lora_bridge.check(tmp_path / "out", consumer="sglang").verdict == "applied"

@@ -3,8 +3,10 @@
 import peft
 import pytest
 import torch
+from peft import PeftModel
 
 import lora_bridge
+from lora_bridge.common.errors import LoraBridgeError
 from tests.checkpoints import load_checkpoint, published_tensors, save_checkpoint
 from tests.judges import peft_loader, tiny_models
 from tests.support import DEVICES, assert_identical, case
@@ -79,3 +81,22 @@ def test_a_model_on_a_device_is_merged_as_its_folder_is(device, tmp_path):
     lora_bridge.merge(peft_loader.load(found.base, found.folder).to(device), tmp_path / "live", model=base)
     lora_bridge.merge(found, tmp_path / "saved", model=base)
     assert_identical(load_checkpoint(tmp_path / "live"), load_checkpoint(tmp_path / "saved"))
+
+
+def test_max_error_lowers_a_rank_that_is_above_the_servers_limit():
+    sizes = {"hidden_size": 640, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 4}
+    module, strengths = "base_model.model.model.layers.0.self_attn.o_proj", torch.tensor([1.0] * 8 + [1e-4] * 512)
+    torch.manual_seed(0)
+    a, b = torch.randn(520, 640), torch.randn(640, 520) * strengths
+    tensors, model = {f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b}, {"model_type": "llama", **sizes}
+    adapter = lora_bridge.open_adapter(tensors, {"r": 520, "lora_alpha": 520}, model=model | {"vocab_size": 32})
+    assert lora_bridge.convert(adapter, to="vllm", lossy=True, max_error=0.01).config["r"] == 8
+    with pytest.raises(LoraBridgeError, match="stops at 512"):
+        lora_bridge.convert(adapter, to="vllm")
+
+
+def test_a_note_that_is_logged_is_also_returned(caplog):
+    found = case("llama-all")
+    adapter = lora_bridge.open_adapter(PeftModel.from_pretrained(tiny_models.build(found.base), found.folder), {"r": 3})
+    logged = [record.getMessage() for record in caplog.records if record.name == "lora_bridge"]
+    assert logged == list(adapter.notes) and "`config` has no effect" in logged[0]

@@ -12,7 +12,7 @@ import typer
 
 import lora_bridge
 from lora_bridge import LoraBridgeError, refit
-from lora_bridge.cli.flags import with_flags
+from lora_bridge.cli.app import with_flags
 from lora_bridge.conversion.options import ConvertOptions, Option, ReadOptions, declarations, pick
 from lora_bridge.conversion.public import public
 from tests.checkpoints import load_checkpoint, published_tensors, save_checkpoint
@@ -64,7 +64,7 @@ def test_a_new_option_needs_only_its_declaration(monkeypatch):
         lambda: lora_bridge.convert(LLAMA, to="peft", modle=LLAMA.base),
         lambda: lora_bridge.check(LLAMA, rank=2),
         lambda: lora_bridge.peft_to_megatron(LLAMA.tensors, LLAMA.config, tp=2),
-        lambda: lora_bridge.load_into_megatron([], LLAMA, model=LLAMA.base),
+        lambda: lora_bridge.load_into_megatron([], LLAMA, base=LLAMA.base),
     ],
 )
 def test_an_unknown_keyword_raises(call):
@@ -109,7 +109,7 @@ def test_no_message_of_the_library_spells_one_of_our_flags():
     for path in (ROOT / "lora_bridge").rglob("*.py"):
         text = re.sub(r'(?s)>>> .*?"""', "", path.read_text())
         text = re.sub(r"(llama-server|mlx_lm.generate)\W+model", "", text)  # their flag, not ours
-        if path.parent.name != "cli" and path.name != "spelling.py":
+        if path.parent.name != "cli" and path.name != "messages.py":
             assert not re.findall(rf"--(?:{flags})(?![\w-])", text), path
 
 

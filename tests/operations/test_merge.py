@@ -76,7 +76,7 @@ def test_the_bytes_depend_on_no_format_topology_thread_count_or_tile_size(tmp_pa
     formats = [("megatron", {"tp": 2, "ep": 2, "etp": 2}), ("verl", {"tp": 2}), ("vllm", {"rank": 16})]
     for threads, (to, options) in enumerate(formats, 1):
         source = lora_bridge.convert(QWEN, tmp_path / to, to=to, model=base, **options).path
-        monkeypatch.setattr("lora_bridge.adapter.dense.TILE_ELEMENTS", 50 * threads)
+        monkeypatch.setattr("lora_bridge.weights.update.TILE_ELEMENTS", 50 * threads)
         before = torch.get_num_threads()
         torch.set_num_threads(threads)
         try:

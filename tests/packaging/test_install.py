@@ -12,6 +12,8 @@ from tests.support import ROOT, case
 from tests.zoo import judging
 from tests.zoo.shrinking import tiny_config
 
+pytestmark = pytest.mark.suite("packaging")
+
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_installed_command_converts(source, tmp_path):
@@ -41,3 +43,12 @@ def test_the_installed_command_converts(source, tmp_path):
     derived = judging.train(tiny_config("granitemoe"), tmp_path).adapter
     assert "wrote shards" in run(home / "bin" / "lora-bridge", "convert", derived, "shards", "--to", "megatron")
     assert "applied" in run(home / "bin" / "lora-bridge", "check", derived, "--for", "peft")
+
+
+# ART's own extra pins this transformers, beside a build of torch that only its own index has.
+@pytest.mark.parametrize("trainer", ["verl==0.9.1", "ms-swift==4.6.0", "openpipe-art==0.5.23\ntransformers==5.2.0"])
+def test_the_peft_extra_resolves_beside_a_trainers_pins(trainer):
+    command = [ROOT / ".venv/uv/bin/uv", "pip", "compile", "--python-version", "3.12", "-"]
+    wanted = f"lora-bridge[peft] @ {ROOT.as_uri()}\n{trainer}"
+    done = subprocess.run(command, input=wanted, capture_output=True, text=True)
+    assert (done.returncode, "\npeft==" in done.stdout) == (0, True), done.stderr

@@ -4,7 +4,11 @@ import re
 import subprocess
 import sys
 
+import pytest
+
 from tests.support import ROOT
+
+pytestmark = pytest.mark.suite("packaging")
 
 WRONG_LINES = """
 lora_bridge.convert("a", to="vlm")

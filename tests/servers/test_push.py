@@ -1,4 +1,4 @@
-"""`push` against imitations of the servers. The real ones are in tests/formats/vllm and tests/formats/sglang."""
+"""`push` against imitations of the servers. The real ones are in tests/tools/vllm and tests/tools/sglang."""
 
 import itertools
 import json

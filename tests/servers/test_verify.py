@@ -1,4 +1,4 @@
-"""`verify` against imitations of the servers. The real ones are in tests/formats/vllm and tests/formats/sglang."""
+"""`verify` against imitations of the servers. The real ones are in tests/tools/vllm and tests/tools/sglang."""
 
 import json
 import re

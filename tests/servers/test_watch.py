@@ -14,7 +14,7 @@ from lora_bridge import LoraBridgeError
 from lora_bridge.conversion.options import ReadOptions, WriteOptions
 from lora_bridge.operations import watch
 from lora_bridge.operations.delivery import Route
-from lora_bridge.operations.push import findings_of, states_of
+from lora_bridge.operations.push import findings_of
 from tests.servers.test_push import assert_serves, versions
 from tests.support import ROOT, WEIGHTS, restore_ctrl_c
 
@@ -36,7 +36,7 @@ def poll(server, run, shared, monkeypatch):
     route = Route.checked(server.url, "adapter", shared, same_base=False, timeout=30)
 
     def lines(news):
-        return [news] if isinstance(news, LoraBridgeError) else [*findings_of(news), *states_of(news)]
+        return [news] if isinstance(news, LoraBridgeError) else [*findings_of(news), *news.summary()]
 
     with watch.Follower(str(run), route, ReadOptions(), WriteOptions()) as follower:
         yield lambda: "\n".join(str(line) for news in follower.poll() for line in lines(news))

@@ -1,4 +1,4 @@
-"""What `send_to_sglang` refuses, against imitations. The real updates are in tests/formats/sglang and vllm."""
+"""What `send_to_sglang` refuses, against imitations. The real updates are in tests/tools/sglang and vllm."""
 
 import sys
 

@@ -15,7 +15,7 @@ import torch
 
 import lora_bridge
 from lora_bridge import LoraBridgeError
-from lora_bridge.storage import writing
+from lora_bridge.storage import blocks as writing
 from lora_bridge.storage.staging import publishing
 from tests.checkpoints import published_tensors, save_checkpoint
 from tests.support import CONFIG, ROOT, WEIGHTS, case, files, read_json, release_for, without
@@ -200,7 +200,7 @@ def test_an_export_that_outlives_the_main_thread(tmp_path):
 
 
 def test_ctrl_c_stops_a_merge_within_a_tensor(tmp_path, monkeypatch):
-    monkeypatch.setattr("lora_bridge.adapter.dense.TILE_ELEMENTS", 1)  # a band for each row
+    monkeypatch.setattr("lora_bridge.weights.update.TILE_ELEMENTS", 1)  # a band for each row
     stacked = {key: value for key, value in published_tensors(QWEN).items() if ".experts." in key}
     base = save_checkpoint(tmp_path / "base", stacked, QWEN.base, files=1)
     writes, write_at = [], writing.write_at

@@ -14,7 +14,8 @@ import pytest
 
 import lora_bridge
 from lora_bridge import LoraBridgeError
-from lora_bridge.storage.staging import publishing, syncing
+from lora_bridge.storage import staging as syncing
+from lora_bridge.storage.staging import publishing
 from tests import faults
 from tests.checkpoints import published_tensors, save_checkpoint
 from tests.support import CONFIG, WEIGHTS, case, files, release_for, restore_ctrl_c, without

@@ -8,11 +8,13 @@ import sys
 
 def main(server, *names):
     survey = importlib.import_module(f"tests.surveys.{server}_survey")  # first, since it prepares the process
-    known = importlib.import_module(f"lora_bridge.formats.{server}.model_types")
+    known = importlib.import_module(f"lora_bridge.tools.{server}.model_types")
+    import torch
     import transformers
 
     from tests.surveys import bases, tables
 
+    torch.set_num_threads(1)  # OpenMP's threads hang a child that was forked after they ran
     logging.disable()
     transformers.logging.disable_progress_bar()
     gc.freeze()

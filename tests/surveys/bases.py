@@ -7,9 +7,9 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from lora_bridge.models.derived import spec_of
-from lora_bridge.models.families import FAMILIES
-from lora_bridge.models.spec import ModelSpec
+from lora_bridge.architectures.derived import spec_of
+from lora_bridge.architectures.families import FAMILIES
+from lora_bridge.architectures.spec import ModelSpec
 from tests.judges import tiny_models
 from tests.support import edit_json, read_json
 from tests.surveys.overrides import OVERRIDES, PUBLISHED

@@ -10,7 +10,7 @@ _SECONDS = 300
 
 
 class Failed(Exception):
-    """The child raised an error, died or hung."""
+    """The child raised an error, or died."""
 
 
 def in_a_child(function, *arguments):
@@ -28,7 +28,9 @@ def in_a_child(function, *arguments):
             os._exit(0)
     sender.close()
     try:
-        result, error = receiver.recv() if receiver.poll(_SECONDS) else (None, "it hangs")
+        if not receiver.poll(_SECONDS):  # which says nothing of the model, so no row may be written from it
+            raise TimeoutError(f"{function.__name__}{arguments} hangs")
+        result, error = receiver.recv()
     except EOFError:
         result, error = None, "it died"
     finally:

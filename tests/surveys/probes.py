@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from safetensors.torch import save_file
 
+from lora_bridge.architectures.names import for_each_expert
 from lora_bridge.conversion.survey import architecture, language_model
-from lora_bridge.models.names import for_each_expert
 from tests.judges.tiny_models import seeded
 
 RANK = 2

@@ -10,9 +10,9 @@ from sglang.srt.lora import layers
 from sglang.srt.lora.lora_registry import LoRARef
 from sglang.srt.model_executor import model_runner
 
+from lora_bridge.architectures.families import FAMILIES
 from lora_bridge.conversion.survey import Survey
-from lora_bridge.formats.sglang.names import DELTA_NET_GATES, companions, entry_for, modules_of
-from lora_bridge.models.families import FAMILIES
+from lora_bridge.tools.sglang.support import DELTA_NET_GATES, companions, entry_for, modules_of
 from tests.surveys import probes
 from tests.surveys.bases import save_base
 from tests.surveys.children import Failed, in_a_child

@@ -12,9 +12,9 @@ from tests.judges.vllm_engine import Engine, lora_flags
 
 # isort: split
 import lora_bridge
-from lora_bridge.formats.vllm.model_types import PROVED, ForwardPass
-from lora_bridge.formats.vllm.support import unsupported
-from lora_bridge.models.site import EMBEDDINGS, Role
+from lora_bridge.architectures.site import EMBEDDINGS, Role
+from lora_bridge.tools.vllm.model_types import PROVED, EngineFacts
+from lora_bridge.tools.vllm.support import unsupported
 from tests.judges import tiny_models
 from tests.surveys.bases import save_base
 
@@ -48,7 +48,7 @@ def run(model_type, folder):
     The exports assume that the forward pass uses all that is loaded, so that the runs show where it does not.
     """
     base, runs = save_base(model_type, folder / "base"), {}
-    with patch.dict(PROVED, {model_type: ForwardPass()}), warnings.catch_warnings(action="ignore"):
+    with patch.dict(PROVED, {model_type: EngineFacts()}), warnings.catch_warnings(action="ignore"):
         exports = {part: _export(base, chosen, folder / part) for part, chosen in _PARTS.items()}
     by_flags = {}
     for part, (done, adapted) in ((part, own) for part, own in exports.items() if own):

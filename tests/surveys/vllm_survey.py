@@ -20,9 +20,9 @@ from vllm.model_executor.models import supports_lora
 from vllm.v1.attention.backends.mla.triton_mla import TritonMLAImpl
 from vllm.v1.executor.uniproc_executor import UniProcExecutor
 
-from lora_bridge.formats.vllm.model_types import VllmClass
-from lora_bridge.formats.vllm.names import split_at_layer, usual_name
-from lora_bridge.models.site import Role
+from lora_bridge.architectures.site import Role
+from lora_bridge.tools.vllm.model_types import VllmClass
+from lora_bridge.tools.vllm.names import split_at_layer, usual_name
 from tests.surveys import probes
 from tests.surveys.bases import architecture_of, save_base
 from tests.surveys.children import Failed, in_a_child

@@ -43,7 +43,7 @@ def assert_near(found, expected, tolerance):
 @pytest.mark.parametrize("rounding", ["dithered", "nearest"])
 @pytest.mark.parametrize("preset", PRESETS)
 def test_compressed_tensors_decodes_the_merge(preset, rounding, run, update, tmp_path, monkeypatch):
-    monkeypatch.setattr("lora_bridge.adapter.dense.TILE_ELEMENTS", 5000)
+    monkeypatch.setattr("lora_bridge.weights.update.TILE_ELEMENTS", 5000)
     owner = Compressed(preset)
     before = owner.compress(load_checkpoint(run.base))
     base = save_checkpoint(tmp_path / "base", before, run.base, quantization_config=owner.config)

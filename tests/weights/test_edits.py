@@ -68,7 +68,7 @@ def converts_and_merges(run, folder):
 @pytest.mark.parametrize("model", MODELS)
 @pytest.mark.parametrize("kind", KINDS)
 def test_it_converts_and_merges_to_the_trained_logits(kind, model, tmp_path, monkeypatch):
-    monkeypatch.setattr("lora_bridge.adapter.dense.TILE_ELEMENTS", 200)
+    monkeypatch.setattr("lora_bridge.weights.update.TILE_ELEMENTS", 200)
     monkeypatch.setattr("lora_bridge.adapter.extras._BAND_ELEMENTS", 200)
     converts_and_merges(train(MODELS[model], tmp_path, **KINDS[kind]), tmp_path)
 

@@ -69,7 +69,7 @@ def settings(block, **more):
 @pytest.mark.parametrize("block", [(5, 6), (2, 8), (8, 8), (16, 7), (128, 128), "channel", "tensor"], ids=str)
 @pytest.mark.parametrize("found", [QWEN, TURNED], ids=str)
 def test_dequantise_add_requantise(found, block, tmp_path, monkeypatch):
-    monkeypatch.setattr("lora_bridge.adapter.dense.TILE_ELEMENTS", 100)  # several bands
+    monkeypatch.setattr("lora_bridge.weights.update.TILE_ELEMENTS", 100)  # several bands
     before = quantised(found, block)
     base = save_checkpoint(tmp_path / "base", before, found.base, **settings(block))
     done = lora_bridge.merge(found, tmp_path / "out", model=base)

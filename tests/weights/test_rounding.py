@@ -144,7 +144,7 @@ def test_bytes_depend_on_no_thread_tile_bucket_rank_source_or_layout(tmp_path, m
         layout=st.sampled_from([{"to": "vllm"}, {"to": "megatron", "tp": 2, "ep": 2}, {"to": "verl"}]),
     )
     def holds(jobs, tile, bucket, layout):
-        monkeypatch.setattr("lora_bridge.adapter.dense.TILE_ELEMENTS", tile)
+        monkeypatch.setattr("lora_bridge.weights.update.TILE_ELEMENTS", tile)
         source = lora_bridge.convert(faint, tmp_path / "source", force=True, **layout).path
         assert files(lora_bridge.merge(source, tmp_path / "out", model=apart, jobs=jobs, force=True).path) == files(
             expected

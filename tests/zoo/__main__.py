@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 import transformers
 
-from lora_bridge.formats.peft.model_types import RECORD, PeftFacts
+from lora_bridge.pairs.model_types import RECORD, PeftFacts
 from tests.zoo.judging import CannotRun, judge
 from tests.zoo.shrinking import CLASSES
 

@@ -18,7 +18,7 @@ from transformers.pytorch_utils import Conv1D
 
 import lora_bridge
 from lora_bridge import LoraBridgeError
-from lora_bridge.formats.peft.model_types import PeftFacts, peft_facts
+from lora_bridge.pairs.model_types import PeftFacts, peft_facts
 from tests.judges import peft_loader
 from tests.judges.tiny_models import seeded
 from tests.support import WEIGHTS, assert_identical

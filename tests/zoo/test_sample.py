@@ -2,7 +2,7 @@
 
 import pytest
 
-from lora_bridge.formats.peft.model_types import PeftFacts, peft_facts
+from lora_bridge.pairs.model_types import PeftFacts, peft_facts
 from tests.zoo.judging import judge
 
 SAMPLE = {

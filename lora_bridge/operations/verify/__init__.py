@@ -1,40 +1,30 @@
 """Proving, by its log-probabilities, that a running server applies an adapter."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Unpack
 
-from ...adapter.adapter import ExpertPacking as ExpertPacking
-from ...adapter.adapter import LayerNumbering as LayerNumbering
-from ...adapter.adapter import Orientation as Orientation
-from ...adapter.adapter import RowOrder as RowOrder
-from ...adapter.mtp import without_mtp
-from ...common.spelling import operation, option
-from ...common.text import listing
-from ...conversion.options import ExpertFc2 as ExpertFc2
-from ...conversion.options import ModelLike as ModelLike
+from ...adapter.adapter import without_mtp
+from ...common.errors import Finding, LoraBridgeError
+from ...common.messages import listing, operation, option, percent
 from ...conversion.options import ReadOptions, pick
 from ...conversion.public import public
-from ...errors import Allowance as Allowance
-from ...errors import Finding, LoraBridgeError
-from ...errors import explain_os_errors as explain_os_errors
-from ...formats.opening import AdapterLike, open_one
-from ...servers import connect
 from ...servers.bases import require_same_base
 from ...servers.connection import DEFAULT_TIMEOUT, Connection
 from ...servers.server import DEFAULT_NAME, require_name
-from ...servers.versions import version_in
-from ..naming import VERSION, filled_in, step_of
-from .causes import cause_in_files
-from .examination import Examination
+from ...servers.versions import VERSION, filled_in, step_of, version_in
+from ...sources.opening import AdapterLike, open_one
+from ...tools.table import connect
+from ..display import Shown
+from .examination import Examination, cause_in_files
 from .judgement import Outcome
 from .reference import PeftReference, from_trainer, random_prompts
 from .scores import Scorer
 
 
 @dataclass(frozen=True)
-class Verification:
+class Verification(Shown):
     """What `verify` found. It is true if all is well. A gap is between log-probabilities of the same tokens.
 
     Attributes:
@@ -75,6 +65,21 @@ class Verification:
 
     def __bool__(self) -> bool:
         return self.ok
+
+    def summary(self) -> Iterator[str]:
+        """The figures beside their noise, the verdict, and what it does not show."""
+        yield f"the server has {self.version}"
+        yield f"effect on {self.tokens:,} log-probabilities: {self.effect:.2g}, beside noise of {self.noise:.2g}"
+        if self.k3 is not None:
+            yield f"against the reference: K3 {self.k3:.2g}, largest gap {self.largest_gap:.2g}"
+        if self.bare_k3 is not None:
+            yield f"       the bare model: K3 {self.bare_k3:.2g}, largest gap {self.bare_largest_gap:.2g}"
+        yield from (f"  applied: {kind}" for kind in self.applied)
+        yield from (f"  dropped: {kind}" for kind in self.dropped)
+        yield f"verdict: {self.verdict}"
+        if self.verdict == "applied":
+            margin = f"{self.tolerance:.2g}, or {percent(self.tolerance / self.effect)} of its effect"
+            yield f"The test cannot tell it from an adapter that is within {margin}."
 
 
 @public

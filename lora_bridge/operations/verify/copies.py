@@ -9,19 +9,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...adapter import Adapter
+from ...adapter.adapter import Adapter
+from ...common.errors import Finding, FindingKind, LoraBridgeError
 from ...conversion.options import WriteOptions, pick
 from ...conversion.verdict import Verdict
-from ...errors import Finding, FindingKind, LoraBridgeError
-from ...formats.table import FORMATS
 from ...servers.connection import NoAnswer
 from ...servers.server import TEMPORARY, Export, Server
 from ...servers.versions import Claims, is_pushed, new_version
+from ...tools.table import formats
 from ..convert import convert
 from .effects import Effects, probes_of
-from .gaps import gap_between, tolerance_for
 from .probes import Probes
-from .scores import Scorer, Scores, Served
+from .scores import Scorer, Scores, Served, gap_between, tolerance_for
 
 _AT_ONCE = 4  # other tests of one server, whose folders are left alone
 
@@ -100,7 +99,7 @@ def _own_file(adapter: Adapter, server: Server) -> Probes | None:
 
 
 def _predict(adapter: Adapter, server: Server) -> Verdict | None:
-    predict = FORMATS[server.format].predict
+    predict = formats()[server.format].predict
     return predict(adapter, pick(WriteOptions, server.export_options)) if predict and adapter.origin.weights else None
 
 

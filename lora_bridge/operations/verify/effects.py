@@ -9,17 +9,15 @@ from collections.abc import Callable, Collection
 from dataclasses import replace
 from pathlib import Path
 
-from ...common.spelling import operation
-from ...common.text import listing
+from ...common.errors import FindingKind, LoraBridgeError
+from ...common.messages import listing, operation
 from ...conversion.options import ReadOptions
-from ...conversion.source import WEIGHTS_FILE
-from ...errors import FindingKind, LoraBridgeError
-from ...formats.opening import open_one
 from ...servers.server import Export, Server
-from .gaps import gap_between, tolerance_for
+from ...sources.opening import open_one
+from ...storage.file_kinds import WEIGHTS_FILE
 from .probes import Kind, Probes, kinds_in, names_in
 from .reference import random_prompts
-from .scores import Scorer, Scores
+from .scores import Scorer, Scores, gap_between, tolerance_for
 
 _LOUDER = 30  # deep in a large model, a module's output is small beside what the layers before it have added up
 _SHORT = 12  # tokens in each of a push's prompts
@@ -36,8 +34,10 @@ class Effects:
 
     def scores_with(self, kind: Kind) -> Scores:
         """With these modules alone."""
-        own = hashlib.sha256(self._server.url.encode()).hexdigest()[:8]  # pushes to several servers run side by side
-        folder = self._scratch / f"probe-{own}-{next(self._numbers)}"
+        server_tag = hashlib.sha256(self._server.url.encode()).hexdigest()[
+            :8
+        ]  # pushes to several servers run side by side
+        folder = self._scratch / f"probe-{server_tag}-{next(self._numbers)}"
         try:
             with self._server.temporarily(self._probes.write(kind, folder)) as name:
                 return self._score(name)
@@ -54,7 +54,7 @@ class Effects:
     def is_applied(self, kind: Kind) -> bool:
         """Whether these modules move the scores by more than the noise."""
         tries = (kind, replace(kind, gain=kind.gain * _LOUDER))
-        return any(gap_between(self.scores_with(own), self._control).mean > self._tolerance for own in tries)
+        return any(gap_between(self.scores_with(attempt), self._control).mean > self._tolerance for attempt in tries)
 
 
 def probes_of(export: Export) -> Probes:

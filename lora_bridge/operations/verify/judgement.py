@@ -6,14 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from ...common.spelling import operation
-from ...errors import Finding, FindingKind
-from .causes import push_it
+from ...common.errors import Finding, FindingKind
+from ...common.messages import operation
 from .copies import Copies
 from .effects import DROPPED_ADVICE
-from .gaps import Gap, gap_between, tolerance_for
 from .reference import Reference, counted
-from .scores import Scores, Served
+from .scores import Gap, Scores, Served, gap_between, tolerance_for
 
 Outcome = Literal["applied", "dropped", "different", "cannot tell"]
 
@@ -68,13 +66,13 @@ def judge(
     return replace(found, findings=findings)
 
 
-def _compare(served: Served, own_noise: float, title: str, adapted: Scores, bare: Scores | None) -> Judgement:
+def _compare(served: Served, reference_noise: float, title: str, adapted: Scores, bare: Scores | None) -> Judgement:
     gap, bare_gap = gap_between(served.adapted, adapted), gap_between(served.bare, bare) if bare else None
-    noise = max(own_noise, bare_gap.mean if bare_gap else 0)
+    noise = max(reference_noise, bare_gap.mean if bare_gap else 0)
     found = Judgement(gap_between(served.adapted, served.bare).mean, noise, tolerance_for(noise), gap, bare_gap)
     due = gap_between(adapted, bare or served.bare).mean  # the effect that it should have
     figures = f"a mean gap of {gap.mean:.2g}, where noise explains {found.tolerance:.2g}"
-    if noise > max(_OTHER_BASE, tolerance_for(own_noise)):
+    if noise > max(_OTHER_BASE, tolerance_for(reference_noise)):
         problem = f"the server has another base: with no adapter, its mean gap to {title} is {noise:.2g}"
         finding = Finding(
             problem, ("Start it with the base that the adapter was trained on.",), kind=FindingKind.MISREAD
@@ -83,7 +81,7 @@ def _compare(served: Served, own_noise: float, title: str, adapted: Scores, bare
         problem = f"the test cannot tell whether {served.name} is another adapter, or the trainer only rounds otherwise"
         advice = f"To {title} it has {figures}. Save base_logprobs too, which show the trainer's share of the noise."
         finding = Finding(problem, (advice,), kind=FindingKind.UNPROVED)
-    elif gap.mean > found.tolerance and found.effect <= tolerance_for(own_noise):
+    elif gap.mean > found.tolerance and found.effect <= tolerance_for(reference_noise):
         finding = _no_effect(served.name, found)
     elif gap.mean > found.tolerance:
         problem = f"{served.name} does not compute what {title} does: {figures}"
@@ -110,3 +108,8 @@ def _kind_dropped(kind: str, has_own_file: bool) -> Finding:
     flags = DROPPED_ADVICE.format(merge=operation("merge"))
     problem = f"the server drops {kind}: loaded alone, these modules have no effect"
     return Finding(problem, (push_it() if has_own_file else flags,), kind=FindingKind.DROPPED)
+
+
+def push_it() -> str:
+    """The remedy for most causes."""
+    return f"Load the adapter with {operation('push')}, which converts it for this server."

@@ -11,16 +11,16 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ...adapter import Adapter, Piece
+from ...adapter.adapter import Adapter
+from ...adapter.piece import Piece
+from ...architectures.names import split_expert
+from ...architectures.site import Role, Site
 from ...common.lazy import torch
-from ...conversion.source import CONFIG_FILE, WEIGHTS_FILE
-from ...models.names import split_expert
-from ...models.site import Role, Site
 from ...servers.server import Export
 from ...storage.blocks import Block, Stack
 from ...storage.documents import read_config, to_json
-from ...storage.safetensors import SafetensorsFile
-from ...storage.safetensors_writer import write_safetensors
+from ...storage.file_kinds import CONFIG_FILE, WEIGHTS_FILE
+from ...storage.safetensors import SafetensorsFile, write_safetensors
 from ...storage.staging import Stage
 from ...storage.tensors import Tensors, read_pickled
 

@@ -13,13 +13,13 @@ from typing import Annotated, Any
 
 import msgspec
 
-from ...adapter import Adapter
+from ...adapter.adapter import Adapter
+from ...architectures.config import Config
+from ...architectures.spec import ModelSpec
+from ...common.errors import LoraBridgeError
 from ...common.lazy import torch
-from ...common.spelling import option
+from ...common.messages import option
 from ...conversion.base_model import naming_here
-from ...errors import LoraBridgeError
-from ...models.config import Config
-from ...models.spec import ModelSpec
 from ...storage.documents import read_table
 from ..convert import convert
 

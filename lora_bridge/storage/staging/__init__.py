@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import fcntl
 import os
 import shutil
+import sys
+import threading
 from collections.abc import Collection, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from ...errors import LoraBridgeError
+from ...common.errors import LoraBridgeError
 from ..file_kinds import MODEL_CONFIG
-from . import destination as checks
-from .locking import only_writer
+from ..tasks import in_background
+from .destination import WITHDRAWN_CONFIG, refuse_overlap, require_replaceable, users_files
 from .publishing import Publisher, publisher_for
-from .syncing import kept_synced, sync
 
 
 class Stage:
@@ -84,7 +86,7 @@ def staged_with_base(
             yield of_adapter.stage, of_base.stage
         of_adapter.finish()
         of_base.finish()
-        config, withdrawn = (of_adapter.destination / name for name in ("adapter_config.json", checks.WITHDRAWN_CONFIG))
+        config, withdrawn = (of_adapter.destination / name for name in ("adapter_config.json", WITHDRAWN_CONFIG))
         new_config = (of_base.stage.folder / MODEL_CONFIG).stat()
         try:
             if config.exists():  # two folders cannot be replaced in one step, so no reader may take the old one
@@ -113,8 +115,8 @@ class _Output:
     def finish(self) -> None:
         """Check again what may have changed during the work, and take over the user's own files."""
         self.stage.require_whole()
-        checks.require_replaceable(self.destination, self.force)
-        for name in checks.users_files(self.destination):
+        require_replaceable(self.destination, self.force)
+        for name in users_files(self.destination):
             self.stage.keep(self.destination, name)
 
     def publish(self) -> None:
@@ -126,13 +128,13 @@ class _Output:
 @contextmanager
 def _replacing(destination: Path, force: bool, sources: Iterable[Path], keep: Iterable[Path]) -> Iterator[_Output]:
     destination = Path(os.path.realpath(destination))
-    checks.refuse_overlap(destination, sources, keep)
+    refuse_overlap(destination, sources, keep)
     destination.parent.mkdir(parents=True, exist_ok=True)
     publisher = publisher_for(destination)
     with only_writer(destination, publisher.lock_file) as alone:
         if alone:
             publisher.clear_leftovers()
-        checks.require_replaceable(destination, force)
+        require_replaceable(destination, force)
         stage = Stage(publisher.new_stage())
         try:
             publisher.prepare(stage.folder)
@@ -149,3 +151,72 @@ def _being_written(stage: Stage) -> Iterator[None]:
         except (OSError, LoraBridgeError):
             stage.require_whole()  # the better explanation, if it applies
             raise
+
+
+@contextmanager
+def only_writer(destination: Path, lock_file: Path | None) -> Iterator[bool]:
+    """Yield whether other writers are kept out: some network file systems have no locks.
+
+    The folder itself is locked if it exists. `lock_file` stands in for a folder that is absent or will be swapped.
+    """
+    with ExitStack() as held:
+        alone = False
+        if lock_file:
+            alone = _lock(held.enter_context(lock_file.open("a")).fileno(), lock_file, destination)
+            held.callback(lock_file.unlink, missing_ok=True)
+        if destination.is_dir():
+            descriptor = os.open(destination, os.O_RDONLY)
+            held.callback(os.close, descriptor)
+            alone |= _lock(descriptor, destination, destination)
+        yield alone
+
+
+def _lock(descriptor: int, path: Path, destination: Path) -> bool:
+    busy = LoraBridgeError(f"another process is writing {destination}", "Wait for it, or choose another destination.")
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if not os.path.samestat(os.fstat(descriptor), path.stat()):  # its last holder replaced it after our open
+            raise busy
+    except (BlockingIOError, FileNotFoundError):
+        raise busy from None
+    except OSError:
+        return False
+    return True
+
+
+_SYNC_SECONDS = 0.02
+
+
+@contextmanager
+def kept_synced(folder: Path) -> Iterator[None]:
+    """Sync the folder while the body writes it, so that the disk is never idle, and once more at the end."""
+    ended = threading.Event()
+
+    def sync_all() -> None:
+        for path in (*folder.rglob("*"), folder):
+            sync(path)
+
+    def keep_syncing() -> None:
+        while not ended.wait(_SYNC_SECONDS):
+            with suppress(FileNotFoundError):  # a writer that starts again removes its files
+                sync_all()
+
+    with in_background(keep_syncing, ended):  # the system reports a failed write only once, so that must count
+        yield
+    sync_all()
+
+
+def sync(path: Path) -> None:
+    """Return once a file or a folder is on the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        if path.is_dir():
+            with suppress(OSError):  # not every file system syncs folders
+                os.fsync(descriptor)
+            return
+        os.fsync(descriptor)
+        # What is on disk leaves the page cache, or that would grow with the output, at a trainer's expense.
+        if sys.platform == "linux":
+            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+    finally:
+        os.close(descriptor)

@@ -6,11 +6,11 @@ import os
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
-from ...common.spelling import option
-from ...errors import LoraBridgeError
+from ...common.errors import LoraBridgeError
+from ...common.messages import option
 from ..documents import read_config, read_yaml
 from ..file_kinds import MERGE_RECORD, RECIPE_LINES, SIDE_FILES, TENSOR_FILES, VALUE_HEADS, VERL_OVERRIDES, is_named
-from ..paths import files_under
+from ..places import files_under
 
 HIDDEN = ".lora-bridge"  # in the name of everything that we keep beside or inside a destination
 # No reader takes a folder without one of these, so they arrive last and leave first.

@@ -59,8 +59,8 @@ class Swap(Publisher):
         """Give the stage the owner, mode and access lists of the folder that it replaces, before it gets any file."""
         stage.mkdir()
         if self._destination.is_dir():
-            owner, own = self._destination.stat(), stage.stat()
-            if (owner.st_uid, owner.st_gid) != (own.st_uid, own.st_gid):
+            owner, staged = self._destination.stat(), stage.stat()
+            if (owner.st_uid, owner.st_gid) != (staged.st_uid, staged.st_gid):
                 os.chown(stage, owner.st_uid, owner.st_gid)
             shutil.copystat(self._destination, stage)
 

@@ -8,13 +8,11 @@ from typing import Literal
 
 from ...algebra.layout import Layout
 from ...common import dtypes
+from ...common.errors import LoraBridgeError
 from ...common.lazy import torch
-from ...errors import LoraBridgeError
 from ...storage.tensors import Info
 from ..rounding import Grid, ScaledCodes
-from .codec import WAY_OUT, Part
-from .scales import from_scale, power_of_two_of_at_least, to_scale
-from .scheme import Scheme
+from . import WAY_OUT, Part, Scheme, from_scale, power_of_two_of_at_least, to_scale
 
 SCALE_SUFFIXES = ("_scale_inv", "_scale")
 _FP8 = ("float8_e4m3fn", "float8_e5m2")

@@ -8,13 +8,11 @@ from typing import NamedTuple
 
 from einops import rearrange
 
+from ...common.errors import LoraBridgeError
 from ...common.lazy import torch
-from ...errors import LoraBridgeError
 from ...storage.tensors import Info, Tensors
 from ..rounding import Grid, ScaledCodes
-from .codec import WAY_OUT, Part
-from .scales import from_scale, scale_of_at_least
-from .scheme import Scheme
+from . import WAY_OUT, Part, Scheme, from_scale, scale_of_at_least
 
 _FP4 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # the fourth bit is the sign
 _FP4_GRID = Grid(mantissa_bits=1, least_normal=1.0)

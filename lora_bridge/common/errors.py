@@ -1,0 +1,164 @@
+"""The one exception that users see, and the findings that it carries."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from enum import StrEnum
+from typing import Literal, ParamSpec, TypeVar
+
+from .messages import option, printable
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+# The refusals that a user may knowingly override. docs/commands.md explains each.
+Allowance = Literal[
+    "already-merged",
+    "identical-files",
+    "missing-layers",
+    "mixed-tokens",
+    "other-template",
+    "partial-load",
+    "stale-files",
+    "unexplained-files",
+]
+
+
+class FindingKind(StrEnum):
+    """What sort of problem a finding is."""
+
+    OTHER = ""
+    RELEASE = "release"  # of another tool, which nothing tells
+    # A tensor that does not fit the model.
+    SHAPE = "shape"
+    RANK = "rank"
+    FUSED_SHAPE = "fused shape"
+    FUSED_RANK = "fused rank"
+    DTYPE = "dtype"
+    EMPTY = "empty"
+    NOT_FINITE = "not finite"
+    # A key that does not fit the model.
+    LAYER = "layer"
+    LAYER_COUNT = "layer count"
+    EXPERT = "expert"
+    MODULE = "module"
+    PATH = "path"  # a module that the model has, under a parent that it lacks
+    UNKNOWN_KEY = "unknown key"
+    UNLISTED = "unlisted"
+    OTHER_STATE = "other state"
+    # Tensors that are missing, or there twice.
+    UNPAIRED = "unpaired"
+    MISSING_EXPERT = "missing expert"
+    MISSING_SLICE = "missing slice"
+    NESTING = "nesting"
+    COVERAGE = "coverage"
+    TWICE = "twice"
+    SEVERAL_ADAPTERS = "several adapters"
+    # A layout that nothing settles, or that is stated wrongly.
+    ORIENTATION = "orientation"
+    PACKING = "packing"
+    ROW_ORDER = "row order"
+    LAYER_NUMBERING = "layer numbering"
+    PARALLELISM = "parallelism"
+    MANIFEST = "manifest"
+    SLICES = "slices"
+    COMPONENTS = "components"
+    # What a target cannot hold, and what a consumer does with the adapter.
+    UNSUPPORTED = "unsupported"
+    REFUSED = "refused"
+    MISREAD = "misread"
+    DROPPED = "dropped"
+    UNPROVED = "unproved"
+    ROUND_TRIP = "round trip"
+    ROUNDING = "rounding"
+    # Files and bases that are not what they should be.
+    STALE = "stale"
+    UNEXPLAINED_FILE = "unexplained file"
+    BASE = "base"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One problem, shown by its first example.
+
+    Attributes:
+        problem: What is wrong, and where.
+        advice: The likely cause and the way out, a line each.
+        count: How many places have this problem.
+        kind: What sort of problem it is.
+    """
+
+    problem: str
+    advice: tuple[str, ...] = ()
+    count: int = 1
+    kind: FindingKind = FindingKind.OTHER
+
+    def __str__(self) -> str:
+        more = [f"{self.count - 1} more have the same problem."] if self.count > 1 else []
+        return "\n  ".join(printable(line) for line in (self.problem, *self.advice, *more))
+
+
+class LoraBridgeError(Exception):
+    """Input that cannot be converted correctly. Its `findings` name each cause and its way out."""
+
+    def __init__(self, problem: str | Sequence[Finding], *advice: str, kind: FindingKind = FindingKind.OTHER) -> None:
+        self.findings = (Finding(problem, advice, kind=kind),) if isinstance(problem, str) else tuple(problem)
+        super().__init__(self.findings)
+
+    def __str__(self) -> str:
+        return "\n".join(map(str, self.findings))
+
+
+class Findings:
+    """Collects problems, so that one run reports them all and a repeated one takes one line."""
+
+    def __init__(self) -> None:
+        self._groups: dict[tuple[FindingKind, Hashable], Finding] = {}
+
+    def add(self, kind: FindingKind, problem: str, *advice: str, group: Hashable = None) -> None:
+        """Add a problem. Those of one kind and group count as repeats of the first."""
+        self._add(Finding(problem, advice, kind=kind), group)
+
+    def _add(self, finding: Finding, group: Hashable) -> None:
+        first = self._groups.get((finding.kind, group))
+        self._groups[finding.kind, group] = replace(first, count=first.count + finding.count) if first else finding
+
+    def absorb(self, error: LoraBridgeError) -> None:
+        """Add the findings of an error, so that work can go on."""
+        for finding in error.findings:
+            self._add(finding, group=finding.advice)  # those with one way out are shown as one
+
+    def has(self, kind: FindingKind) -> bool:
+        """Whether there is a finding of this kind."""
+        return any(finding.kind is kind for finding in self._groups.values())
+
+    def all(self) -> tuple[Finding, ...]:
+        """The findings, in the order in which they were found."""
+        return tuple(self._groups.values())
+
+    def raise_any(self) -> None:
+        """Raise them all as one error, if there are any."""
+        if self._groups:
+            raise LoraBridgeError(self.all())
+
+
+def wrong_model() -> str:
+    """The advice for a tensor that does not fit the model."""
+    return f"Was this adapter trained on another model? Check {option('model')}."
+
+
+def explain_os_errors(function: Callable[P, R]) -> Callable[P, R]:
+    """Turn the function's OSErrors into LoraBridgeErrors: a full disk is bad input like any other."""
+
+    @functools.wraps(function)
+    def explained(*args: P.args, **kwargs: P.kwargs) -> R:
+        try:
+            return function(*args, **kwargs)
+        except OSError as error:
+            where = f"{error.filename}: " if error.filename else ""
+            raise LoraBridgeError(
+                f"{where}{error.strerror or error}", "Check the path, its permissions and the free space."
+            ) from error
+
+    return explained

@@ -1,1 +1,0 @@
-"""The formats that we read and write. `table.py` lists them."""

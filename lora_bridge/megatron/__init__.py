@@ -1,0 +1,1 @@
+"""What all Megatron trainers share: names and layouts, their checkpoints and shards, and running models."""

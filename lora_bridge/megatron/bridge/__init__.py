@@ -1,0 +1,1 @@
+"""Starting Megatron-Bridge, or a trainer that is built on it, from an adapter."""
