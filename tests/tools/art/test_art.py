@@ -15,7 +15,9 @@ from lora_bridge.common import versions as releases
 from tests.judges import art_backend, art_modules, peft_loader, ranks
 from tests.support import CONFIG, WEIGHTS, assert_identical, assert_same_update, case, read_json, save_adapter, without
 
-art_modules.art("lora")  # once, before the ranks fork
+# Before the ranks fork, since the judge of ART's backend then mocks whatever has not been imported.
+for name in ("lora", "weights.merge", "model_support.handlers.qwen3_5", "model_support.handlers.qwen3_moe"):
+    art_modules.art(name)
 
 QWEN, HYBRID, DENSE = case("qwen3_moe-all"), case("qwen3_5_moe_vl-all"), case("qwen3-all")
 NOT_IN_ART = ["in_proj_[ab]", "shared_expert"]
