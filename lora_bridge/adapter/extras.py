@@ -104,7 +104,7 @@ class ExtraFile(Extra):
 
 @dataclass(frozen=True, kw_only=True)
 class ExtraTensor(Extra):
-    """A tensor. Its class, from `edits.py`, says what it does to the base.
+    """A tensor. Its subclass, below, says what it does to the base.
 
     Attributes:
         tensor: The name in transformers of the tensor that it changes.

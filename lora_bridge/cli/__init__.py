@@ -14,6 +14,8 @@ from ..common.messages import as_flags
 from .app import build_app
 from .terminal import NoteHandler, show_findings
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+
 
 def main() -> None:
     """Run the command that the process was started with, and end the process."""
@@ -38,9 +40,6 @@ def run(arguments: list[str]) -> int:
     except SystemExit as ended:
         return int(ended.code or 0)
     return 0
-
-
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
 
 
 def prepare_process() -> None:

@@ -35,6 +35,8 @@ from .commands import (
 )
 from .terminal import say
 
+_PANELS = {ReadOptions: "Reading", ReleaseOptions: "The other tool's release"}
+
 
 def _with_plain_switches(parameters: list[Any]) -> list[Any]:
     """Or typer would show a type after each, as if it took a value."""
@@ -101,9 +103,6 @@ def build_app() -> typer.Typer:
         app.command(name, cls=_Command)(command)
     app.command("models", cls=_Command)(models_command)
     return app
-
-
-_PANELS = {ReadOptions: "Reading", ReleaseOptions: "The other tool's release"}
 
 
 def choice_of(keyword: str, help: str, choices: Sequence[str], required: bool = False) -> Parameter:

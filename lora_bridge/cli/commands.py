@@ -1,4 +1,7 @@
-"""The commands. Each calls the function of its name, and prints the result."""
+"""The commands. Each calls the function of its name, and prints the result.
+
+`push` calls `try_push` or `follow` instead, so that it can print what each server has when one of them fails.
+"""
 
 import os
 import sys
@@ -201,6 +204,7 @@ def push_command(
         if watch:
             for news in follow(adapter, route, reading, writing):
                 _show(news, as_json, indent=None)
+            return
         with progress_bar("converting") as progress:
             done = try_push(adapter, route, reading, writing, progress)
     _show(done, as_json, indent=2)

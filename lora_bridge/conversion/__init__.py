@@ -1,1 +1,1 @@
-"""What all readers and writers share. Knows no format."""
+"""What all readers and writers share. It reads and writes no format itself."""

@@ -42,6 +42,29 @@ class ConfigObject(Protocol):
         """Its fields."""
 
 
+class PeftModelLike(Protocol):
+    """A `peft.PeftModel`, of which the active adapter is meant."""
+
+    @property
+    def active_adapters(self) -> list[str]:
+        """The names of those that its forward pass applies."""
+
+    @property
+    def peft_config(self) -> Mapping[str, Any]:
+        """The config of each of its adapters."""
+
+    def named_modules(self) -> Iterable[tuple[str, Any]]:
+        """As for any torch module."""
+
+    def get_base_model(self) -> Any:
+        """The model that it wraps."""
+
+
+def is_peft_model(source: object) -> TypeGuard[PeftModelLike]:
+    """Whether this is a PeftModel, without importing PEFT."""
+    return hasattr(source, "peft_config") and hasattr(source, "get_base_model")
+
+
 ConfigLike: TypeAlias = Mapping[str, Any] | ConfigObject
 ModelLike: TypeAlias = str | os.PathLike[str] | ConfigLike  # a folder, a config.json, a hub id, or the config itself
 DtypeName = Literal["float64", "float32", "bfloat16", "float16", "fp64", "fp32", "bf16", "fp16"]
@@ -309,26 +332,3 @@ def rounding_of(options: RoundingOptions) -> Rounding:
 def must_keep_update(options: MergeOptions) -> bool:
     """Whether a merge that loses the update is refused. Rounding to the nearest asks for one that may."""
     return rounding_of(options) == "dithered" and not options.get("lossy")
-
-
-class PeftModelLike(Protocol):
-    """A `peft.PeftModel`, of which the active adapter is meant."""
-
-    @property
-    def active_adapters(self) -> list[str]:
-        """The names of those that its forward pass applies."""
-
-    @property
-    def peft_config(self) -> Mapping[str, Any]:
-        """The config of each of its adapters."""
-
-    def named_modules(self) -> Iterable[tuple[str, Any]]:
-        """As for any torch module."""
-
-    def get_base_model(self) -> Any:
-        """The model that it wraps."""
-
-
-def is_peft_model(source: object) -> TypeGuard[PeftModelLike]:
-    """Whether this is a PeftModel, without importing PEFT."""
-    return hasattr(source, "peft_config") and hasattr(source, "get_base_model")

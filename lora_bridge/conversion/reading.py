@@ -301,7 +301,7 @@ class Source:
     last_steps: Sequence[Callable[[Reading], None]] = ()
 
     @property
-    def found(self) -> Path:
+    def path(self) -> Path:
         """That place, on this machine."""
         return self.place.path
 
@@ -327,7 +327,7 @@ class Source:
     def start_reading(self, config: Mapping[str, Any], of_one_file: bool = True) -> Reading:
         """Find the base model, which `config` names unless the options do."""
         base = find_base(self.options.get("model"), config, self.folder)
-        origin = Origin(self.given, self.folder, self.found if of_one_file else None, base.folder)
+        origin = Origin(self.given, self.folder, self.path if of_one_file else None, base.folder)
         reading = Reading(base, self.options, origin, self.one_of_several)
         reading.last_steps += self.last_steps
         for note in self.notes:

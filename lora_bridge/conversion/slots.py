@@ -170,11 +170,11 @@ def fit(
     fidelity.changes.update(*changes)
     fitted = (_fit(updates, slot, device) for slot in slots)
     narrowed = [_narrows(updates, slot) for slot in slots]
-    asked = any(narrowed) or any("truncated" in change for change in changes)
-    if not (asked or any("rescaled" in change for change in changes)):
+    loss_was_asked_for = any(narrowed) or any("truncated" in change for change in changes)
+    if not (loss_was_asked_for or any("rescaled" in change for change in changes)):
         return fitted
     results = [Update(slot.layout, lora) for slot, lora in zip(slots, fitted, strict=True)]
-    _measure(updates, slots, results, fidelity, asked)
+    _measure(updates, slots, results, fidelity, loss_was_asked_for)
     return (result.lora for result in results)
 
 
@@ -212,7 +212,11 @@ def _fit(updates: Sequence[Update], slot: Slot, device: torch.device | None) -> 
 
 
 def _measure(
-    updates: Sequence[Update], slots: Sequence[Slot], results: Sequence[Update], fidelity: Fidelity, asked: bool
+    updates: Sequence[Update],
+    slots: Sequence[Slot],
+    results: Sequence[Update],
+    fidelity: Fidelity,
+    loss_was_asked_for: bool,
 ) -> None:
     """Module by module, as `diff` would: in a fused matrix, a large module would hide a small one's error."""
     for slot, result in zip(slots, results, strict=True):
@@ -227,13 +231,13 @@ def _measure(
         if written.isdisjoint(rows.parts):
             continue
         error = float(relative_error(updates, results, rows.only(written)).max())
-        if not asked and error > 2 * tolerance:
+        if not loss_was_asked_for and error > 2 * tolerance:
             raise LoraBridgeError(
                 f"rescaling {site.name(leaf)} underflows {slots[0].dtype}: the error would be {error:.1%}",
                 f"Pass {option('dtype', 'float32')}, or a smaller {option('alpha')}.",
             )
         fidelity.errors.append(error)
-        fidelity.lossy |= error > (0 if asked else tolerance)
+        fidelity.lossy |= error > (0 if loss_was_asked_for else tolerance)
 
 
 def seeded(lora: Lora, slot: Slot) -> Lora:

@@ -61,14 +61,14 @@ _PLAIN_LORA_CLASSES = ("LoRA", "CanonicalLoRA", "VLMLoRA")
 
 def read_iteration(source: Source) -> Adapter:
     """One iteration's folder."""
-    with unchanged(source.found / RUN_CONFIG):
-        return read_torch_dist(source, read_run(source.found))
+    with unchanged(source.path / RUN_CONFIG):
+        return read_torch_dist(source, read_run(source.path))
 
 
 def read_torch_dist(source: Source, run: RunSettings) -> Adapter:
     """A `torch_dist` folder, with the settings that its trainer keeps in it or elsewhere."""
-    with unchanged(source.found / METADATA):
-        checkpoint, (run, doubt) = TorchDist(source.found), trained_on(run, source.options.get("model"))
+    with unchanged(source.path / METADATA):
+        checkpoint, (run, doubt) = TorchDist(source.path), trained_on(run, source.options.get("model"))
         if run.is_fsdp or any(key.startswith("model.") for key in checkpoint.infos if parse_key(key)):
             run = replace(run, is_fsdp=True, saves_slices=True)
         reading = start_reading_run(source.noting(doubt) if doubt else source, run)

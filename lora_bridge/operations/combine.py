@@ -37,7 +37,7 @@ from ..sources.opening import AdapterLike, as_list, open_several
 from ..storage.tasks import Progress
 from ..tools.table import FormatName
 from ..weights.simplifying import simplified
-from .convert import Conversion, convert, require_taken
+from .convert import Conversion, convert, require_format_takes
 
 
 @public
@@ -68,7 +68,7 @@ def combine(
     0.5
     """
     reading, writing, sources = pick(ReadOptions, options), pick(WriteOptions, options), as_list(adapters)
-    require_taken(to, writing)
+    require_format_takes(to, writing)
     terms = [
         (source, weight) for source, weight in zip(sources, _checked(weights, len(sources)), strict=True) if weight
     ]

@@ -131,20 +131,25 @@ def convert(
     vllm serve .../base --enable-lora --max-lora-rank 8 --lora-modules adapter=.../served
     """
     reading, writing = pick(ReadOptions, options), pick(WriteOptions, options)
-    require_taken(to, writing)
-    server, consumer = formats()[to].server, formats()[to].consumer(writing)
-    merge_rest, merging = options.get("merge_rest"), without(pick(MergeOptions, options), "dtype")
+    require_format_takes(to, writing)
+    format = formats()[to]
+    consumer = format.consumer(writing)
+    merge_rest = options.get("merge_rest")
+    merging = without(pick(MergeOptions, options), "dtype")
     if merge_rest and not (consumer and destination):
         raise LoraBridgeError(f"{option('merge_rest')} needs a server's or a trainer's format, and a destination")
     if "rounding" in merging and not merge_rest:
         raise LoraBridgeError(f"{option('rounding')} has no meaning without {option('merge_rest')}")
     if destination is None:
         return convert_in_memory(open_one(source, reading), to, writing, views=False)
-    path, new_base = local_path(destination), local_path(merge_rest) if merge_rest else None
+    path = local_path(destination)
+    new_base = local_path(merge_rest) if merge_rest else None
     opened = open_one(source, reading)
     adapter = simplified_for(opened, to, writing)
-    adapter, rest = split(adapter, consumer, new_base) if consumer and new_base else (adapter, None)
-    if formats()[to].needs_router_biases(writing):
+    rest = None  # what the consumer cannot apply, and goes into the new base
+    if consumer and new_base:
+        adapter, rest = split(adapter, consumer, new_base)
+    if format.needs_router_biases(writing):
         adapter = with_router_biases(adapter, opened)
     sources = [folder for folder in (opened.origin.folder, *opened.origin.other_folders) if folder]
     keep = [opened.origin.model_folder] if opened.origin.model_folder else []
@@ -161,8 +166,8 @@ def convert(
         if new_base:
             done = replace(done, notes=(*done.notes, f"{to} takes it all, so {new_base} is not written"))
     next_step = plan.next_step(os.path.abspath(path)) if plan.next_step else None
-    if server and next_step:
-        next_step += _tokenizer_flags(server, os.path.abspath(path), side_files(opened))
+    if format.server and next_step:
+        next_step += _tokenizer_flags(format.server, os.path.abspath(path), side_files(opened))
     return replace(done, path=path, next_step=next_step)
 
 
@@ -216,7 +221,7 @@ def convert_in_memory(adapter: Adapter, to: FormatName, options: WriteOptions, v
     return replace(done, tensors=tensors, config=config)
 
 
-def require_taken(to: str, options: WriteOptions) -> None:
+def require_format_takes(to: str, options: WriteOptions) -> None:
     """Raise unless this is a format, and it has a use for every option that is given."""
     if to not in formats():
         raise LoraBridgeError(f"{to!r} is no format that can be written", f"Choose from {', '.join(formats())}.")

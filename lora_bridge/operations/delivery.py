@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import os
+import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
@@ -19,8 +20,8 @@ from ..servers.bases import require_same_base, require_same_template
 from ..servers.connection import Connection, NoAnswer, connections_to
 from ..servers.server import DEFAULT_NAME, TEMPORARY, Export, Server, require_name
 from ..servers.versions import (
-    STEP,
-    VERSION,
+    STEP_PLACEHOLDER,
+    VERSION_PLACEHOLDER,
     Claims,
     Known,
     filled_in,
@@ -96,7 +97,12 @@ class Route(NamedTuple):
 
 @dataclass
 class _Visit:
-    """How far we have come with one server. `folder` is what it is known to serve under the name."""
+    """How far we have come with one server.
+
+    Attributes:
+        folder: What it is known to serve under the name.
+        replacing: Held while the name may have no adapter.
+    """
 
     connection: Connection
     claims: Claims
@@ -105,6 +111,7 @@ class _Visit:
     findings: tuple[Finding, ...] = ()
     notes: list[str] = field(default_factory=list)
     was_tried: bool = False
+    replacing: threading.Lock = field(default_factory=threading.Lock)
 
     @contextmanager
     def keeping_findings(self) -> Iterator[None]:
@@ -135,6 +142,7 @@ class Delivery:
         self._adapter, self._route, self._options = adapter, route, options
         self._exports: dict[Path, Export] = {}
         self._untaken: dict[str, Claims] = {}  # by URL
+        self._interrupted = threading.Event()
 
     def __enter__(self) -> Self:
         return self
@@ -157,12 +165,24 @@ class Delivery:
                     with visit.keeping_findings():
                         self._claim(visit, locks)
                         loads.append((visit, visit.server, self._export(visit.server, progress)))
-            for loaded in [started(partial(self._load, *load)) for load in loads]:
-                loaded.result()
+            try:
+                for loaded in [started(partial(self._load, *load)) for load in loads]:
+                    loaded.result()
+            except BaseException:
+                self._finish_replacing(visits)
+                raise
         notes = [note for visit in visits for note in visit.notes if note not in self.notes]
         log_notes(notes)
         self.notes += [*notes, *(note for visit in visits if visit.server for note in visit.server.notes)]
         return [(visit.serving(), visit.was_tried) for visit in visits]
+
+    def _finish_replacing(self, visits: Sequence[_Visit]) -> None:
+        """After Ctrl-C, no load begins. One that has unloaded the name must end, or the name would have no adapter."""
+        self._interrupted.set()
+        for visit in (visit for visit in visits if visit.replacing.locked()):
+            log_notes([f"waiting for {visit.connection.url} to have an adapter called {self.name} again"])
+            with visit.replacing:
+                pass
 
     def _has_it(self, visit: _Visit) -> bool:
         return visit.folder is not None and version_in(visit.folder) == self.version
@@ -189,7 +209,8 @@ class Delivery:
                 f"To replace it, pass {option('name', name)}. To keep it, pass another name.",
             )
         if (previous is not None or name in known_of(server.url, adapters.values()).names) and server.caches_by_name():
-            pattern = f"{self._route.name}-{VERSION if STEP in self._route.name else STEP}"
+            placeholder = VERSION_PLACEHOLDER if STEP_PLACEHOLDER in self._route.name else STEP_PLACEHOLDER
+            pattern = f"{self._route.name}-{placeholder}"
             raise LoraBridgeError(
                 f"{server} keys its prefix cache by name, so cached prompts would keep the earlier {name}",
                 f"Give each version a name of its own, with {option('name', pattern)}.",
@@ -233,24 +254,34 @@ class Delivery:
                 if not isinstance(error, NoAnswer):
                     self._require_one_server(server, export)  # replicas would seem to drop, or not to know, a name
                 raise
-            visit.folder = None
-            del self._untaken[server.url]  # with no answer, or after Ctrl-C, it may yet take it
-            try:
-                server.load(self.name, export, previous)
-            except NoAnswer as error:
-                raise LoraBridgeError(error.findings[0].problem, *error.findings[0].advice, _MAY_YET_LOAD) from None
-            except LoraBridgeError as error:
-                visit.findings = error.findings
-            adapters = _listed_by_all(server, self.name)
-            visit.folder = adapters.get(self.name)
-            if self._has_it(visit):
-                visit.findings = ()  # an answer was lost, but the list shows that the load was not
-                self._clear_earlier(visit, server, adapters, previous)
-            elif visit.findings:
-                self._untaken[server.url] = visit.claims
-            else:
-                problem = f"{server} took {export.folder}, but does not list it as {self.name}"
-                raise LoraBridgeError(problem, "If several servers share this URL, give the URL of each.")
+            with visit.replacing if previous else nullcontext():
+                if self._interrupted.is_set():
+                    return
+                self._send_load(visit, server, export, previous)
+            self._confirm(visit, server, export, previous)
+
+    def _send_load(self, visit: _Visit, server: Server, export: Export, previous: str | None) -> None:
+        visit.folder = None  # unknown, until the server lists it again
+        del self._untaken[server.url]  # with no answer, or after Ctrl-C, it may yet take it
+        try:
+            server.load(self.name, export, previous)
+        except NoAnswer as error:
+            raise LoraBridgeError(error.findings[0].problem, *error.findings[0].advice, _MAY_YET_LOAD) from None
+        except LoraBridgeError as error:
+            visit.findings = error.findings
+
+    def _confirm(self, visit: _Visit, server: Server, export: Export, previous: str | None) -> None:
+        """The server's list of adapters decides how the load ended, whatever it answered."""
+        adapters = _listed_by_all(server, self.name)
+        visit.folder = adapters.get(self.name)
+        if self._has_it(visit):
+            visit.findings = ()
+            self._clear_earlier(visit, server, adapters, previous)
+        elif visit.findings:
+            self._untaken[server.url] = visit.claims
+        else:
+            problem = f"{server} took {export.folder}, but does not list it as {self.name}"
+            raise LoraBridgeError(problem, "If several servers share this URL, give the URL of each.")
 
     @explain_os_errors
     def _prove(self, server: Server, export: Export, known: Known) -> None:

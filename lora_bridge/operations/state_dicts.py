@@ -21,7 +21,7 @@ from ..conversion.options import (
 from ..conversion.public import public
 from ..sources.opening import open_one
 from ..tools.table import FormatName, memory_reader
-from .convert import convert_in_memory, require_taken
+from .convert import convert_in_memory, require_format_takes
 
 
 class ToMegatronOptions(SourceOptions, LayoutOptions, ValueOptions):
@@ -90,7 +90,7 @@ def _convert(
     options: ToMegatronOptions,
 ) -> tuple[dict[str, "torch.Tensor"], dict[str, Any]]:
     reading, writing = pick(ReadOptions, options), pick(WriteOptions, options)
-    require_taken(to, writing)
+    require_format_takes(to, writing)
     done = convert_in_memory(open_one(source, reading, config), to, writing, views=True)
     log_notes(done.notes)
     return done.tensors, done.config

@@ -13,7 +13,6 @@ from ..architectures.site import Site
 from ..common.errors import FindingKind, LoraBridgeError
 from ..common.lazy import torch
 from ..common.messages import listing, option
-from ..conversion import marker
 from ..conversion import marker as markers
 from ..conversion.base_model import as_dict, find_base
 from ..conversion.options import CheckpointOptions, ConfigLike, ReadOptions
@@ -38,7 +37,8 @@ def find_weights(folder: Place) -> Place | None:
 def read_file(source: Source, lists_its_layers: bool = True) -> Adapter:
     """A weights file, with the config beside it. Unless that `lists_its_layers`, it cannot show that some are lost."""
     with source.adapter_config() as config:
-        reading, (tensors, marker) = source.start_reading(config), open_weights(source.found, config)
+        reading = source.start_reading(config)
+        tensors, marker = open_weights(source.path, config)
         return read_tensors(reading, tensors, config, marker, lists_its_layers=lists_its_layers)
 
 
@@ -136,7 +136,7 @@ def read_state_dict(
     device = next((value.device for value in tensors.values()), None)
     origin = Origin(model_folder=base.folder, device=device, live_config=live_config)
     reading = Reading(base, options, origin, one_of_several)
-    return read(reading, in_memory, fields, marker.read(fields, "the config"))
+    return read(reading, in_memory, fields, markers.read(fields, "the config"))
 
 
 def refuse_gaps(reading: Reading, settings: PeftSettings) -> None:

@@ -21,11 +21,14 @@ from ..common.arrays import Array, as_torch
 from ..common.errors import FindingKind, wrong_model
 from ..common.messages import listing, option
 from ..conversion.reading import Reading, finite
-from ..storage.tensors import Tensors, factors
+from ..storage.tensors import Info, Tensors, factors
 from .extras import read_extra, resize_vocabulary
 from .fused import StoredRows, read_fused
 from .names import INNER, Pair, ParsedKeys, in_model, is_embedding_key, parse_keys, probable_writer, unknown_name
 from .settings import PeftSettings, Scaling
+
+Loader = Callable[[range], Lora]
+Scalings = Mapping[int | None, Scaling]  # by expert
 
 
 def read_pairs(
@@ -82,8 +85,10 @@ class _PairReader:
 
     def _is_complete(self, pair: Pair) -> bool:
         if pair.a.keys() == pair.b.keys():
-            examples = {self._infos[key]: key for key in reversed(pair.keys)}
-            empty = [key for info, key in reversed(examples.items()) if self._reading.is_empty(key, info)]
+            examples: dict[Info, str] = {}  # the first key of each shape and dtype
+            for key in pair.keys:
+                examples.setdefault(self._infos[key], key)
+            empty = [key for info, key in examples.items() if self._reading.is_empty(key, info)]  # each is a finding
             return not empty
         for present, other, missing in ((pair.a, pair.b, "B"), (pair.b, pair.a, "A")):
             for key in (key for expert, key in present.items() if expert not in other):
@@ -253,10 +258,6 @@ class _PairReader:
             problem = f"{key} has shape {list(shape)}, but this model needs {needed}"
             self._findings.add(FindingKind.SHAPE, problem, wrong_model())
         return False
-
-
-Loader = Callable[[range], Lora]
-Scalings = Mapping[int | None, Scaling]  # by expert
 
 
 def whole_loader(tensors: Tensors, pair: Pair, scale: float, dtype: str) -> Loader:

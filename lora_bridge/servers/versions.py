@@ -34,6 +34,7 @@ from ..storage.staging import only_writer
 
 _NEEDED_BY, _SOURCE = "needed-by-", "source"
 _VERSION = re.compile(r"(?:step-\d+-)?\d{8}-\d{6}-[0-9a-f]{4}")
+STEP_PLACEHOLDER, VERSION_PLACEHOLDER = "{step}", "{version}"
 
 
 def through_folder(given: str | os.PathLike[str] | None) -> Path:
@@ -85,17 +86,17 @@ def known_of(url: str, folders: Iterable[str]) -> Known:
     return known
 
 
-def record(version: Path, url: str, source: str, known: Known) -> None:
+def record(version_folder: Path, url: str, source: str, known: Known) -> None:
     """Keep with a version what the next push must know."""
-    (version / _known_file(url)).write_bytes(msgspec.json.encode(known))
-    (version / _SOURCE).write_text(_digest(source))
+    (version_folder / _known_file(url)).write_bytes(msgspec.json.encode(known))
+    (version_folder / _SOURCE).write_text(_digest(source))
 
 
 def _known_file(url: str) -> str:
-    return f"known-of-{_digest(_place(url))}"
+    return f"known-of-{_digest(_server_identity(url))}"
 
 
-def _place(url: str) -> str:
+def _server_identity(url: str) -> str:
     """Machines that share a folder each have a localhost of their own."""
     host = urlsplit(url).hostname or ""
     is_local = host in ("localhost", "::1", "0.0.0.0") or host.startswith("127.")
@@ -118,7 +119,7 @@ class Claims:
 
     def __init__(self, through: Path, url: str, name: str) -> None:
         self._through, self._holder = through, f"{name} at {url}"
-        self._file = _NEEDED_BY + _digest(f"{name} at {_place(url)}")
+        self._file = _NEEDED_BY + _digest(f"{name} at {_server_identity(url)}")
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -156,9 +157,6 @@ class Claims:
             self.release(version)
 
 
-STEP, VERSION = "{step}", "{version}"
-
-
 def step_of(adapter: Adapter) -> int | None:
     """The number of the run's step that it was read from."""
     return next((number for number in map(step_number, _folders_around(adapter)) if number is not None), None)
@@ -184,10 +182,10 @@ def filled_in(name: str, step: int | None, version: str) -> str:
     >>> filled_in("policy-{step}", 40, "step-40-20260314-092653-1f0c")
     'policy-40'
     """
-    return name.replace(STEP, version if step is None else str(step)).replace(VERSION, version)
+    return name.replace(STEP_PLACEHOLDER, version if step is None else str(step)).replace(VERSION_PLACEHOLDER, version)
 
 
 def is_one_of(name: str, pattern: str) -> bool:
     """Whether filling in the pattern can give this name."""
-    texts = re.split(f"{re.escape(STEP)}|{re.escape(VERSION)}", pattern)
+    texts = re.split(f"{re.escape(STEP_PLACEHOLDER)}|{re.escape(VERSION_PLACEHOLDER)}", pattern)
     return re.fullmatch(r"[\w-]+".join(map(re.escape, texts)), name) is not None

@@ -1,4 +1,4 @@
-"""An adapter on disk that is about to be read."""
+"""The names of the files in the folders of adapters, models and runs, and which of them belong to a model."""
 
 from __future__ import annotations
 

@@ -62,7 +62,7 @@ def read(source: Source) -> Adapter:
 
 
 def _read_rank_files(source: Source, run: RunSettings) -> Adapter:
-    folder = source.found
+    folder = source.path
     by_rank = {file.path: RankCoordinates(int(match[1])) for file, match in source.place.matching(_BY_RANK).items()}
     by_place = {
         file.path: RankCoordinates(int(match[1]), int(match[2]), int(match[3]) if match[3] else None)

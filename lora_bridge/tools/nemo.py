@@ -84,13 +84,13 @@ def _find_automodel(place: Place) -> Place | None:
 
 def _read_automodel(source: Source) -> Adapter:
     """The weights, with the orientation and the experts' rank that Automodel's own config gives."""
-    if (source.place.parent.parent / _INCOMPLETE).exists() or not source.found.exists():
+    if (source.place.parent.parent / _INCOMPLETE).exists() or not source.path.exists():
         problem = f"Automodel has not finished writing {source.folder}"
         raise LoraBridgeError(problem, "Wait for the save to end, or name an earlier step.")
     with source.adapter_config() as config:
         automodel_config, (file, marker) = (
             read_config(source.folder / _AUTOMODEL_CONFIG),
-            open_weights(source.found, config),
+            open_weights(source.path, config),
         )
     reading, tensors = source.start_reading(config), _StackedExperts(file)
     if (layout := automodel_config.get("paramwrapper_layout")) is not None:
@@ -125,7 +125,7 @@ def _find_nemo_rl(step: Place) -> Place | None:
 
 def _read_nemo_rl(source: Source) -> Adapter:
     """Bridge's own record is of what ran, so the step's config only fills its gaps."""
-    run, path = read_run(source.found), source.place.outwards(3)[-1].path / _CONFIG
+    run, path = read_run(source.path), source.place.outwards(3)[-1].path / _CONFIG
     policy = section(read_yaml(path), "policy") if path.exists() else {}
     megatron = section(policy, "megatron_cfg")
     if policy and not run.peft:
@@ -157,7 +157,7 @@ def _read_nemo2(source: Source) -> Adapter:
     """The settings of the model and its LoRA are beside the checkpoint, in `context`."""
     path = source.place.parent.path / _SETTINGS
     model = read_yaml(path) if path.exists() else {}
-    base = _IMPORTED.fullmatch(str(read_config(source.found / _BASE_FILE).get("model_ckpt_path")))
+    base = _IMPORTED.fullmatch(str(read_config(source.path / _BASE_FILE).get("model_ckpt_path")))
     if base and source.options.get("model") is None:
         source = source.noting(f"took {base[1]} as the base, from the path in {_BASE_FILE}")
     # The parallel sizes there are not those that ran, which the trainer's strategy sets later. The chunks show them.

@@ -1,4 +1,4 @@
-"""Megatron's per-expert form, as OpenPipe ART has it: a safetensors file and a manifest for each rank of any layout."""
+"""The `megatron` format: a pair for each expert, in a safetensors file and a manifest for each rank, as ART has it."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ from ..conversion.options import WriteOptions
 from ..conversion.plan import Output, Plan, SafetensorsFolder
 from ..conversion.slots import Slot, at_one_rank, slots_of
 from ..megatron.names import Split, split_of
+from ..megatron.read_shards import read_shards
 from ..megatron.shard_files import (
     ManifestEntry,
     Slicing,
@@ -30,7 +31,6 @@ from ..megatron.shard_files import (
     rows_in_shards,
     shard_names,
 )
-from ..megatron.shards import read_shards
 from ..megatron.topology import PARALLEL_OPTIONS, Topology
 from ..pairs.model_types import round_trip_support
 from ..pairs.names import factor_keys
@@ -76,7 +76,7 @@ def plan(adapter: Adapter, options: WriteOptions) -> Plan:
             return modules
         return {leaf: rows.interleaved(topology.ranks_sharing(site)) for leaf, rows in modules.items()}
 
-    slots, rank, alpha = at_one_rank(slots_of(adapter, modules_by_rank, options), options)
+    slots, lora_rank, alpha = at_one_rank(slots_of(adapter, modules_by_rank, options), options)
     files = [file_names(index, topology.world) for index in range(topology.world)]
     entries: list[list[tuple[Sequence[str], ManifestEntry]]] = [[] for _ in files]
     outputs: dict[Slot, list[Output]] = {slot: [] for slot in slots}
@@ -97,7 +97,7 @@ def plan(adapter: Adapter, options: WriteOptions) -> Plan:
     return Plan(
         adapter,
         outputs,
-        plain_config(adapter, rank, alpha, [slot.leaf for slot in slots]),
+        plain_config(adapter, lora_rank, alpha, [slot.leaf for slot in slots]),
         marker.make("megatron", None, row_order="megatron", **tag),
         SafetensorsFolder([rank_files.weights for rank_files in files], manifests),
         notes=[f"the shards have {listing(unknown)} whole, and as in transformers"] if unknown else [],

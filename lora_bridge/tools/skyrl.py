@@ -59,7 +59,7 @@ def _read_export(source: Source) -> Adapter:
     """As PEFT's own, but the step has the base's config too, in case the base is on another machine."""
     role = source.place.parent.parent
     with source.adapter_config() as config:
-        tensors, marker = open_weights(source.found, config)
+        tensors, marker = open_weights(source.path, config)
     if not tensors.infos and role.glob(RANK_FILES):
         note = f"{source.place} has no tensors, so read the rank files in {role}"
         reading, shards, _ = open_rank_files(replace(source.noting(note), place=role, config=config))
@@ -83,7 +83,7 @@ def _find_rank_files(place: Place) -> Place | None:
 
 def _read_rank_files(source: Source) -> Adapter:
     """The run's config is in the step's folder, as part of the trainer's state."""
-    folder, state = source.found, source.place.parent.path / _STATE
+    folder, state = source.path, source.place.parent.path / _STATE
     try:
         config = section(TorchSaveFile(state, _STATE_CLASSES).contents, "config") if state.exists() else {}
     except LoraBridgeError as error:

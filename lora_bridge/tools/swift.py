@@ -54,7 +54,7 @@ def _read_export(source: Source) -> Adapter:
     """Where an expert has one module for gate and up, it leaves their rows in Megatron's order."""
     with source.adapter_config() as config:
         reading = source.start_reading(config)
-        tensors, marker = open_weights(source.found, config)
+        tensors, marker = open_weights(source.path, config)
     fuses = any(map(is_megatron_trainers_key, tensors.infos))
     if fuses and "tensor_model_parallel_size" in read_config(source.folder / _ARGUMENTS):
         reading.by_trainer["row_order"] = "megatron", f"ms-swift's {_ARGUMENTS}"
@@ -79,7 +79,7 @@ def _has_its_keys(iteration: Place) -> bool:
 
 
 def _read_checkpoint(source: Source) -> Adapter:
-    run = _run_of(source.place.parent.path / _ARGUMENTS) if _is_in_a_step(source.place) else read_run(source.found)
+    run = _run_of(source.place.parent.path / _ARGUMENTS) if _is_in_a_step(source.place) else read_run(source.path)
     if _has_its_keys(source.place):
         run = replace(run, style=LoraStyle(_parse_key, _rows_of, _GATE_AFTER_HEAD, is_bridges=False))
         if "use_rslora" not in run.peft:

@@ -79,8 +79,8 @@ class Format:
         carries_edits: It holds whatever an adapter has besides its pairs.
         unheld_edits: If so, the kinds that it still cannot hold for this adapter, unless the base takes them in.
         carries_mtp: It has a place for the pairs of MTP layers.
-        server: Given if its consumer is one.
-        trainer: Given if its consumer is one. What that takes depends on the release and the layout in the options.
+        server: The server that loads this format, if any.
+        trainer: Given the options, which name a release and a layout, returns the trainer that loads it.
         needs_router_biases: With these options, its consumer loads each router's bias from the checkpoint.
         support: How far it goes on the model type of this name.
     """

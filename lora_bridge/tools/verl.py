@@ -179,19 +179,19 @@ def _read_rank_files(source: Source, run: RunSettings) -> Adapter:
         if len(others) == 1 and pp is None:
             raise LoraBridgeError(
                 f"with no {_SETTINGS}, nothing says whether {file.name} is of a pipeline stage or of an expert rank",
-                f"Copy that file from the run, or write {LAYOUT_FILE} in {source.found} with the run's "
+                f"Copy that file from the run, or write {LAYOUT_FILE} in {source.path} with the run's "
                 f"{SIZE_FIELDS['pp']}.",
                 kind=FindingKind.PARALLELISM,
             )
         stage, ep = (0, *others) if len(others) == 1 and pp == 1 else (*others, 0, 0)[:2]
         places[file.path] = RankCoordinates(tp, stage, ep)
     if not places:
-        raise LoraBridgeError(f"{source.found} has no mp_rank_*_adapter.pt", "Is this step still being written?")
+        raise LoraBridgeError(f"{source.path} has no mp_rank_*_adapter.pt", "Is this step still being written?")
 
     def file_of(stage: int, rank: int, sizes: ParallelSizes) -> Path:
         numbers = [f"{rank % sizes.tp:02}", *[f"{stage:03}"] * (sizes.pp > 1 or stage > 0)]
         numbers += [f"{rank // sizes.etp % sizes.ep:03}"] * (sizes.ep > 1)
-        return source.found / f"mp_rank_{'_'.join(numbers)}_adapter.pt"
+        return source.path / f"mp_rank_{'_'.join(numbers)}_adapter.pt"
 
     return read_rank_files(start_reading_run(source, run), run, places, file_of)
 

@@ -3,7 +3,9 @@
 import json
 import random
 import shutil
+import signal
 import socket
+import threading
 import time
 from pathlib import Path
 
@@ -194,3 +196,22 @@ def test_over_200_pushes_with_a_fault_no_success_is_false_and_no_name_is_empty(s
             assert_serves(server, source)
     print(f"{outcomes.count(None)} of 200 failed")
     assert 20 < outcomes.count(None) < 180 and len(versions(shared)) <= 4
+
+
+def test_ctrl_c_between_the_unload_and_the_load_leaves_the_name_an_adapter(vllm, save, shared):
+    first = lora_bridge.push(save(), vllm.url, through=shared).version
+
+    def interrupt(body):
+        if body and body["lora_name"] == "adapter":
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            time.sleep(0.3)  # for a push that would not wait
+
+    vllm.before["/v1/load_lora_adapter"] = interrupt
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            lora_bridge.push(save(times=2), vllm.url, through=shared)
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    assert first not in vllm.folders["adapter"]
+    assert_serves(vllm, shared.with_name("adapter"))

@@ -155,7 +155,7 @@ class TestVerl:
             lora_bridge.open_adapter(actor)
         for rank in range(2):
             shutil.copy(actor / f"model_world_size_4_rank_{rank}.pt", actor / f"model_world_size_2_rank_{rank}.pt")
-        with pytest.raises(LoraBridgeError, match="no rank.s file has the slice"):
+        with pytest.raises(LoraBridgeError, match=r"no rank.s file has the slice"):
             lora_bridge.open_adapter(actor)
         edit_json(actor / "fsdp_config.json", world_size=4)
         assert_identical(tensors_of(actor), tensors_of(RUNS / name / "run"))
@@ -164,7 +164,7 @@ class TestVerl:
     def test_one_ranks_file_in_the_place_of_another(self, name, copy):
         actor = copy(name) / ACTOR
         shutil.copy(actor / "model_world_size_4_rank_0.pt", actor / "model_world_size_4_rank_1.pt")
-        with pytest.raises(LoraBridgeError, match="every rank.s files of this one step"):
+        with pytest.raises(LoraBridgeError, match=r"every rank.s files of this one step"):
             lora_bridge.open_adapter(actor)
 
     def test_no_alpha(self, copy, computes):

@@ -35,7 +35,7 @@ def plan(adapter, options):
 
 def read(source):
     with source.adapter_config() as config:
-        reading, file = source.start_reading(config), SafetensorsFile(source.found)
+        reading, file = source.start_reading(config), SafetensorsFile(source.path)
     for name in (key.removesuffix(":A") for key in file.infos if key.endswith(":A")):
         module, a = reading.spec.names.parse(name), file.infos[f"{name}:A"]
 

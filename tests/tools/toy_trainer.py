@@ -15,7 +15,7 @@ def detect(place):
 def read(source):
     settings = read_config(source.folder.parent / SETTINGS)
     config = {"r": settings["dim"], "lora_alpha": settings["alpha"], "base_model_name_or_path": settings["base"]}
-    return read_tensors(source.start_reading(config), SafetensorsFile(source.found), config, marker={})
+    return read_tensors(source.start_reading(config), SafetensorsFile(source.path), config, marker={})
 
 
 TOOL = Tool(runs=[Reader(detect, read, "Toy's step", files=beside(f"../{SETTINGS}"))])

@@ -13,7 +13,7 @@ from ...conversion.public import public
 from ...servers.bases import require_same_base
 from ...servers.connection import DEFAULT_TIMEOUT, Connection
 from ...servers.server import DEFAULT_NAME, require_name
-from ...servers.versions import VERSION, filled_in, step_of, version_in
+from ...servers.versions import VERSION_PLACEHOLDER, filled_in, step_of, version_in
 from ...sources.opening import AdapterLike, open_one
 from ...tools.table import connect
 from ..display import Shown
@@ -119,7 +119,7 @@ def verify(
     reading, connection = pick(ReadOptions, options), Connection(url, timeout)
     require_name(name)
     opened = without_mtp(open_one(adapter, reading))
-    name = filled_in(name, step_of(opened), VERSION)
+    name = filled_in(name, step_of(opened), VERSION_PLACEHOLDER)
     reference = None if against is None or against == "peft" else from_trainer(against, opened.spec)
     server = connect(connection)
     notes, adapters = require_same_base(server, opened, same_base), server.adapters()

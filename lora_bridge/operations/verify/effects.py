@@ -34,9 +34,8 @@ class Effects:
 
     def scores_with(self, kind: Kind) -> Scores:
         """With these modules alone."""
-        server_tag = hashlib.sha256(self._server.url.encode()).hexdigest()[
-            :8
-        ]  # pushes to several servers run side by side
+        # Pushes to several servers run side by side.
+        server_tag = hashlib.sha256(self._server.url.encode()).hexdigest()[:8]
         folder = self._scratch / f"probe-{server_tag}-{next(self._numbers)}"
         try:
             with self._server.temporarily(self._probes.write(kind, folder)) as name:
@@ -63,7 +62,7 @@ def probes_of(export: Export) -> Probes:
 
 
 def require_effects(server: Server, export: Export, known: Collection[str]) -> set[str]:
-    """Raise unless each kind of module that is trained, and not `known` to have one, has an effect. Returns those."""
+    """Raise unless each trained kind of module has an effect, or is `known` to. Returns the kinds newly shown to."""
     if kinds_in(export.adapter).issubset(known):
         return set()
     probes = probes_of(export)

@@ -18,6 +18,8 @@ from ..tasks import in_background
 from .destination import WITHDRAWN_CONFIG, refuse_overlap, require_replaceable, users_files
 from .publishing import Publisher, publisher_for
 
+_SYNC_SECONDS = 0.02
+
 
 class Stage:
     """The hidden folder. It remembers the files that it made, so that one which goes missing is noticed."""
@@ -182,9 +184,6 @@ def _lock(descriptor: int, path: Path, destination: Path) -> bool:
     except OSError:
         return False
     return True
-
-
-_SYNC_SECONDS = 0.02
 
 
 @contextmanager

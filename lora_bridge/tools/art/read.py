@@ -23,8 +23,8 @@ from ...common.messages import option
 from ...conversion.options import CheckpointOptions, ConfigLike, LayoutOptions, ReadOptions
 from ...conversion.reading import Reading, Source
 from ...megatron.names import row_order
+from ...megatron.read_shards import read_shards
 from ...megatron.shard_files import find_shard
-from ...megatron.shards import read_shards
 from ...pairs.names import Pair, factor_keys, parse_keys
 from ...pairs.read import open_weights, read_state_dict, read_tensors
 from ...pairs.read_pairs import read_pairs
@@ -73,11 +73,11 @@ def has_its_config(source: Source) -> bool:
 def read(source: Source) -> Adapter:
     """The weights, with the config beside them."""
     with source.adapter_config() as config:
-        if source.found.name != WEIGHTS_FILE and find_shard(source.place):
+        if source.path.name != WEIGHTS_FILE and find_shard(source.place):
             trained = with_trained_alpha(config, source.place.folder, source.options)
             return read_shards(replace(source, config={k: v for k, v in trained.items() if k not in _IGNORED}))
         reading = source.start_reading(config)
-        file, marker = open_weights(source.found, {})  # a marker in the config may just have been copied forward
+        file, marker = open_weights(source.path, {})  # a marker in the config may just have been copied forward
         saved_as = _format_in(source.place.folder) or config.get(FORMAT_FIELD)
         return _read_saved(reading, file, config, marker, saved_as, source.place.folder)
 

@@ -43,8 +43,8 @@ def read(source: Source) -> Adapter:
     with source.adapter_config() as config:
         require_lora(config)
         naming = {"base_model_name_or_path": config.get("model"), "revision": config.get("revision")}
-        reading, file = source.start_reading(naming), SafetensorsFile(source.found)
-    marker.read(file.metadata, source.found)  # it refuses a later version of ours
+        reading, file = source.start_reading(naming), SafetensorsFile(source.path)
+    marker.read(file.metadata, source.path)  # it refuses a later version of ours
     require_known(reading.spec, f"Check {option('model')}. mlx_lm.fuse merges the adapter into its base.")
     settings = read_settings(reading, config)
     reading.stored.like_peft = False

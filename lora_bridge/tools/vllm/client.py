@@ -119,11 +119,11 @@ class VllmServer(Server):
         if answer.status == HTTPStatus.NOT_FOUND:
             return Finding(f"{self} cannot see {export.folder}", (f"To mend that, {share_a_folder()}.",))
         flags = serve_flags(export.adapter, VllmSettings(export.config).highest_rank, self.release)
-        advice = (
+        causes = (
             f"This adapter needs a server with its own base, started with at least {flags}.",
             f"If it may not read the folder, {share_a_folder()}.",
         )
-        return Finding(f"{self} did not load {export.folder}. It answered {answer.reason}", advice)
+        return Finding(f"{self} did not load {export.folder}. It answered {answer.reason}", (*causes, *advice))
 
     def unload(self, name: str) -> None:
         """Forget an adapter, if it has one of this name."""

@@ -1,4 +1,4 @@
-"""How vLLM 0.36 reads an adapter_config.json. Unlike us, it tells a null field from an absent one."""
+"""What vLLM does with an adapter as it stands."""
 
 from __future__ import annotations
 
@@ -58,7 +58,7 @@ KNOWN_VARIANTS = frozenset({*_FEATURES_THAT_IT_LACKS, "init_lora_weights"})
 
 
 class VllmSettings:
-    """vLLM's view of a config that our own reader has accepted, perhaps with a stated alpha."""
+    """How vLLM reads a config that we have accepted. Unlike us, it tells a null field from an absent one."""
 
     def __init__(self, fields: Mapping[str, Any]) -> None:
         self._fields = fields
