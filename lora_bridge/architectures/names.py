@@ -12,6 +12,7 @@ from .site import Role, Site, Stored
 
 EMBEDDING, HEAD = "embed_tokens", "lm_head"
 ROUTER_BIAS = "e_score_correction_bias"
+ROUTER_STATISTICS = "moe_statics"  # the module in which ERNIE's routers have that
 LAYERS, EXPERTS = "layers", "experts"  # what comes before a layer's number, and an expert's
 _TASK_HEADS = ("score", "classifier", "pre_classifier", "classification_head", "qa_outputs")
 

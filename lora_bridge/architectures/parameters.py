@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from .config import Config
-from .names import LAYERS, ROUTER_BIAS, ParsedName, is_task_head, other_tower, split_expert
+from .names import LAYERS, ROUTER_BIAS, ROUTER_STATISTICS, ParsedName, is_task_head, other_tower, split_expert
 from .site import Role, Site
 from .spec import ModelSpec
 
@@ -126,5 +126,6 @@ def _in_layer(spec: ModelSpec, config: Config, layer: str) -> dict[str, Shape]:
 def router_of_bias(spec: ModelSpec, tensor: str) -> Site | None:
     """The router, if this is the bias by which one balances its experts. That is in it, or beside it."""
     parent, _, leaf = tensor.rpartition(".")
+    parent = parent.removesuffix(f".{ROUTER_STATISTICS}")
     module = spec.names.parse(parent) or spec.names.parse(f"{parent}.gate") if leaf == ROUTER_BIAS else None
     return module.site if module and module.site.role is Role.ROUTER else None

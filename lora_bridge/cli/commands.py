@@ -258,7 +258,9 @@ def verify_command(
 
 
 def models_command(
-    word: Annotated[str, typer.Argument(help="Only the types with this in their name.", show_default=False)] = "",
+    word: Annotated[
+        str, typer.Argument(help="A part of the types' names, a model's folder, or a hub id.", show_default=False)
+    ] = "",
     as_json: AsJson = False,
 ) -> None:
     """Show what works, and what is proved, for each model type."""

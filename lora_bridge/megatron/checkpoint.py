@@ -26,31 +26,30 @@ from ..pairs.names import unknown_name
 from ..storage.files import unchanged
 from ..storage.torch_dist import METADATA, TorchDist
 from .layers import NumberedModule, settle_numbering
-from .model_types import megatron_model
+from .model_types import Split, megatron_model
 from .modules import (
     BIAS_RATE,
-    FC2_ROLES,
     OVERLAP,
     SEQUENCE_PARALLEL,
     as_trained,
+    fault_of,
     follows_fc2_fault,
-    mixes_tokens,
-    mixing_advice,
-    mixing_problem,
+    has_idle_rows,
     refuse_interleaved,
     router_bias,
     rows_of,
 )
 from .names import (
     EXPERT_BIAS,
+    EXPERT_FC2,
+    SHARED_FC2,
     BiasKey,
     FactorKey,
+    MegatronModule,
     MegatronNames,
-    Split,
     is_known_module,
     parse_bias_key,
     parse_key,
-    split_of,
 )
 from .runs import RUN_CONFIG, RunSettings, read_run, trained_on, with_base
 from .saved_tensors import JoinedParts, SavedTensors
@@ -233,7 +232,8 @@ class _CheckpointReader:
         )
 
     def _read_module(self, pair: FactorKey, site: Site) -> None:
-        rank = self._checked_rank(pair, site)
+        module = self._names.module(site)
+        rank = self._checked_rank(pair, module)
         dtype = self._reading.dtype_of({key: self._checkpoint.infos[key].dtype for key in (pair.a, pair.b)})
         if dtype is None:
             return
@@ -242,21 +242,21 @@ class _CheckpointReader:
         if self._run.is_fsdp and self._run.model.get("tensor_model_parallel_size") == 1:
             slices = 1
         style = self._run.style
-        if style.is_bridges and mixes_tokens(site, slices, self._run.model.get(SEQUENCE_PARALLEL) is True):
-            self._reading.refuse_unless(
-                "mixed-tokens", FindingKind.PARALLELISM, mixing_problem(site), mixing_advice(site)
-            )
+        if style.is_bridges and (fault := fault_of(module, slices, self._run.model.get(SEQUENCE_PARALLEL) is True)):
+            if fault.allowance is None:
+                raise LoraBridgeError(fault.problem, fault.advice, kind=FindingKind.UNSUPPORTED)
+            self._reading.refuse_unless(fault.allowance, FindingKind.PARALLELISM, fault.problem, fault.advice)
         # Bridge's save puts the ranks' rows of gate and up back in order, and Mamba's by parting them, not DeltaNet's.
         # It does the same to CanonicalLoRA's separate gate and up, which were in order, and so scrambles them.
         as_held = site.role in (Role.DELTA_NET_IN, Role.MAMBA_IN) and not self._checkpoint.part_sizes(pair.b)
         regrouped = style.is_bridges and not (self._run.saves_slices or as_held)
-        by_rank = bool(pair.part) or (split_of(site) is Split.PARTS and not regrouped)
+        by_rank = bool(pair.part) or (module.split is Split.PARTS and not regrouped)
         scrambled = regrouped and pair.part in ("gate", "up")
-        may_be_faulty = site.role in FC2_ROLES and style.is_bridges and not self._run.marker
+        may_be_faulty = module.name.endswith((EXPERT_FC2, SHARED_FC2)) and style.is_bridges and not self._run.marker
         ranks = self._saving_ranks(pair, site, 2 if scrambled else 1) if by_rank or may_be_faulty else 1
-        layout = style.rows_of(self._reading.spec, site, pair.part, ranks)
+        layout = style.rows_of(self._reading.spec, module, pair.part, ranks)
         scale = self._alpha / (rank**0.5 if self._run.peft.get("use_rslora") else rank)
-        faulty = may_be_faulty and self._follows_fc2_fault(site, ranks)
+        faulty = may_be_faulty and self._follows_fc2_fault(module, ranks)
 
         def load(experts: range) -> Lora:
             a, b = (cast(self._factor(key, pair, site, experts), dtype) for key in (pair.a, pair.b))
@@ -275,26 +275,27 @@ class _CheckpointReader:
             form="stacked" if site.experts else "plain",
             key=pair.a,
         )
-        self._reading.add(site, piece)
+        self._reading.add(site, piece.only(site.outputs.parts) if has_idle_rows(layout, site) else piece)
 
-    def _follows_fc2_fault(self, site: Site, ranks: int) -> bool:
+    def _follows_fc2_fault(self, module: MegatronModule, ranks: int) -> bool:
         choice, overlaps = self._reading.options.get("expert_fc2"), self._run.model.get(OVERLAP)
-        if overlaps is None and megatron_model(self._reading.spec.family).overlaps_shared_experts:
+        if overlaps is None and megatron_model(self._reading.spec).overlaps_shared_experts:
             overlaps = True
-        if overlaps is None and choice is None and site.role is Role.SHARED_EXPERT_OUT and ranks > 1:
+        if overlaps is None and choice is None and module.name.endswith(SHARED_FC2) and ranks > 1:
             raise LoraBridgeError(
                 f"nothing says whether {OVERLAP} was on, with which Bridge scales the shared expert by {ranks}",
                 f"Pass {option('expert_fc2', 'as-trained')} if it was, or {option('expert_fc2', 'as-stored')} if not.",
                 kind=FindingKind.PARALLELISM,
             )
-        return follows_fc2_fault(site, ranks, choice is not None if overlaps is None else bool(overlaps), choice)
+        return follows_fc2_fault(module, ranks, choice is not None if overlaps is None else bool(overlaps), choice)
 
-    def _checked_rank(self, pair: FactorKey, site: Site) -> int:
+    def _checked_rank(self, pair: FactorKey, module: MegatronModule) -> int:
         """The pair's rank, after holding both shapes against the model."""
+        site = module.site
         layers = (len(self._names.positions_of(pair.module)),) if pair.stacked else ()
         a, b = (self._checkpoint.infos[key].shape for key in (pair.a, pair.b))
         rank = a[-2] if len(a) > len(layers) + 1 and 1 <= a[-2] <= limits.RANK else 1
-        rows = rows_of(site, pair.part, 1).rows
+        rows = rows_of(module, pair.part, 1).rows
         if site.role is Role.HEAD and len(b) == 2:  # the vocabulary may be padded
             rows = max(rows, b[0])
         for key, shape, matrix in ((pair.a, a, (rank, site.inputs)), (pair.b, b, (rows, rank))):
@@ -327,7 +328,8 @@ class _CheckpointReader:
         elif stated and stated.value != ranks:
             problem = f"{question} {stated.value!r} is {stated}, but {pair.b} was saved by {ranks} ranks"
             raise LoraBridgeError(problem, f"Pass {option(keyword, ranks)}.", kind=FindingKind.PARALLELISM)
-        sizes = (site.inputs, site.outputs.rows) if split_of(site) is Split.COLUMNS else site.outputs.sizes
+        is_cut_by_columns = self._names.module(site).split is Split.COLUMNS
+        sizes = (site.inputs, site.outputs.rows) if is_cut_by_columns else site.outputs.sizes
         is_count = type(ranks) is int and ranks >= 1
         if not is_count or (ranks > 1 and any(size % (ranks * chunks_per_rank) for size in sizes)):
             problem = f"{question} {ranks!r} does not divide {pair.b}"
@@ -336,8 +338,8 @@ class _CheckpointReader:
         return ranks
 
     def _factor(self, key: str, pair: FactorKey, site: Site, experts: range) -> Array:
-        position = self._names.position(site) or 0
-        leading = [range(position, position + 1)] if pair.stacked else []
+        entry = self._names.entry(site, stacked=True) if pair.stacked else None
+        leading = [range(entry[0], entry[0] + 1)] if entry else []
         if len(self._checkpoint.infos[key].shape) == len(leading) + 3:
             leading.append(experts)
         values = self._checkpoint.read(key, leading)

@@ -35,7 +35,7 @@ def settle_numbering(
     spec, recorded = reading.spec, settings.get("layer_numbering") or numbering_of(reading.spec, settings.get)
     stated = reading.stated_choice(FindingKind.LAYER_NUMBERING, "layer_numbering", recorded, where)
     reading.findings.raise_any()
-    if not megatron_model(spec.family).may_be_hybrid and (stated is None or stated.value == "hf"):
+    if not megatron_model(spec).may_be_hybrid and (stated is None or stated.value == "hf"):
         return MegatronNames(spec)
     numbering, why = (stated.value, stated.evidence) if stated else _shown_by(reading, modules)
     reading.stored.layer_numbering, reading.evidence["layer numbering"] = numbering, Evidence(numbering, why)
@@ -80,7 +80,7 @@ def first_layers(
     """The global number of each stage's first layer. `next_file` is the first that a further stage would have."""
     stated = reading.options.get("layer_numbering") or numbering_of(reading.spec, settings.get)
     tables = [MegatronNames(reading.spec, stated or "hf")]
-    if stated is None and megatron_model(reading.spec.family).may_be_hybrid:
+    if stated is None and megatron_model(reading.spec).may_be_hybrid:
         tables.append(MegatronNames(reading.spec, "hybrid"))
     fitting = [names for names in tables if _packed(names, stages)]
     if not fitting and len(stages) == 1:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..adapter.extras import ExtraKind, RouterBias
 from ..adapter.permutations import Permutation
@@ -12,15 +12,15 @@ from ..algebra.layout import Layout
 from ..algebra.lora import Lora, TorchLora
 from ..architectures.site import Role, Site
 from ..architectures.spec import ModelSpec
-from ..common.errors import FindingKind, LoraBridgeError
+from ..common.errors import Allowance, FindingKind, LoraBridgeError
 from ..common.lazy import torch
 from ..common.messages import option
 from ..conversion.options import ExpertFc2
 from ..storage.tensors import Info
-from .names import EXPERT_BIAS, FactorKey, MegatronNames, Split, module_name, parse_key, row_order, split_of
+from .model_types import Split
+from .names import EXPERT_BIAS, EXPERT_FC2, SHARED_FC2, FactorKey, MegatronModule, MegatronNames, parse_key
 
 BIAS_RATE = "moe_router_bias_update_rate"
-FC2_ROLES = (Role.EXPERTS_OUT, Role.SHARED_EXPERT_OUT)  # those that `fc2_fault` can touch
 OVERLAP, SEQUENCE_PARALLEL = "moe_shared_expert_overlap", "sequence_parallel"
 
 
@@ -31,82 +31,103 @@ def refuse_interleaved(setting: Callable[[str], Any]) -> None:
             raise LoraBridgeError(f"the model sets {name}, which reorders the rows of gate and up", "Train without it.")
 
 
-def rows_of(site: Site, part: str | None, ranks: int) -> Layout:
+def rows_of(module: MegatronModule, part: str | None, ranks: int) -> Layout:
     """B's rows over all ranks. `part` is that of a CanonicalLoRA adapter, which has one for q, k, v, gate and up."""
-    parts = site.outputs.parts
+    site, parts = module.site, module.layout.parts
     if part is None:
-        return row_order(site, ranks)
-    if part not in parts or len(parts) == 1 or "q_gate" in parts:
+        return module.rows(ranks)
+    if part not in parts or len(parts) == 1 or "q_gate" in parts or len(parts) > len(site.outputs.parts):
         raise LoraBridgeError(
-            f"CanonicalLoRA's adapter_{part} does not fit {module_name(site)} of this model",
+            f"CanonicalLoRA's adapter_{part} does not fit {module.name} of this model",
             f"It cannot adapt gated attention. Use LoRA, or check {option('model')}.",
             kind=FindingKind.UNSUPPORTED,
         )
     if site.role is Role.QKV and ranks > site.groups:
         raise LoraBridgeError(
             f"CanonicalLoRA at TP {ranks} has fewer key-value heads ({site.groups}) than ranks, and then adds "
-            f"its output to the wrong rows of {module_name(site)}: no LoRA of q, k and v computes what it does",
+            f"its output to the wrong rows of {module.name}: no LoRA of q, k and v computes what it does",
             f"Train with LoRA, or at a TP of at most {site.groups}.",
             kind=FindingKind.UNSUPPORTED,
         )
     return site.outputs.only([part])
 
 
-def mixes_tokens(site: Site, slices: int, sequence_parallel: bool) -> bool:
-    """Whether Bridge joins slices of an output that the ranks have computed from different tokens.
+class Fault(NamedTuple):
+    """Why Bridge's LoRA on a module computes no `B A`.
 
-    That happens where the base module is whole on each rank, and its adapter is cut into `slices` all the same.
+    Attributes:
+        module: Megatron's name for it.
+        cause: What Bridge does.
+        remedy: How to train so that it does not.
+        allowance: What lets a user take it as `B A` all the same, if anything.
     """
-    return sequence_parallel and slices > 1 and split_of(site) is Split.NONE
+
+    module: str
+    cause: str
+    remedy: str
+    allowance: Allowance | None = None
+
+    @property
+    def problem(self) -> str:
+        """For an adapter that was trained so."""
+        return f"{self.cause}, so B A is not what was trained there"
+
+    @property
+    def advice(self) -> str:
+        """Its way out."""
+        exclusion = option("exclude", self.module.rpartition(".")[2])
+        return f"No LoRA computes that. {self.remedy} {exclusion} keeps the rest, but loses what it learnt."
 
 
-def mixing_fault(site: Site) -> str:
-    """What to say where `mixes_tokens` holds."""
-    return f"with {SEQUENCE_PARALLEL} at a TP above 1, Bridge's LoRA on {module_name(site)} mixes different tokens"
+def fault_of(module: MegatronModule, slices: int = 1, sequence_parallel: bool = False) -> Fault | None:
+    """`slices` is how many ways the adapter is cut.
 
-
-def mixing_problem(site: Site) -> str:
-    """For an adapter that was trained so."""
-    return f"{mixing_fault(site)}, so B A is not what was trained there"
-
-
-def mixing_advice(site: Site) -> str:
-    """Its way out."""
-    pattern = module_name(site).rpartition(".")[2]
-    return (
-        f"No LoRA computes that. Train at TP 1. {option('exclude', pattern)} keeps the rest, but loses what it learnt."
-    )
+    Where the base module is whole on each rank and its adapter is cut all the same, Bridge joins slices of an output
+    that sequence parallelism has computed from different tokens.
+    """
+    name, untargeted = module.name, "Train without targeting it."
+    if module.rule.fault == "norm":
+        return Fault(name, f"Bridge adds its LoRA on {name} after a norm that is built into that module", untargeted)
+    if module.rule.fault:
+        return Fault(name, f"in this model, Bridge's LoRA on {name} is no change of that module's weight", untargeted)
+    if sequence_parallel and slices > 1 and module.split is Split.NONE:
+        cause = f"with {SEQUENCE_PARALLEL} at a TP above 1, Bridge's LoRA on {name} mixes different tokens"
+        return Fault(name, cause, "Train at TP 1.", "mixed-tokens")
+    return None
 
 
 def router_bias(
     names: MegatronNames, router: Site, name: str, load: Callable[[], torch.Tensor], rate: object
 ) -> RouterBias:
     """A router's bias as an edit of the base. `rate` is how fast the run's settings move it, if they say."""
+    shape = names.bias_shape(router)
     return RouterBias(
         name=name,
         kind=ExtraKind.BASE_WEIGHT,
         exclude=EXPERT_BIAS,
         tensor=names.bias_in_transformers(router),
         module=None,
-        info=Info("float32", (router.outputs.rows,)),
-        load=lambda rows: load().float()[slice(rows.start, rows.stop) if rows else slice(None)],
+        info=Info("float32", shape),
+        load=lambda rows: load().float().reshape(shape)[slice(rows.start, rows.stop) if rows else slice(None)],
         router=router,
         is_frozen=rate == 0,
     )
 
 
-def fc2_fault(site: Site, ranks: int, shared_expert_overlaps: bool) -> str | None:
+def fc2_fault(module: MegatronModule, ranks: int, shared_expert_overlaps: bool) -> str | None:
     """Where Bridge 0.8 does not compute `B · A`: what it computes. A release may mend that, and no file tells."""
-    if ranks > 1 and site.role is Role.EXPERTS_OUT:
-        return f"at expert TP {ranks}, Bridge 0.8 computes {module_name(site)} as {ranks} · blockdiag(Bᵢ Aᵢ)"
-    if ranks > 1 and site.role is Role.SHARED_EXPERT_OUT and shared_expert_overlaps:
-        return f"with moe_shared_expert_overlap at TP {ranks}, Bridge 0.8 computes {module_name(site)} as {ranks} · B A"
+    if ranks > 1 and module.name.endswith(EXPERT_FC2):
+        return f"at expert TP {ranks}, Bridge 0.8 computes {module.name} as {ranks} · blockdiag(Bᵢ Aᵢ)"
+    if ranks > 1 and module.name.endswith(SHARED_FC2) and shared_expert_overlaps:
+        return f"with moe_shared_expert_overlap at TP {ranks}, Bridge 0.8 computes {module.name} as {ranks} · B A"
     return None
 
 
-def follows_fc2_fault(site: Site, ranks: int, shared_expert_overlaps: bool, choice: ExpertFc2 | None) -> bool:
+def follows_fc2_fault(
+    module: MegatronModule, ranks: int, shared_expert_overlaps: bool, choice: ExpertFc2 | None
+) -> bool:
     """Whether the module means what that fault computes. Where it can matter, the user must choose."""
-    fault = fc2_fault(site, ranks, shared_expert_overlaps)
+    fault = fc2_fault(module, ranks, shared_expert_overlaps)
     if fault and choice is None:
         raise LoraBridgeError(
             f"{fault}, and not as B A",
@@ -135,12 +156,17 @@ class LoraStyle:
 
     Attributes:
         parse_key: Gives None for a key that is no factor of theirs.
-        rows_of: B's rows over this many ranks, given the model, the site and CanonicalLoRA's part.
+        rows_of: B's rows over this many ranks, given the model, the module and CanonicalLoRA's part.
         permutation: What else they do to those rows.
         is_bridges: They have Bridge's faults, and saving regroups their rows.
     """
 
     parse_key: Callable[[str], FactorKey | None] = parse_key
-    rows_of: Callable[[ModelSpec, Site, str | None, int], Layout] = lambda spec, *module: rows_of(*module)
+    rows_of: Callable[[ModelSpec, MegatronModule, str | None, int], Layout] = lambda spec, *module: rows_of(*module)
     permutation: Permutation | None = None
     is_bridges: bool = True
+
+
+def has_idle_rows(layout: Layout, site: Site) -> bool:
+    """Whether Megatron's matrix has rows that the model does not use."""
+    return not set(layout.parts) <= set(site.outputs.parts)

@@ -1,4 +1,4 @@
-"""Megatron's name table: its module for each site, how tensor parallelism cuts that, and its row order.
+"""Megatron's module for each of a model's sites, by the rules in its row of the table.
 
 This is also the one place that numbers layers, in checkpoints and in live models alike.
 """
@@ -6,93 +6,68 @@ This is also the one place that numbers layers, in checkpoints and in live model
 from __future__ import annotations
 
 import re
-from collections import Counter
-from collections.abc import Callable
-from enum import Enum, auto
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from ..adapter.adapter import LayerNumbering
 from ..algebra.layout import Layout
-from ..architectures.names import ROUTER_BIAS
-from ..architectures.site import EMBEDDINGS, MAMBA, Role, Site
+from ..architectures.config import Config
+from ..architectures.names import ROUTER_BIAS, ROUTER_STATISTICS
+from ..architectures.site import MAMBA, Role, Site
 from ..architectures.spec import MTP, ModelSpec, in_mtp_layer, name_in_mtp_layer
 from ..common.errors import FindingKind, LoraBridgeError
-from ..common.messages import option
-from .model_types import megatron_model
+from ..common.messages import operation, option
+from .model_types import MatrixRule, Split, kind_of, megatron_model, table
 
 
-class Split(Enum):
-    """What a tensor-parallel rank holds of a matrix."""
+class MegatronModule(NamedTuple):
+    """Megatron's one matrix for a site.
 
-    ROWS = auto()  # one of equal blocks of rows
-    PARTS = auto()  # a slice of each part's rows
-    COLUMNS = auto()
-    NONE = auto()  # all of it
+    Attributes:
+        site: What it is.
+        name: Within its layer, after that of its stack if that is not the language model's.
+        on_disk: The same, as a distributed checkpoint spells it.
+        layout: Its rows on a single rank. Any part that the site lacks is idle.
+        rule: What the table says of its kind.
+    """
 
-
-class _MegatronModule(NamedTuple):
-    """A module's name within its layer, and its split."""
-
+    site: Site
     name: str
-    split: Split
+    on_disk: str
+    layout: Layout
+    rule: MatrixRule
+
+    @property
+    def split(self) -> Split:
+        """How tensor parallelism cuts it."""
+        return self.rule.split
+
+    def rows(self, ranks: int = 1) -> Layout:
+        """Those of each tensor-parallel rank in turn."""
+        return self.layout.interleaved(ranks) if ranks > 1 and self.split is Split.PARTS else self.layout
 
 
-_INDEXER = "self_attention.core_attention.indexer"
-_MODULES = {
-    Role.EMBEDDING: _MegatronModule("embedding.word_embeddings", Split.COLUMNS),
-    Role.QKV: _MegatronModule("self_attention.linear_qkv", Split.ROWS),
-    Role.ATTENTION_OUT: _MegatronModule("self_attention.linear_proj", Split.COLUMNS),
-    Role.LATENT_Q: _MegatronModule("self_attention.linear_q_proj", Split.ROWS),
-    Role.LATENT_Q_DOWN: _MegatronModule("self_attention.linear_q_down_proj", Split.NONE),
-    Role.LATENT_Q_UP: _MegatronModule("self_attention.linear_q_up_proj", Split.ROWS),
-    Role.LATENT_KV_DOWN: _MegatronModule("self_attention.linear_kv_down_proj", Split.NONE),
-    Role.LATENT_KV_UP: _MegatronModule("self_attention.linear_kv_up_proj", Split.ROWS),
-    Role.INDEXER_Q: _MegatronModule(f"{_INDEXER}.linear_wq_b", Split.NONE),
-    Role.INDEXER_K: _MegatronModule(f"{_INDEXER}.linear_wk", Split.NONE),
-    Role.INDEXER_WEIGHTS: _MegatronModule(f"{_INDEXER}.linear_weights_proj", Split.NONE),
-    Role.DELTA_NET_IN: _MegatronModule("self_attention.in_proj", Split.PARTS),
-    Role.DELTA_NET_OUT: _MegatronModule("self_attention.out_proj", Split.COLUMNS),
-    Role.MAMBA_IN: _MegatronModule("mixer.in_proj", Split.PARTS),
-    Role.MAMBA_OUT: _MegatronModule("mixer.out_proj", Split.COLUMNS),
-    Role.MLP_IN: _MegatronModule("mlp.linear_fc1", Split.PARTS),
-    Role.MLP_OUT: _MegatronModule("mlp.linear_fc2", Split.COLUMNS),
-    Role.ROUTER: _MegatronModule("mlp.router", Split.NONE),
-    Role.EXPERTS_IN: _MegatronModule("mlp.experts.linear_fc1", Split.PARTS),
-    Role.EXPERTS_OUT: _MegatronModule("mlp.experts.linear_fc2", Split.COLUMNS),
-    Role.EXPERTS_LATENT_DOWN: _MegatronModule("mlp.fc1_latent_proj", Split.NONE),
-    Role.EXPERTS_LATENT_UP: _MegatronModule("mlp.fc2_latent_proj", Split.NONE),
-    Role.SHARED_EXPERT_IN: _MegatronModule("mlp.shared_experts.linear_fc1", Split.PARTS),
-    Role.SHARED_EXPERT_OUT: _MegatronModule("mlp.shared_experts.linear_fc2", Split.COLUMNS),
-    Role.SHARED_EXPERT_GATE: _MegatronModule("mlp.shared_experts", Split.NONE),  # its gate_weight
-    Role.HEAD: _MegatronModule("output_layer", Split.ROWS),
-}
 # Outside the language model's layers, a module's name here begins with its stack's.
 VISION, IN_MTP = "vision_model.", f"{MTP}."
 _DEEPSTACK = f"{VISION}decoder.deepstack_merger_list."  # mergers of some of the tower's layers' outputs
-_VISION_TOWER = "model.visual."
-_IN_VISION_BLOCK = {
-    "attn.qkv": _MegatronModule(f"{VISION}self_attention.linear_qkv", Split.ROWS),
-    "attn.proj": _MegatronModule(f"{VISION}self_attention.linear_proj", Split.COLUMNS),
-    "mlp.linear_fc1": _MegatronModule(f"{VISION}mlp.linear_fc1", Split.ROWS),
-    "mlp.linear_fc2": _MegatronModule(f"{VISION}mlp.linear_fc2", Split.COLUMNS),
-}
-_IN_MERGER = {"linear_fc1": Split.ROWS, "linear_fc2": Split.COLUMNS}
 
 EXPERT_BIAS = "expert_bias"  # a buffer of the router
+EXPERT_FC2, SHARED_FC2 = "mlp.experts.linear_fc2", "mlp.shared_experts.linear_fc2"
 MAMBA_PARTS = ("z", "x", "B", "C", "dt")  # a checkpoint has a tensor for each, named by a suffix to B's key
 FACTOR_PARAMETERS = ("linear_in.weight", "linear_out.weight")  # A and B, within one of Bridge's adapters
 
-_LAYERS, _EXPERTS, _TOWER = "decoder.layers", "mlp.experts.", "language_model."
+_LAYERS, _EXPERTS = "decoder.layers", "mlp.experts."
+_PREFIX = r"(?:(?:module|model)\.)*(?:(?:\w+\.)?language_model\.)?"
 _MTP_LAYER = r"mtp\.layers\.(?P<depth>\d{1,2})\.(?:mtp_model_layer|transformer_layer)(?:\.layers\.\d+)?"
 _VISION_LAYERS, _MERGERS = r"(?P<vision>vision_model\.)?decoder\.layers", rf"(?P<mergers>{re.escape(_DEEPSTACK[:-1])})"
 _KEY = re.compile(
-    r"(?:(?:module|model|language_model)\.)*"
+    rf"{_PREFIX}(?:(?:module|model)\.)*"
     rf"(?:(?P<layers>{_VISION_LAYERS}|{_MERGERS})\.(?:(?P<position>\d{{1,9}})\.)?|{_MTP_LAYER}\.)?"
     r"(?P<module>.+)\.(?:adapter\.(?:adapter_(?P<part>\w+)\.)?(?P<factor>linear_(?:in|out)\.weight)|expert_bias)"
 )
 _LIVE = re.compile(
-    r"(?:module\.)*(?:language_model\.)?"
+    r"(?:module\.)*(?:(?:\w+\.)?language_model\.)?"
     rf"(?:(?P<layer>{_VISION_LAYERS}\.\d+|{_MERGERS}\.(?P<merger>\d+)|{_MTP_LAYER})(?:\.|$))?(?P<module>.*)"
 )
 _POSITION = re.compile(r"(?<!vision_model\.decoder\.layers\.)(?<=decoder\.layers\.)\d{1,9}(?=\.)")
@@ -104,7 +79,7 @@ class FactorKey(NamedTuple):
 
     Attributes:
         a, b: The keys of its pair.
-        module: The module's name within its layer, as `module_name` gives it.
+        module: The module's name within its layer, as a `MegatronModule` has it.
         position: The layer's number in Megatron, if the key has one.
         stacked: It has none, as the tensor has a first axis of layers.
         part: For one of CanonicalLoRA's adapters, which has one each for q, k, v, gate and up.
@@ -151,16 +126,22 @@ class MegatronNames:
     """The names of one model's sites in Megatron's own modules."""
 
     def __init__(self, spec: ModelSpec, numbering: LayerNumbering = "hf") -> None:
-        if not megatron_model(spec.family).is_proved:
+        self.numbering, self._spec, self._row = numbering, spec, megatron_model(spec)
+        self.positions = range(spec.layers * (2 if numbering == "hybrid" else 1))
+        self.modules = [module for site in spec.sites if (module := find_module(spec, site))]
+        self._sites = {(self.position(module.site), module.name): module.site for module in self.modules}
+        if not self.modules or len(self._sites) < len(self.modules):
             raise LoraBridgeError(
                 f"how Megatron's own modules hold {spec.family} is not established",
+                f"See {operation('models')} for the types that each release of Megatron-Bridge has.",
                 f"Use {option('to', 'megatron')} for plain shards.",
             )
-        self.numbering, self._spec = numbering, spec
-        self._tower = _TOWER if spec.multimodal else ""
-        self._sites = {(self.position(site), module_name(site)): site for site in spec.sites if is_known(site)}
-        self._last = {module_name(site): site for site in spec.sites if is_known(site) and site.layer is not None}
-        self.positions = range(spec.layers * (2 if numbering == "hybrid" else 1))
+        self._sites |= {(self.position(module.site), module.on_disk): module.site for module in self.modules}
+        self._last = {module.name: module.site for module in self.modules if module.site.layer is not None}
+
+    def module(self, site: Site) -> MegatronModule:
+        """It raises if the table has no rule for the site."""
+        return module_of(self._spec, site)
 
     def position(self, site: Site) -> int | None:
         """The number that Megatron gives the site's layer, within its stack."""
@@ -168,17 +149,20 @@ class MegatronNames:
             return site.tower_layer
         if site.layer is None or self.numbering == "hf":
             return site.layer
-        return 2 * site.layer + (1 if module_name(site).startswith("mlp.") else 0)
+        return 2 * site.layer + (1 if self.module(site).name.startswith("mlp.") else 0)
 
-    def positions_of(self, module: str) -> range:
+    def positions_of(self, module: str) -> Sequence[int]:
         """Those of the stack of layers that a module of this name is in."""
-        if not module.startswith(VISION):
-            return self.positions
-        return range(self._layers_with[module])
+        return self._stacks.get(module, () if module.startswith(VISION) else self.positions)
 
     @cached_property
-    def _layers_with(self) -> Counter[str]:
-        return Counter(module for _, module in self._sites)
+    def _stacks(self) -> dict[str, list[int]]:
+        """Those that are not of all the language model's layers."""
+        stacks: dict[str, list[int]] = {}
+        for module in (module for module in self.modules if module.rule.stacks or module.site.tower):
+            if (position := self.position(module.site)) is not None:
+                stacks.setdefault(module.on_disk, []).append(position)
+        return stacks
 
     def with_transformers_layer(self, key: str) -> str:
         """A key with the number that transformers gives its layer, which is the one that users mean."""
@@ -187,12 +171,13 @@ class MegatronNames:
     def parse(self, position: int | None, module: str) -> Site | None:
         """The site of a module in the layer of this number. A spec lists an MTP layer's only once it is adapted."""
         if module.startswith(IN_MTP) and position is not None and (like := self._last.get(module[len(IN_MTP) :])):
-            return in_mtp_layer(self._spec, like, position)
+            site = in_mtp_layer(self._spec, like, position)
+            return site if find_module(self._spec, site) else None
         return self._sites.get((position, module))
 
     def name(self, site: Site, stacked: bool = False) -> str:
         """The inverse of `parse`, as a checkpoint spells it, but for the language model's prefix."""
-        position, module = self.position(site), module_name(site)
+        position, module = self.position(site), self.module(site).on_disk
         if site.tower == MTP:
             module, layer = module.removeprefix(IN_MTP), "transformer_layer"
             if self.numbering == "hybrid" or self._spec.has(MAMBA):
@@ -209,7 +194,8 @@ class MegatronNames:
         position = self.position(site)
         if position is None or site.tower == MTP or not (stacked or site.tower):
             return None
-        return position, len(self.positions_of(module_name(site)))
+        stack = self.positions_of(self.module(site).on_disk)
+        return stack.index(position), len(stack)
 
     def factor_keys(self, site: Site, stacked: bool, part: str | None = None) -> tuple[str, str]:
         """The keys of its A and B in a checkpoint: the inverse of `parse_key`."""
@@ -222,12 +208,18 @@ class MegatronNames:
         """The key of a router's bias in a checkpoint."""
         return f"{self._prefix(router)}{self.name(router, stacked)}.{EXPERT_BIAS}"
 
+    def bias_shape(self, router: Site) -> tuple[int, ...]:
+        """That of the base's tensor, which may have an axis of one first."""
+        like = self._last[self.module(router).name.removeprefix(IN_MTP)]
+        return self._spec.shapes.get(self.bias_in_transformers(like), (router.outputs.rows,))
+
     def bias_in_transformers(self, router: Site) -> str:
-        """The name of that tensor in the base. MiniMax has it beside the router, and the others in it."""
-        like = self._last[module_name(router).removeprefix(IN_MTP)] if router.tower else router
+        """The name of that tensor in the base. It is in the router, beside it, or one module further in."""
+        like = self._last[self.module(router).name.removeprefix(IN_MTP)] if router.tower else router
         module = self._spec.names.name(like, like.leaf)
-        beside = self._spec.names.parse_tensor(f"{module.rpartition('.')[0]}.{ROUTER_BIAS}")
-        name = beside or f"{module}.{ROUTER_BIAS}"
+        parents = (module.rpartition(".")[0], f"{module}.{ROUTER_STATISTICS}")
+        elsewhere = (self._spec.names.parse_tensor(f"{parent}.{ROUTER_BIAS}") for parent in parents)
+        name = next(filter(None, elsewhere), f"{module}.{ROUTER_BIAS}")
         if router.tower_layer is None:
             return name
         return name_in_mtp_layer(self._spec, like, router.tower_layer, self._spec.stored_names.get(name, name))
@@ -235,7 +227,7 @@ class MegatronNames:
     def target_pattern(self, site: Site, part: str | None = None, canonical: bool = False) -> str:
         """For Bridge's `target_modules`: the site's like in every layer of its own stack, and in no other."""
         # Where each expert is a module, its number follows.
-        module = module_name(site).replace(_EXPERTS, f"{_EXPERTS}*")
+        module = self.module(site).name.replace(_EXPERTS, f"{_EXPERTS}*")
         if self.position(site) is None:
             return self._prefix(site) + module
         if module.startswith(_DEEPSTACK):
@@ -245,11 +237,11 @@ class MegatronNames:
         elif canonical and site.role is Role.EXPERTS_IN:
             module += "_up"  # it wants a half named, though it adapts an expert's gate and up as one
         if site.tower == MTP:
-            return f"{self._tower}{IN_MTP}layers.*.{module.removeprefix(IN_MTP)}"
-        return f"{VISION if site.tower else self._tower}{_LAYERS}.*.{module.removeprefix(VISION)}"
+            return f"{self._row.prefix}{IN_MTP}layers.*.{module.removeprefix(IN_MTP)}"
+        return f"{VISION if site.tower else self._row.prefix}{_LAYERS}.*.{module.removeprefix(VISION)}"
 
     def _prefix(self, site: Site) -> str:
-        return self._tower if site.tower in (None, MTP) else ""
+        return self._row.prefix if site.tower in (None, MTP) else ""
 
 
 def numbering_of(spec: ModelSpec, setting: Callable[[str], Any]) -> LayerNumbering | None:
@@ -289,9 +281,7 @@ def _stack_of(name: re.Match[str]) -> str:
 
 def is_known_module(module: str) -> bool:
     """Whether some model has a module of this name."""
-    known = (*_MODULES.values(), *_IN_VISION_BLOCK.values())
-    mergers = {parent + leaf for parent in (f"{VISION}merger.", _DEEPSTACK) for leaf in _IN_MERGER}
-    return module.removeprefix(IN_MTP) in mergers.union(entry.name for entry in known)
+    return any(module.removeprefix(IN_MTP) == rule.module for row in table().values() for rule in row.matrices.values())
 
 
 def global_key(key: str, first_layer: int) -> str:
@@ -319,52 +309,49 @@ def weight_attribute(site: Site, grouped_expert: int | None) -> str:
     return "gate_weight" if site.role is Role.SHARED_EXPERT_GATE else "weight"
 
 
-def is_known(site: Site) -> bool:
-    """Whether Megatron's module for the site, its split and its row order are known."""
-    return _find_module(site) is not None
+def find_module(spec: ModelSpec, site: Site) -> MegatronModule | None:
+    """None unless the model's row has a rule for the site."""
+    row = megatron_model(spec)
+    rule = row.matrices.get(kind_of(site))
+    if rule is None or (site.tower == MTP and not row.has_mtp):
+        return None
+    on_disk = rule.stacks.get(layer_type(spec, site)) if rule.stacks else rule.module
+    if on_disk is None:
+        return None
+    stack = IN_MTP if site.tower == MTP else ""
+    return MegatronModule(site, stack + rule.module, stack + on_disk, layout_by(rule, spec, site), rule)
 
 
-def module_name(site: Site) -> str:
-    """Megatron's name for the site within its layer, after that of its stack if that is not the language model's."""
-    return _module(site).name
-
-
-def split_of(site: Site) -> Split:
-    """How tensor parallelism cuts the site's matrix."""
-    return _module(site).split
-
-
-def row_order(site: Site, ranks: int = 1) -> Layout:
-    """The rows of the one matrix that Megatron makes of the site: those of each tensor-parallel rank in turn."""
-    if ranks > 1 and split_of(site) is Split.PARTS:
-        return site.outputs.interleaved(ranks)
-    return site.grouped_rows
-
-
-def _module(site: Site) -> _MegatronModule:
-    if (module := _find_module(site)) is None:
-        raise LoraBridgeError(
-            f"how Megatron holds {site.name(site.leaf)} is not known",
-            f"Leave it out with {option('exclude', site.pattern(site.leaf))}.",
-            kind=FindingKind.UNSUPPORTED,
-        )
+def module_of(spec: ModelSpec, site: Site) -> MegatronModule:
+    """The same, or a refusal."""
+    if (module := find_module(spec, site)) is None:
+        raise unknown_site(site)
     return module
 
 
-def _find_module(site: Site) -> _MegatronModule | None:
-    module = _MODULES.get(site.role)
-    if module and site.tower == MTP:
-        return module._replace(name=IN_MTP + module.name)
-    if not site.tower:
-        return module if site.layer is not None or site.role in EMBEDDINGS else None
-    stack, _, name = site.name(site.leaf).removeprefix(_VISION_TOWER).partition(".")
-    if stack == "merger" and name in _IN_MERGER:
-        return _MegatronModule(f"{VISION}merger.{name}", _IN_MERGER[name])
-    if site.tower_layer is None or (site.leaf == "qkv" and len(site.outputs.parts) == 1):  # its heads are not known
-        return None
-    if stack == "deepstack_merger_list":
-        return _MegatronModule(_DEEPSTACK + site.leaf, _IN_MERGER[site.leaf])
-    return _IN_VISION_BLOCK.get(name.partition(".")[2]) if stack == "blocks" else None
+def unknown_site(site: Site) -> LoraBridgeError:
+    """The refusal of a site whose split and row order are not known."""
+    return LoraBridgeError(
+        f"how Megatron holds {site.name(site.leaf)} is not known",
+        f"Leave it out with {option('exclude', site.pattern(site.leaf))}.",
+        kind=FindingKind.UNSUPPORTED,
+    )
+
+
+def layout_by(rule: MatrixRule, spec: ModelSpec, site: Site) -> Layout:
+    """The site's rows in the rule's order. Attention that has no keys or values of its own still has rows for them."""
+    if not rule.parts:
+        return site.outputs
+    sizes = dict(site.outputs.runs)
+    idle = site.groups * sizes.get("q", 0) // max(spec.heads, 1)
+    in_order = Layout.of(**{part: sizes.get(part, idle) for part in rule.parts})
+    return in_order.interleaved(site.groups) if rule.by_group else in_order
+
+
+def layer_type(spec: ModelSpec, site: Site) -> str:
+    """What the config's `layer_types` calls the site's layer, if anything."""
+    listed = Config(spec.config).sequence("layer_types", str) or []
+    return str(listed[site.layer]) if site.layer is not None and site.layer < len(listed) else ""
 
 
 def routes_to_experts(module: Any) -> bool:

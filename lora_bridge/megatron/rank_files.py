@@ -22,22 +22,21 @@ from ..storage.tensors import Info
 from ..storage.torch_save import StoredTensor, TorchSaveFile
 from .checkpoint import read_checkpoint
 from .layers import LAYERS_PER_STAGE, LAYOUT_FILE, first_layers
+from .model_types import Split
 from .names import (
     IN_MTP,
+    MegatronModule,
     MegatronNames,
-    Split,
     global_key,
-    is_known,
-    module_name,
     parse_bias_key,
     parse_key,
     parse_live,
-    split_of,
 )
 from .runs import RunSettings, recorded_sizes, scalars
 from .topology import SIZE_FIELDS, ParallelSizes
 
 _WRAPPERS = ("model_state_dict", "adapter_state_dict")  # SkyRL's and verl's
+ModulesByName = Mapping[str, Mapping[tuple[int, int], MegatronModule]]  # and then by their shapes
 
 
 class RankFactor(NamedTuple):
@@ -46,8 +45,7 @@ class RankFactor(NamedTuple):
     Attributes:
         key: Its name in the file.
         tensor: Its values.
-        module: Its module's name within a layer.
-        site: That module in any layer that has it.
+        held: Its module, in any layer that has one of its shape.
         layer: Its layer's number within the pipeline stage, if that is one of the language model's.
         expert: Its expert's number on the rank, if each expert is a module.
         cuts: How many ways the factor's rows and columns are cut.
@@ -55,11 +53,20 @@ class RankFactor(NamedTuple):
 
     key: str
     tensor: StoredTensor
-    module: str
-    site: Site
+    held: MegatronModule
     layer: int | None
     expert: int | None
     cuts: tuple[int, int]
+
+    @property
+    def module(self) -> str:
+        """Its module's name within a layer."""
+        return self.held.name
+
+    @property
+    def site(self) -> Site:
+        """What that module is."""
+        return self.held.site
 
     @property
     def is_stack(self) -> bool:
@@ -70,7 +77,7 @@ class RankFactor(NamedTuple):
 class RankState:
     """The tensors of one file. `others` are those that are no factor of a module of this model."""
 
-    def __init__(self, path: Path, sites: Mapping[str, Site]) -> None:
+    def __init__(self, path: Path, sites: ModulesByName) -> None:
         saved = TorchSaveFile(path)
         self.file, self.slices, self.others = saved.file, list[RankFactor](), dict[str, StoredTensor]()
         tensors = saved.contents
@@ -87,11 +94,13 @@ class RankState:
                 self.others[key] = tensor
 
 
-def sites_by_module(spec: ModelSpec) -> dict[str, Site]:
-    """A site for each of Megatron's modules. Their shapes are the same in every layer."""
-    names = MegatronNames(spec)
-    sites = {module_name(site): site for site in spec.sites if is_known(site)}
-    return sites | {IN_MTP + module: site for module in sites if (site := names.parse(0, IN_MTP + module))}
+def modules_by_name(spec: ModelSpec) -> ModulesByName:
+    """For each of Megatron's names, a module of each shape that it has in some layer."""
+    names, found = MegatronNames(spec), dict[str, dict[tuple[int, int], MegatronModule]]()
+    in_mtp = (names.parse(0, IN_MTP + name) for name in {module.name for module in names.modules})
+    for module in (*names.modules, *map(names.module, filter(None, in_mtp))):
+        found.setdefault(module.name, {})[module.layout.rows, module.site.inputs] = module
+    return found
 
 
 def shown_sizes(slices: Iterable[RankFactor]) -> dict[str, int]:
@@ -99,7 +108,7 @@ def shown_sizes(slices: Iterable[RankFactor]) -> dict[str, int]:
     sizes: dict[str, int] = {}
     for factor in slices:
         axis, ways = "etp" if factor.site.experts else "tp", math.prod(factor.cuts)
-        if ways > 1 or split_of(factor.site) is not Split.NONE:
+        if ways > 1 or factor.held.split is not Split.NONE:
             sizes[axis] = max(sizes.get(axis, 1), ways)
         if factor.is_stack or factor.expert is not None:
             held = factor.tensor.info.shape[0] if factor.expert is None else factor.expert + 1
@@ -107,25 +116,33 @@ def shown_sizes(slices: Iterable[RankFactor]) -> dict[str, int]:
     return sizes
 
 
-def _parse(key: str, tensors: Mapping[str, StoredTensor], sites: Mapping[str, Site]) -> RankFactor | None:
+def _parse(key: str, tensors: Mapping[str, StoredTensor], sites: ModulesByName) -> RankFactor | None:
     pair = parse_key(key)
     if pair is None or pair.stacked or pair.a not in tensors or pair.b not in tensors:
         return None
     name, a, b = parse_live(pair.module), tensors[pair.a].info.shape, tensors[pair.b].info.shape
-    site = sites.get(name.module)
-    if site is None or (not site.tower and (site.layer is None) != (pair.position is None)):
+    if name.module not in sites:
+        return None
+    *_, module = sites[name.module].values()
+    site = module.site
+    if not site.tower and (site.layer is None) != (pair.position is None):
         return None
     axes = (2, 3) if site.experts and name.local_expert is None else (2,)
     if len(a) not in axes or len(b) not in axes or not all(a + b):
         return None
     # Nothing cuts B's axis of the LoRA rank. A shape that is no slice is left for the reader to report.
-    rows = site.outputs.only([pair.part]).rows if pair.part else site.outputs.rows
+    # Where layers differ in shape, it is the one that both factors are the same share of.
+    fitting = (
+        other
+        for (rows, inputs), other in sites[name.module].items()
+        if _ways(b[-1], a[-2]) * inputs * b[-2] == rows * a[-1]
+    )
+    module = next(fitting, module)
+    site, rows = module.site, site.outputs.only([pair.part]).rows if pair.part else module.layout.rows
     cuts = _ways(b[-1], a[-2]), _ways(site.inputs, a[-1])
     if key == pair.b:
         cuts = math.prod(cuts) if site.role is Role.HEAD else _ways(rows, b[-2]), 1  # the vocabulary may be padded
-    return RankFactor(
-        key, tensors[key], name.module, site, None if site.tower else pair.position, name.local_expert, cuts
-    )
+    return RankFactor(key, tensors[key], module, None if site.tower else pair.position, name.local_expert, cuts)
 
 
 def _ways(whole: int, per_rank: int) -> int:
@@ -199,7 +216,7 @@ class RankFiles:
     ) -> None:
         self.infos, self._factors, self._file_of = dict[str, Info](), dict[str, _Factor](), file_of
         self._tensors: dict[str, SlicedTensor] = {}
-        sites, self._others = sites_by_module(reading.spec), dict[str, StoredTensor]()
+        sites, self._others = modules_by_name(reading.spec), dict[str, StoredTensor]()
         states = {path: RankState(path, sites) for path in sorted(places, key=lambda path: (places[path].tp, path))}
         self._sizes, stages = self._arrange(states, places, run)
         modules = [

@@ -24,8 +24,18 @@ from ..pairs.settings import PeftSettings
 from ..storage.safetensors import SafetensorsFile
 from ..storage.slices import Box, Slice, SlicedTensor
 from ..storage.tensors import Info
-from .names import Split, split_of
-from .shard_files import UNNUMBERED, Shard, Slicing, cut_axis, decode_entry, numbered, open_shards, rows_in_shards
+from .model_types import Split
+from .shard_files import (
+    UNNUMBERED,
+    Shard,
+    Slicing,
+    cut_axis,
+    decode_entry,
+    numbered,
+    open_shards,
+    rows_in_shards,
+    split_in_shards,
+)
 
 
 def read_shards(source: Source) -> Adapter:
@@ -58,7 +68,7 @@ def _stored_rows(reading: Reading, tensors: JoinedShards, site: Site, module_row
     if components and (components != rows.sizes or rows.repeats > 1):
         problem = f"the manifest gives {key} the components {list(components)}, but the model has {list(rows.sizes)}"
         reading.findings.add(FindingKind.COMPONENTS, problem, wrong_model())
-    elif len(rows.parts) == 1 or split_of(site) is not Split.PARTS:
+    elif len(rows.parts) == 1 or split_in_shards(site) is not Split.PARTS:
         return rows
     elif components is None and not site.experts:
         problem = f"{key} is cut {ranks} ways, and with no manifest nothing tells which rows each rank has"

@@ -24,7 +24,8 @@ from ..storage.hub import hub_id_of
 from ..storage.places import Place
 from ..storage.torch_dist import TORCH_DIST_FILES
 from .model_types import megatron_model
-from .modules import FC2_ROLES, OVERLAP, LoraStyle, follows_fc2_fault
+from .modules import OVERLAP, LoraStyle, fault_of, follows_fc2_fault
+from .names import EXPERT_FC2, SHARED_FC2, find_module
 from .topology import SIZE_FIELDS, ParallelSizes
 
 RUN_CONFIG = "run_config.yaml"
@@ -220,11 +221,14 @@ def read_export(
     """The export always holds `B A`. If Bridge may have computed otherwise, the checkpoint is read."""
     source, choice = with_base(source, run), source.options.get("expert_fc2")
     adapter = read_file(replace(source, options=without(source.options, "expert_fc2")), lists_its_layers=False)
-    if sites := [site for site in adapter.pieces if site.role in FC2_ROLES]:
-        sizes, overlaps = (
-            sizes_of(adapter.spec),
-            run.model.get(OVERLAP, megatron_model(adapter.spec.family).overlaps_shared_experts),
-        )
-        if any(follows_fc2_fault(site, sizes.of(site), bool(overlaps), choice) for site in sites):
+    modules = [module for site in adapter.pieces if (module := find_module(adapter.spec, site))]
+    for module in modules:
+        if fault := fault_of(module):
+            advice = fault._replace(module=module.site.leaf).advice  # the export has transformers' names
+            raise LoraBridgeError(fault.problem, advice, kind=FindingKind.UNSUPPORTED)
+    if second := [module for module in modules if module.name.endswith((EXPERT_FC2, SHARED_FC2))]:
+        sizes = sizes_of(adapter.spec)
+        overlaps = bool(run.model.get(OVERLAP, megatron_model(adapter.spec).overlaps_shared_experts))
+        if any(follows_fc2_fault(module, sizes.of(module.site), overlaps, choice) for module in second):
             return read_without_export()
     return adapter

@@ -13,7 +13,7 @@ from msgspec import UNSET, UnsetType
 
 from ..algebra.layout import Layout
 from ..architectures.names import EXPERTS, Prefixes, TransformersNames
-from ..architectures.site import Site
+from ..architectures.site import EMBEDDINGS, INDEXER, Role, Site
 from ..architectures.spec import ModelSpec
 from ..common import limits
 from ..common.errors import LoraBridgeError
@@ -22,10 +22,21 @@ from ..conversion import marker
 from ..storage.documents import read_bounded, split_entries
 from ..storage.places import Place
 from ..storage.safetensors import SafetensorsFile
-from .names import is_known, row_order
+from .model_types import Split
+from .names import unknown_site
 
 # With one expert on each rank, ART leaves this in a key, and only the order of the files tells the number.
 UNNUMBERED = f".{EXPERTS}.{{expert}}."
+_WHOLE = (Role.LATENT_Q_DOWN, Role.LATENT_KV_DOWN, Role.ROUTER, Role.SHARED_EXPERT_GATE, *INDEXER)
+_INTO_HEADS = (Role.QKV, Role.LATENT_Q, Role.LATENT_Q_UP, Role.LATENT_KV_UP, Role.HEAD)
+_INWARD = (Role.DELTA_NET_IN, Role.MAMBA_IN, Role.MLP_IN, Role.EXPERTS_IN, Role.SHARED_EXPERT_IN)
+_OUTWARD = (Role.DELTA_NET_OUT, Role.MAMBA_OUT, Role.MLP_OUT, Role.EXPERTS_OUT, Role.SHARED_EXPERT_OUT)
+_SPLITS = {
+    **dict.fromkeys((*_WHOLE, Role.EXPERTS_LATENT_DOWN, Role.EXPERTS_LATENT_UP), Split.NONE),
+    **dict.fromkeys(_INTO_HEADS, Split.ROWS),
+    **dict.fromkeys(_INWARD, Split.PARTS),
+    **dict.fromkeys((*_OUTWARD, Role.ATTENTION_OUT, Role.EMBEDDING), Split.COLUMNS),
+}
 
 
 def shard_names(spec: ModelSpec) -> TransformersNames:
@@ -50,12 +61,19 @@ def without_tower(name: str) -> str:
 
 def is_cut(site: Site) -> bool:
     """Whether shards have it as Megatron does. Any other site is whole, and as in transformers."""
-    return is_known(site) and not site.tower
+    return not site.tower and site.role in _SPLITS and (site.layer is not None or site.role in EMBEDDINGS)
+
+
+def split_in_shards(site: Site) -> Split:
+    """It goes by role alone, so that it holds for any model and no release of a trainer changes what a file means."""
+    if not is_cut(site):
+        raise unknown_site(site)
+    return _SPLITS[site.role]
 
 
 def rows_in_shards(site: Site) -> Layout:
     """The order of the site's rows, before they are cut."""
-    return site.outputs if site.tower else row_order(site)
+    return site.outputs if site.tower else site.grouped_rows
 
 
 class Slicing(NamedTuple):

@@ -13,7 +13,7 @@ from ..common import limits
 from ..common.errors import LoraBridgeError
 from ..common.messages import option
 from ..conversion.options import ParallelOptions, WriteOptions, declarations
-from .names import Split, split_of
+from .model_types import Split
 
 PARALLEL_OPTIONS = tuple(declarations(ParallelOptions))
 
@@ -53,20 +53,19 @@ class Topology:
         """How many ranks there are."""
         return self.stage_size * self.pp
 
-    def ranks_sharing(self, site: Site) -> int:
-        """How many ranks the site's matrix is cut among."""
-        ranks = self.etp if site.experts else self.tp
-        return 1 if ranks == 1 or split_of(site) is Split.NONE else ranks
+    def ranks_of(self, site: Site) -> int:
+        """How many ranks share the site's matrix, whether or not they cut it."""
+        return self.etp if site.experts else self.tp
 
-    def require_even_cut(self, site: Site, rows: Layout) -> None:
+    def require_even_cut(self, site: Site, rows: Layout, split: Split) -> None:
         """Raise unless those ranks can share these rows of the site, or its inputs."""
-        keyword, ranks, name = "etp" if site.experts else "tp", self.ranks_sharing(site), site.name(site.leaf)
-        if ranks == 1:
+        keyword, ranks, name = "etp" if site.experts else "tp", self.ranks_of(site), site.name(site.leaf)
+        if ranks == 1 or split is Split.NONE:
             return
-        if split_of(site) is Split.COLUMNS:
+        if split is Split.COLUMNS:
             _require_divisor(keyword, ranks, site.inputs, f"inputs of {name}")
             return
-        for size in rows.sizes if split_of(site) is Split.PARTS else [rows.rows]:
+        for size in rows.sizes if split is Split.PARTS else [rows.rows]:
             _require_divisor(keyword, ranks, size, f"rows of {name}")
 
 

@@ -28,7 +28,7 @@ from ..conversion.reading import finite
 from ..conversion.selection import NamePatterns, Selection
 from ..megatron.live.lora_modules import LoraSignature, find_lora_modules
 from ..megatron.live.model import LocalModel, LocalSlice, PipelineShare, chunks_of, known_bases
-from ..megatron.modules import BIAS_RATE, as_trained, mixing_advice, mixing_problem, router_bias
+from ..megatron.modules import BIAS_RATE, as_trained, has_idle_rows, router_bias
 from ..megatron.names import EXPERT_BIAS, MegatronNames
 from ..storage.files import empty
 from ..tools.table import live_loras
@@ -145,9 +145,9 @@ def _take_inventory(
         raise LoraBridgeError(f"{listing(foreign, 3)}: LoRA on a module that lora-bridge does not know", advice)
     slices, values = {}, {}
     for module in (module for module in modules if not excluded(module.name)):
-        if module.signature.mixes_tokens and "mixed-tokens" not in (options.get("allow") or ()):
-            site, way_out = module.signature.site, f"To take it as B A, pass {option('allow', 'mixed-tokens')}."
-            raise LoraBridgeError(mixing_problem(site), mixing_advice(site), way_out)
+        if (fault := module.signature.fault) and fault.allowance not in (options.get("allow") or ()):
+            way_out = [f"To take it as B A, pass {option('allow', fault.allowance)}."] if fault.allowance else []
+            raise LoraBridgeError(fault.problem, fault.advice, *way_out)
         factors: dict[FactorName, Any] = {"A": module.a, "B": module.b}
         for name, factor in factors.items():
             experts = None if factor.shared else module.experts
@@ -231,11 +231,11 @@ def _adapter(base: BaseModel, wholes: Wholes, inventories: Sequence[_Inventory],
             lora = as_trained(site, lora, module.fc2_fault_ranks)
         name, dtype = " + ".join(map(site.name, site.leaves(module.layout))), dtypes.name_of(lora.a.dtype)
         piece = Piece(name, module.layout, lora.rank, lora.scale, dtype, lora.of)
-        is_padded = not set(module.layout.parts) <= set(site.outputs.parts)
+        is_padded = has_idle_rows(module.layout, site)
         pieces.setdefault(site, []).append(piece.only(site.outputs.parts) if is_padded else piece)
     for inventory in inventories:
         selection.excluded.matched |= inventory.excluded
-    mixing = dict.fromkeys(mixing_problem(module.site) for module, _ in wholes if module.mixes_tokens)
+    mixing = dict.fromkeys(module.fault.problem for module, _ in wholes if module.fault)
     notes = [*selection.notes(), *(Note("as allowed, ", problem) for problem in mixing)]
     biases = {site: values for inventory in inventories for site, values in inventory.biases.items()}
     in_mtp = sorted({site for site in (*pieces, *biases) if site.tower == MTP}, key=lambda site: site.name(site.leaf))

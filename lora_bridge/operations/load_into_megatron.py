@@ -36,7 +36,7 @@ from ..megatron.live.fill import FoldedSlice, RankReport, Writes, plan_fill
 from ..megatron.live.folding import Folding, require_edits_placed
 from ..megatron.live.lora_modules import find_lora_modules
 from ..megatron.live.model import LocalModel, chunks_of, known_bases
-from ..megatron.names import EXPERT_BIAS, module_name
+from ..megatron.names import EXPERT_BIAS, module_of
 from ..sources.opening import AdapterLike, open_one
 from ..tools.table import live_loras
 from ..weights.identity import require_unmerged
@@ -160,7 +160,7 @@ def _plan_router_biases(local: LocalModel, adapter: Adapter, writes: Writes) -> 
     for place, bias in local.router_biases() if edits else ():
         if edit := edits.get(place.site):
             writes.report.add_place(place.site, [EXPERT_BIAS], place.experts)
-            writes.steps.append(partial(bias.copy_, edit.load(None)))
+            writes.steps.append(partial(bias.copy_, edit.load(None).flatten()))
 
 
 def _finish_folding(folding: Folding, ranks: Ranks) -> Writes:
@@ -183,9 +183,10 @@ def _require_a_place_for_all(adapter: Adapter, reports: Sequence[RankReport], fo
         strays = compact_site(site, [piece for piece in pieces if not homeless.isdisjoint(piece.layout.parts)])
         homeless &= {part for piece in strays for part in piece.layout.parts}
         for leaf in (leaf for leaf, rows in site.separate.items() if not homeless.isdisjoint(rows.parts)):
+            module = module_of(adapter.spec, site).name
             findings.add(
                 FindingKind.COVERAGE,
-                f"the adapter changes {site.name(leaf)}, but the model's {module_name(site)} has no place for it",
+                f"the adapter changes {site.name(leaf)}, but the model's {module} has no place for it",
                 f"Target it and pass every pipeline chunk, or use {option('exclude', site.name_in_layer(leaf))}.",
                 group=(site.role, leaf),
             )

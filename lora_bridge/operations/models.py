@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 
 from ..architectures.families import FAMILIES
+from ..conversion.base_model import find_base
 from ..conversion.public import public
+from ..megatron.model_types import megatron_types
 from ..pairs.model_types import peft_facts
 from ..tools.table import formats
 from .display import Shown
@@ -22,16 +25,20 @@ class ModelTypes(dict[str, dict[str, str]], Shown):
 
 
 @public
-def models(word: str = "") -> ModelTypes:
+def models(word: str | os.PathLike[str] = "") -> ModelTypes:
     """Say what works, and what is proved, for each model type on record.
 
     Args:
-        word: Only the types with this in their name, in any case and with any punctuation.
+        word: Only the types with this in their name, in any case and with any punctuation. A model's folder, its
+            config.json or its hub id means that model's type.
 
     >>> lora_bridge.models("Qwen3-MoE")["qwen3_moe"]["vllm"]
     'proved'
     """
-    names = sorted({*FAMILIES, *peft_facts()})
+    if not isinstance(word, str) or "/" in word or os.path.isfile(os.path.join(word, "config.json")):
+        family = find_base(word).spec.family
+        return ModelTypes({family: _row(family)})
+    names = sorted({*FAMILIES, *peft_facts(), *megatron_types()})
     return ModelTypes({name: _row(name) for name in names if _letters(word) in _letters(name)})
 
 
@@ -39,7 +46,10 @@ def _row(model_type: str) -> dict[str, str]:
     row = {"kind": "unknown", "merge": "unproved"}
     if facts := peft_facts().get(model_type):
         row = {"kind": "MoE" if facts.experts else "dense", "merge": "proved" if facts.merges else "in part"}
-    return row | {name: format.support(model_type) for name, format in formats().items()}
+    for name, format in formats().items():
+        row[name] = format.support(model_type)
+        row |= {f"{name} {release}": support(model_type) for release, support in format.older_support.items()}
+    return row
 
 
 def _letters(text: str) -> str:

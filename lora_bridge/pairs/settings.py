@@ -196,10 +196,10 @@ class PeftSettings:
             if self.fields.get(field)
         ]
         init = self.fields.get("init_lora_weights", True)
-        if str(init).lower() not in _INITS_THAT_KEEP_THE_BASE:
+        if isinstance(init, str) and init.lower() not in _INITS_THAT_KEEP_THE_BASE:
             init_fields = {field: self.fields[field] for field in _INIT_FIELDS if field in self.fields}
             # pissa_niter_N is a randomised SVD, whose result is not saved.
-            repeatable = init == "pissa" or str(init).lower() == "olora"
+            repeatable = init == "pissa" or init.lower() == "olora"
             kind = ExtraKind.DECOMPOSING_INIT if repeatable else ExtraKind.BASE_CHANGING_INIT
             found.append(ExtraSetting(name=f"init_lora_weights={init}", kind=kind, settings=init_fields))
         return found

@@ -18,14 +18,14 @@ from ..conversion.options import ExpertFc2, WriteOptions
 from ..conversion.plan import Plan
 from ..megatron.bridge.predict import predict
 from ..megatron.bridge.recipe import Recipe, recipe_for, trainer
-from ..megatron.bridge.releases import RELEASES, chosen_release
+from ..megatron.bridge.releases import OLDER_RELEASES, RELEASES, chosen_release
 from ..megatron.bridge.write import CHECKPOINT_KEYWORDS, plan_checkpoint, trainer_of_checkpoint
 from ..megatron.checkpoint import read_iteration
 from ..megatron.live.lora_modules import LiveLora, LoraModule, LoraSignature, checked_module, padded_rows
 from ..megatron.live.model import LocalModel, SiteModule
 from ..megatron.model_types import has_router_biases, megatron_support
-from ..megatron.modules import SEQUENCE_PARALLEL, follows_fc2_fault, mixes_tokens, rows_of
-from ..megatron.names import FACTOR_PARAMETERS, module_name
+from ..megatron.modules import SEQUENCE_PARALLEL, fault_of, follows_fc2_fault, rows_of
+from ..megatron.names import FACTOR_PARAMETERS
 from ..megatron.runs import RUN_CONFIG, find_iteration
 from ..megatron.topology import PARALLEL_OPTIONS
 from ..storage.file_kinds import RECIPE_LINES
@@ -58,7 +58,8 @@ def _releases(recipe: Recipe, options: WriteOptions, path: str) -> Iterator[str]
     line = "{}.{}".format(*chosen_release(options).version)
     yield f"assert bridge_version.startswith({f'{line}.'!r}), 'this checkpoint is for Megatron-Bridge {line}'"
     kept = {keyword: value for keyword, value in options.items() if keyword in (*PARALLEL_OPTIONS, "layer_keys")}
-    for release in (release for release in RELEASES.values() if release is not recipe.release):
+    others = (release for release in RELEASES.values() if release is not recipe.release)
+    for release in (release for release in others if release.has(recipe.adapter.spec)):
         words = ["lora-bridge", "convert", path, f"{path}-{release.name}"]
         for keyword, value in {"to": "megatron-bridge", **kept, "bridge_version": release.name}.items():
             words += [flag(keyword), str(value)]
@@ -72,8 +73,8 @@ def _layout(recipe: Recipe, options: WriteOptions) -> Iterator[str]:
         yield f"assert {recipe.choice.dim} % {_TP} == 0, 'convert again, with {flag('tp')}'"
     if recipe.most_tp:
         yield f"assert {_TP} <= {recipe.most_tp}, 'CanonicalLoRA needs a key-value head for each rank'"
-    if site := recipe.mixing_site:
-        reason = f"the LoRA on {module_name(site)} would mix different tokens"
+    if module := recipe.mixing_module:
+        reason = f"the LoRA on {module.name} would mix different tokens"
         yield f"assert {_TP} == 1 or not cfg.model.sequence_parallel, {reason!r}"
 
 
@@ -121,8 +122,8 @@ def _loras_in(model: LocalModel, place: SiteModule, expert_fc2: ExpertFc2 | None
             problem = f"{name} is a {type(adapter).__name__}, not a plain LoRA"
             raise LoraBridgeError(problem, "Use LoRA or CanonicalLoRA.")
         overlaps = getattr(model.config, "moe_shared_expert_overlap", False)
-        faulty = follows_fc2_fault(site, group.size, overlaps, expert_fc2)
-        layout = rows_of(site, key.removeprefix("adapter_") or None, group.size)
+        faulty = follows_fc2_fault(place.held, group.size, overlaps, expert_fc2)
+        layout = rows_of(place.held, key.removeprefix("adapter_") or None, group.size)
         a, b = (parameters[parameter].data for parameter in FACTOR_PARAMETERS)
         signature = LoraSignature(
             site=site,
@@ -131,9 +132,7 @@ def _loras_in(model: LocalModel, place: SiteModule, expert_fc2: ExpertFc2 | None
             rank=adapter.dim,
             scale=float(getattr(adapter, "scale", None) or adapter.alpha / adapter.dim),
             fc2_fault_ranks=group.size if faulty else None,
-            mixes_tokens=mixes_tokens(
-                site, layout.rows // b.shape[-2], getattr(model.config, SEQUENCE_PARALLEL, False)
-            ),
+            fault=fault_of(place.held, layout.rows // b.shape[-2], getattr(model.config, SEQUENCE_PARALLEL, False)),
         )
         yield checked_module(name, signature, place.experts, (a, b), group, place.grouped)
 
@@ -146,7 +145,8 @@ TOOL = Tool(
         for_training=True,
         carries_mtp=True,
         trainer=trainer_of_checkpoint,
-        support=megatron_support,
+        support=partial(megatron_support, release=RELEASES[max(RELEASES)].name),
+        older_support={release.name: partial(megatron_support, release=release.name) for release in OLDER_RELEASES},
     ),
     reader=Reader(find_iteration, read_iteration, "Bridge's iter_N folder", beside(*TORCH_DIST_FILES, RUN_CONFIG)),
     live=LiveLora(_is_lora, _find_modules),

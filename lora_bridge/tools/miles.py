@@ -12,7 +12,7 @@ from ..common.errors import FindingKind, LoraBridgeError
 from ..conversion.reading import Source
 from ..megatron.checkpoint import start_reading_run
 from ..megatron.layers import LAYOUT_FILE
-from ..megatron.rank_files import RankCoordinates, RankState, read_rank_files, shown_sizes, sites_by_module, with_layout
+from ..megatron.rank_files import RankCoordinates, RankState, modules_by_name, read_rank_files, shown_sizes, with_layout
 from ..megatron.runs import RunSettings, read_export, run_of_export
 from ..megatron.topology import ParallelSizes
 from ..pairs.read import WEIGHTS_FILES, find_weights
@@ -46,7 +46,7 @@ def read(source: Source) -> Adapter:
 
     def sizes_of(spec: ModelSpec) -> ParallelSizes:
         return ParallelSizes(
-            **shown_sizes(RankState(next(iter(folder.matching(_RANK_FILE))).path, sites_by_module(spec)).slices)
+            **shown_sizes(RankState(next(iter(folder.matching(_RANK_FILE))).path, modules_by_name(spec)).slices)
         )
 
     if source.place != folder:

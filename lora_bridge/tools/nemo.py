@@ -20,7 +20,7 @@ from ..common.messages import option
 from ..conversion.reading import Reading, Source
 from ..megatron.checkpoint import read_torch_dist
 from ..megatron.modules import OVERLAP
-from ..megatron.names import module_name
+from ..megatron.names import module_of
 from ..megatron.runs import RUN_CONFIG, RunSettings, read_run, scalars, section
 from ..pairs.names import FUSED_GATE_AND_UP
 from ..pairs.read import open_weights, read_tensors
@@ -168,7 +168,7 @@ def _read_nemo2(source: Source) -> Adapter:
     adapter = read_torch_dist(source, run)
     for site, pieces in adapter.pieces.items():
         if site.role is Role.QKV and site.groups > 1 and any(piece.layout.rows < site.outputs.rows for piece in pieces):
-            module = module_name(site).rpartition(".")[2]
+            module = module_of(adapter.spec, site).name.rpartition(".")[2]
             raise LoraBridgeError(
                 f"NeMo 2's CanonicalLoRA adds the outputs for q, k and v to the wrong rows of {module}, so no LoRA of "
                 "q, k and v computes what it trained",

@@ -19,7 +19,8 @@ from ..conversion import marker
 from ..conversion.options import WriteOptions
 from ..conversion.plan import Output, Plan, SafetensorsFolder
 from ..conversion.slots import Slot, at_one_rank, slots_of
-from ..megatron.names import Split, split_of
+from ..megatron.model_types import Split
+from ..megatron.names import find_module
 from ..megatron.read_shards import read_shards
 from ..megatron.shard_files import (
     ManifestEntry,
@@ -30,6 +31,7 @@ from ..megatron.shard_files import (
     is_cut,
     rows_in_shards,
     shard_names,
+    split_in_shards,
 )
 from ..megatron.topology import PARALLEL_OPTIONS, Topology
 from ..pairs.model_types import round_trip_support
@@ -70,11 +72,14 @@ def plan(adapter: Adapter, options: WriteOptions) -> Plan:
     def modules_by_rank(site: Site) -> dict[str, Layout]:
         """The site's modules, with each rank's rows in one block."""
         modules = {leaf: rows_in_shards(site).only(rows.parts) for leaf, rows in site.separate.items()}
-        for rows in modules.values():
-            topology.require_even_cut(site, rows)
-        if topology.ranks_sharing(site) == 1 or split_of(site) is not Split.PARTS:
+        ranks = topology.ranks_of(site)
+        if ranks == 1 or (site.tower and find_module(adapter.spec, site)):  # such a tower stays whole
             return modules
-        return {leaf: rows.interleaved(topology.ranks_sharing(site)) for leaf, rows in modules.items()}
+        for rows in modules.values():
+            topology.require_even_cut(site, rows, split_in_shards(site))
+        if split_in_shards(site) is not Split.PARTS:
+            return modules
+        return {leaf: rows.interleaved(ranks) for leaf, rows in modules.items()}
 
     slots, lora_rank, alpha = at_one_rank(slots_of(adapter, modules_by_rank, options), options)
     files = [file_names(index, topology.world) for index in range(topology.world)]
@@ -105,7 +110,7 @@ def plan(adapter: Adapter, options: WriteOptions) -> Plan:
 
 
 def _shares(slot: Slot, module: str, spec: ModelSpec, topology: Topology) -> Iterator[_RankFactor]:
-    site, ranks = slot.site, topology.ranks_sharing(slot.site)
+    site, ranks = slot.site, topology.ranks_of(slot.site)
     layer = spec.layers - 1 if site.role is Role.HEAD else site.layer or 0
     first_rank = layer // (spec.layers // topology.pp) * topology.stage_size
     groups = topology.ep if site.experts else 1
@@ -125,7 +130,7 @@ def _shares(slot: Slot, module: str, spec: ModelSpec, topology: Topology) -> Ite
 
 
 def _slicing(slot: Slot, is_a: bool, ranks: int) -> Slicing | None:
-    split = split_of(slot.site) if is_cut(slot.site) else Split.NONE
+    split = split_in_shards(slot.site) if is_cut(slot.site) else Split.NONE
     if is_a:
         return Slicing(ranks, axis=1) if split is Split.COLUMNS else None
     # The rows of an expert's gate and up are interleaved too, but ART both joins and cuts them as plain blocks.

@@ -94,7 +94,7 @@ def _read_rank_files(source: Source) -> Adapter:
     run = with_layout(_translate(config, state, folder), folder)
     reading = start_reading_run(source, run)
     if config:  # then what it does not set was left to Bridge
-        run = replace(run, model={OVERLAP: megatron_model(reading.spec.family).overlaps_shared_experts, **run.model})
+        run = replace(run, model={OVERLAP: megatron_model(reading.spec).overlaps_shared_experts, **run.model})
 
     def file_of(stage: int, rank: int, sizes: ParallelSizes) -> Path:
         tp, cp, dp = rank % sizes.tp, rank // sizes.tp % sizes.cp, rank // (sizes.tp * sizes.cp)

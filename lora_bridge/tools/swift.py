@@ -28,7 +28,7 @@ from ..megatron.checkpoint import read_torch_dist
 from ..megatron.live.lora_modules import LiveLora, LoraModule, LoraSignature, checked_module, padded_rows
 from ..megatron.live.model import LocalModel, SiteModule
 from ..megatron.modules import LoraStyle
-from ..megatron.names import FACTOR_PARAMETERS, FactorKey, module_name, parse_key, row_order
+from ..megatron.names import FACTOR_PARAMETERS, FactorKey, MegatronModule, parse_key
 from ..megatron.runs import RUN_CONFIG, RunSettings, read_run, scalars
 from ..megatron.topology import SIZE_FIELDS
 from ..pairs.names import is_megatron_trainers_key
@@ -42,6 +42,12 @@ from .tool import Reader, Tool, beside
 _ARGUMENTS = "args.json"
 _ITERATION = re.compile(r"iter_\d+")
 _A, _B = "lora_A.default.weight", "lora_B.default.weight"
+# It has a bridge of its own, so what Megatron-Bridge's table says of another type need not hold for it.
+_MODEL_TYPES = {
+    *("deepseek_v3", "deepseek_v32", "glm4_moe", "glm_moe_dsa", "gpt_oss", "llama", "minimax_m2", "mistral", "mixtral"),
+    *("nemotron_h", "olmoe", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "qwen3_next", "qwen3_vl", "qwen3_vl_moe"),
+    *("llama4", "llama4_text", "qwen3_5", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_5_text"),
+}
 
 
 def _find_export(place: Place) -> Place | None:
@@ -106,17 +112,21 @@ def _parse_key(key: str) -> FactorKey | None:
     return pair and pair._replace(a=f"{module}.{_A}", b=f"{module}.{_B}")
 
 
-def _rows_of(spec: ModelSpec, site: Site, part: str | None, ranks: int) -> Layout:
+def _rows_of(spec: ModelSpec, module: MegatronModule, part: str | None, ranks: int) -> Layout:
     """B's rows over all ranks. ms-swift's DeltaNet has them by key head, whatever the TP."""
+    site = module.site
+    if spec.family not in _MODEL_TYPES:
+        problem = f"how ms-swift's own bridge holds {spec.family} is not established"
+        raise LoraBridgeError(problem, "Give the adapter that it exports for PEFT.", kind=FindingKind.UNSUPPORTED)
     if site.role in UNCOMMON:
         raise LoraBridgeError(
-            f"the order in which ms-swift holds the rows of {module_name(site)} is unproved",
-            f"Train without it, or do without what it learnt: {option('exclude', module_name(site))}.",
+            f"the order in which ms-swift holds the rows of {module.name} is unproved",
+            f"Train without it, or do without what it learnt: {option('exclude', module.name)}.",
             kind=FindingKind.UNSUPPORTED,
         )
     if site.role is Role.DELTA_NET_IN:
         return site.outputs.interleaved(Config(spec.config).integer("linear_num_key_heads"))
-    return row_order(site, ranks)
+    return module.rows(ranks)
 
 
 def _has_gated_queries(site: Site, rows: Layout) -> bool:
@@ -124,7 +134,7 @@ def _has_gated_queries(site: Site, rows: Layout) -> bool:
 
 
 def _gate_after_head(site: Site, rows: int) -> Any:
-    sizes = dict(row_order(site).runs)
+    sizes = dict(site.grouped_rows.runs)
     queries, others = numpy.split(numpy.arange(rows).reshape(site.groups, -1), [2 * sizes["q"]], 1)
     queries = rearrange(queries, "group (gate head row) -> group (head gate row)", gate=2, row=sizes["k"])
     return numpy.concatenate([queries, others], 1).flatten()
@@ -158,7 +168,7 @@ def _loras_in(model: LocalModel, place: SiteModule) -> Iterator[LoraModule]:
     factors = module.lora_A[active[0]], module.lora_B[active[0]]
     if any(name.startswith("bias") and bias.numel() for factor in factors for name, bias in factor.named_parameters()):
         raise LoraBridgeError(f"{place.name} has a bias in its factors, and so is not a plain LoRA", "Train without.")
-    layout, scale = _rows_of(model.spec, site, None, group.size), float(module.scaling[active[0]])
+    layout, scale = _rows_of(model.spec, place.held, None, group.size), float(module.scaling[active[0]])
     for index in range(len(place.experts)):
         a, b = (getattr(factor, f"weight{index}" if place.grouped else "weight").data for factor in factors)
         rows = padded_rows(site, layout, b, group)

@@ -83,6 +83,7 @@ class Format:
         trainer: Given the options, which name a release and a layout, returns the trainer that loads it.
         needs_router_biases: With these options, its consumer loads each router's bias from the checkpoint.
         support: How far it goes on the model type of this name.
+        older_support: The same for its older releases, by their names, where those have other types.
     """
 
     plan: Callable[[Adapter, WriteOptions], Plan]
@@ -97,6 +98,7 @@ class Format:
     trainer: Callable[[WriteOptions], Consumer] | None = None
     needs_router_biases: Callable[[WriteOptions], bool] = lambda _: False
     support: Callable[[str], Support] = lambda _: "unproved"
+    older_support: Mapping[str, Callable[[str], Support]] = field(default_factory=dict)
 
     def consumer(self, options: WriteOptions) -> Consumer | None:
         """Its server or its trainer."""

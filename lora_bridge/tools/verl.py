@@ -23,7 +23,7 @@ from ..conversion.reading import Source
 from ..conversion.steps import ROLES
 from ..megatron.bridge.predict import predict
 from ..megatron.bridge.recipe import Recipe, recipe_for, trainer
-from ..megatron.bridge.releases import PACKAGE, release_of
+from ..megatron.bridge.releases import OLDER_RELEASES, PACKAGE, release_of
 from ..megatron.bridge.write import CHECKPOINT_KEYWORDS, ITERATION, plan_checkpoint, trainer_of_checkpoint
 from ..megatron.checkpoint import read_torch_dist, start_reading_run
 from ..megatron.layers import LAYOUT_FILE, split_settings
@@ -224,7 +224,7 @@ def _overrides(recipe: Recipe, options: WriteOptions, path: str) -> str:
     settings: dict[str, Any] = {f"{_MODEL}.path": recipe.new_base} if recipe.new_base else {}
     settings |= {f"{_MODEL}.lora.{name}": value for name, value in lora.items()}
     model = {SIZE_FIELDS[keyword]: size for keyword, size in pick(ParallelOptions, options).items()}
-    if recipe.mixing_site:  # verl has sequence parallelism on
+    if recipe.mixing_module:  # verl has sequence parallelism on
         model[SIZE_FIELDS["tp"]] = 1
     for name, value in (model | dict(recipe.model)).items():
         settings[
@@ -252,7 +252,7 @@ TOOL = Tool(
         carries_mtp=True,
         trainer=lambda options: trainer_of_checkpoint(with_its_bridge(options)),
         needs_router_biases=lambda options: release_of(with_its_bridge(options)).saves_router_biases,
-        support=megatron_support,
+        support=partial(megatron_support, release=OLDER_RELEASES[0].name),
     ),
     runs=[_FSDP_READER, _MEGATRON_READER],
 )

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import warnings
@@ -154,7 +155,7 @@ def test_a_tower_that_the_config_does_not_describe_converts_and_merges(tmp_path)
 
 
 def test_the_command_lists_types_by_a_word(cli):
-    header, *rows = (line.split() for line in cli("models", "Qwen3-Next").out.splitlines())
+    header, *rows = (re.split("  +", line) for line in cli("models", "Qwen3-Next").out.splitlines())
     assert dict(zip(header, *rows, strict=True)) == {
         "model_type": "qwen3_next",
         **json.loads(cli("models", "--json").out)["models"]["qwen3_next"],

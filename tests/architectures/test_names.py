@@ -7,7 +7,7 @@ import pytest
 
 from lora_bridge.architectures.derived import spec_of
 from lora_bridge.megatron import names as megatron
-from lora_bridge.megatron.model_types import MEGATRON_MODELS
+from lora_bridge.megatron.model_types import table
 from lora_bridge.pairs.names import factor_keys, in_model, parse_keys
 from tests.judges.tiny_models import CONFIGS
 from tests.support import ROOT
@@ -36,18 +36,17 @@ def test_pefts_keys_lead_back_to_their_site_rows_and_expert(family, legacy):
 
 
 @pytest.mark.parametrize("stacked", [False, True])
-@pytest.mark.parametrize(
-    "family", [name for name, config in CONFIGS.items() if config["model_type"] in MEGATRON_MODELS]
-)
+@pytest.mark.parametrize("family", [name for name, config in CONFIGS.items() if config["model_type"] in table()])
 def test_megatrons_keys_and_live_names_lead_back_to_their_site(family, stacked):
     spec = spec_of(CONFIGS[family])
     names = megatron.MegatronNames(spec)
-    for site in filter(megatron.is_known, spec.sites):
+    for site in (module.site for module in names.modules):
         a, b = names.factor_keys(site, stacked)
         key, position = megatron.parse_key(b), names.position(site)
         assert (key.a, key.stacked) == (a, names.entry(site, stacked) is not None)
         assert names.parse(position if key.stacked else key.position, key.module) == site
         live = re.sub(r"(vision_model\.decoder\.\w+)", rf"\1.{position}", names.name(site))
+        live = re.sub("_sliding|_global", "", live)
         assert names.parse(position, megatron.parse_live(f"module.{live}").module) == site
 
 
@@ -55,8 +54,9 @@ def module_names():
     """Of every family, in transformers and in Megatron. A plain word, such as "gate", is also the field's own."""
     names = set()
     for spec in map(spec_of, CONFIGS.values()):
-        for site in filter(megatron.is_known, spec.sites):
-            names.update(site.path.split("."), site.modules, site.aliases, megatron.module_name(site).split("."))
+        for site in (site for site in spec.sites if megatron.find_module(spec, site)):
+            names.update(site.path.split("."), site.modules, site.aliases)
+            names.update(megatron.module_of(spec, site).name.split("."))
             names.update(segment for name in site.stored for segment in name.split("."))
     return {name for name in names if re.search(r"_|[a-z]\d", name)}
 

@@ -4,6 +4,7 @@ Every rank must make each call.
 """
 
 import dataclasses
+import multiprocessing
 
 import torch
 
@@ -20,6 +21,9 @@ from megatron.core.num_microbatches_calculator import reconfigure_num_microbatch
 from megatron.core.optimizer import OptimizerConfig
 from megatron.core.optimizer.optimizer import FP32Optimizer
 from megatron.core.process_groups_config import ProcessGroupCollection
+
+# Older releases spawn a process for a queue at each save, and it takes ten seconds to import Megatron again.
+torch.multiprocessing.get_context = lambda _=None: multiprocessing.get_context("fork")
 
 KINDS = {"LoRA": LoRA, "CanonicalLoRA": CanonicalLoRA}
 

@@ -13,7 +13,7 @@ import torch
 import transformers
 from safetensors import safe_open
 
-from tests.judges import bridge_import, mamba_cpu, megatron_cpu
+from tests.judges import bridge_import, mamba_cpu, megatron_cpu, megatron_model
 
 # isort: split
 from megatron.bridge.models.conversion.auto_bridge import AutoBridge
@@ -94,8 +94,13 @@ class Recipe:
         parallel_state.initialize_model_parallel(**layout, create_gloo_process_groups=False)
         if hf.model_type == "glm4_moe":  # Bridge assumes the one shared expert that the published models have
             self.model.moe_shared_expert_intermediate_size = hf.n_shared_experts * hf.moe_intermediate_size
+        if hf.model_type == "glm4v_moe":  # it saw that Transformer Engine is absent before the stand-ins came
+            self.model.transformer_layer_spec.keywords["use_transformer_engine"] = True
         if hf.model_type in ("glm4_moe", "qwen3_next"):  # Bridge 0.5 looks for it where transformers 4 had it
             self.model.rotary_percent = hf.rope_parameters["partial_rotary_factor"]
+        self.overlaps_shared_experts = bool(
+            getattr(self.model, "moe_shared_expert_overlap", False) and self.model.moe_shared_expert_intermediate_size
+        )
         on_cpu = {name: value for name, value in ON_CPU.items() if hasattr(self.model, name)}
         if self.model.mtp_num_layers and not has_mtp_weights(folder):  # transformers saves none
             self.model.mtp_num_layers = None
@@ -109,6 +114,20 @@ class Recipe:
         else:
             self.model.register_pre_wrap_hook(hook)
 
+    def load_weights(self, chunks, folder):
+        """Bridge's own import of another checkpoint of this model."""
+        self._bridge.load_hf_weights(chunks, str(folder))
+
+    def sources_with_mtp(self, names):
+        """The checkpoint's tensors for any of these of Megatron's, if the config had an MTP layer."""
+        hf = self._bridge.hf_pretrained.config
+        for config in (hf, hf.get_text_config()):
+            config.num_nextn_predict_layers = config.mtp_num_hidden_layers = 1
+            config.mtp_layers_block_type = ["full_attention", "moe"]
+        bridge = self._bridge._model_bridge
+        bridge.hf_config, bridge.hf_pretrained = hf, self._bridge.hf_pretrained
+        return [found.hf_param for found in map(bridge.mapping_registry().megatron_to_hf_lookup, names) if found]
+
     def build(self):
         """This rank's chunks in eval mode, after the recipe's hooks. Every rank must call it."""
         if self._has_builder:
@@ -118,7 +137,7 @@ class Recipe:
             chunks = self.model.provide_distributed_model(wrap_with_ddp=False, use_cpu_initialization=True)
         for chunk in chunks:
             chunk.recipe = self.model
-            getattr(chunk, "language_model", chunk).unpadded_vocab_size = self.model.vocab_size
+            megatron_model.language_model(chunk).unpadded_vocab_size = self.model.vocab_size
         return [chunk.eval() for chunk in chunks]
 
 

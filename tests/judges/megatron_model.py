@@ -1,5 +1,6 @@
 """A transformers model as real megatron-core GPTModel chunks, on CPU ranks. Runs on megatron-core 0.16 and 0.21."""
 
+import copy
 import dataclasses
 import functools
 import math
@@ -51,6 +52,8 @@ def build(hf_model, tp=1, ep=1, pp=1, etp=1, vpp=None, grouped=False, padded_voc
     parallel_state.destroy_model_parallel()
     parallel_state.initialize_model_parallel(**layout, create_gloo_process_groups=False)
 
+    if hf_model.config.model_type == "llama4_text":
+        hf_model, config_overrides = _with_usual_names(hf_model), _llama4_settings(hf_model.config) | config_overrides
     text = getattr(hf_model.model, "language_model", hf_model.model)
     config = _config(text, layout | {"moe_grouped_gemm": grouped} | config_overrides)
     rope = text.config.rope_parameters
@@ -86,9 +89,14 @@ class Multimodal(MegatronModule):
         self.language_model = chunk
 
 
+def language_model(chunk):
+    chunk = getattr(chunk, "thinker", chunk)
+    return getattr(chunk, "language_model", chunk)
+
+
 def logits(chunks, ids):
     """The logits `[batch, sequence, vocabulary]`, on every rank. Gradients flow only without a pipeline."""
-    chunks = [getattr(chunk, "language_model", chunk) for chunk in chunks]
+    chunks = list(map(language_model, chunks))
     (batch, length), inputs = ids.shape, _inputs(chunks[0], ids)
     config, vocabulary = chunks[0].config, chunks[0].unpadded_vocab_size
     if config.pipeline_model_parallel_size == 1:
@@ -163,6 +171,30 @@ def _config(text, overrides):
     settings |= _latent_attention_settings(hf) if latent else _attention_settings(text)
     settings |= _delta_net_settings(text) | _moe_settings(text) | overrides
     return (MLATransformerConfig if latent else TransformerConfig)(**settings)
+
+
+def _with_usual_names(llama4):
+    """A copy for reading weights from, with its experts as `[E, out, in]`."""
+    llama4 = copy.deepcopy(llama4)
+    for layer in llama4.model.layers:
+        layer.mlp = block = layer.feed_forward
+        if hasattr(block, "experts"):
+            block.gate = block.router
+            for weight in block.experts.parameters():
+                weight.data = weight.data.mT
+    return llama4
+
+
+def _llama4_settings(hf):
+    """Those that ms-swift's bridge gives it."""
+    return {
+        "qk_l2_norm": hf.use_qk_norm,
+        "no_rope_freq": [1 - has_rope for has_rope in hf.no_rope_layers],
+        "moe_apply_probs_on_input": True,
+        "rotary_interleaved": True,
+        "moe_router_score_function": "sigmoid",
+        "ffn_hidden_size": hf.intermediate_size_mlp,
+    }
 
 
 def _attention_settings(text):
@@ -241,6 +273,7 @@ def _layer_spec(hf_layer, config):
         num_experts=config.num_moe_experts if is_moe else None,
         moe_grouped_gemm=False,
         qk_layernorm=config.qk_layernorm,
+        qk_l2_norm=config.qk_l2_norm,
         multi_latent_attention=config.multi_latent_attention,
         normalization="RMSNorm",
     )

@@ -46,13 +46,13 @@ TELinear = megatron_cpu.TELinear
 class TEColumnParallelLinear(tensor_parallel.ColumnParallelLinear):
     def __init__(self, *sizes, **settings):
         super().__init__(*sizes, **settings)
-        self.out_features, self.in_features = self.weight.shape
+        (self.out_features, self.in_features), self.tp_size = self.weight.shape, self.tp_group.size()
 
 
 class TERowParallelLinear(tensor_parallel.RowParallelLinear):
     def __init__(self, *sizes, **settings):
         super().__init__(*sizes, **settings)
-        self.out_features, self.in_features = self.weight.shape
+        (self.out_features, self.in_features), self.tp_size = self.weight.shape, self.tp_group.size()
 
 
 class TELayerNormColumnParallelLinear(TEColumnParallelLinear):
@@ -64,7 +64,6 @@ class TELayerNormColumnParallelLinear(TEColumnParallelLinear):
         self.layer_norm_weight = _gain(self.config, self.in_features)
         has_bias = self.config.normalization == "LayerNorm"
         self.layer_norm_bias = torch.nn.Parameter(torch.zeros(self.in_features)) if has_bias else None
-        self.tp_size = self.tp_group.size()
 
     def forward(self, x):
         gain, eps = self.layer_norm_weight, self.config.layernorm_epsilon

@@ -26,7 +26,8 @@ def trainers(base, folder):
         return tiny_models.logits(model)[:, :-1].log_softmax(-1).gather(-1, IDS[:, 1:, None])[..., 0]
 
     bare = tiny_models.build(base)
-    return {"input_ids": IDS, "logprobs": logprobs(peft_loader.load(bare, folder)), "base_logprobs": logprobs(bare)}
+    adapted = peft_loader.load(bare, folder, strict=False)  # an older PEFT warns of the fields that it lacks
+    return {"input_ids": IDS, "logprobs": logprobs(adapted), "base_logprobs": logprobs(bare)}
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,11 @@ class Failed(Exception):
     """The child raised an error, or died."""
 
 
+def _ends(text):
+    """A rank's error has a traceback, whose last line is the cause."""
+    return text if len(text) <= 400 else f"{text[:100]} … {text[-300:]}"
+
+
 def in_a_child(function, *arguments):
     receiver, sender = multiprocessing.Pipe(duplex=False)
     sys.stdout.flush()
@@ -22,7 +27,7 @@ def in_a_child(function, *arguments):
         except BaseException as error:
             place = traceback.extract_tb(error.__traceback__)[-1]
             where = f"{os.path.basename(place.filename)}:{place.lineno}"
-            sender.send((None, " ".join(f"{where}: {error!r}".split())[:400]))
+            sender.send((None, _ends(" ".join(f"{where}: {error!r}".split()))))
         finally:
             sys.stdout.flush()
             os._exit(0)

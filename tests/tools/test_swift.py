@@ -25,6 +25,8 @@ def on_ranks(work, base, layout, targets=LINEARS + LATENT, **settings):
     ("name", "layout", "settings"),
     [
         ("qwen3_moe-all", {"tp": 2, "ep": 2, "pp": 2, "grouped": True}, {}),
+        ("mixtral-all", {"tp": 2, "ep": 2, "grouped": True}, {}),
+        ("llama4-all", {"tp": 2, "ep": 2, "grouped": True}, {}),
         ("deepseek_v3-all", {"tp": 2, "grouped": True}, {"use_rslora": True}),
     ],
     ids=str,

@@ -19,6 +19,10 @@ from .rules import Parent, sites_of
 
 _IN_A_STACK = re.compile(r"(.*?)(?<![^.])(\d{1,9})\.")
 _KEPT_IN_TOWERS = (Role.OTHER_EMBEDDING, Role.EXPERTS_IN, Role.EXPERTS_OUT, Role.ROUTER)  # PEFT's keys depend on these
+_GATE_BESIDE_QUERIES = ("beam", "muse_glimmer", "muse_spark", "muse_spark_text")
+CUT_MODULES = {"glm4": "mlp.gate_up_proj"}  # by model type
+# In its remote code. Their rows are in the plain order, which a checkpoint does not show.
+CHATGLM_MODULES = ("self_attention.query_key_value", "self_attention.dense", "mlp.dense_h_to_4h", "mlp.dense_4h_to_h")
 
 
 def assemble(inventory: Inventory, document: Mapping[str, Any], source: SpecSource) -> ModelSpec:
@@ -33,7 +37,9 @@ def assemble(inventory: Inventory, document: Mapping[str, Any], source: SpecSour
         stored = dict(_stored(site, [tensor for name in names for tensor in tensors[name]]))
         site = replace(site, stored=stored, shares_weights=any(weights[name].shared for name in names))
         sites.append(_placed(site, inventory, body, stack))
-    if document["model_type"] == "qwen3_vl":
+    if document["model_type"] in _GATE_BESIDE_QUERIES:
+        sites = _with_gates_joined(sites)
+    if document["model_type"] in ("qwen3_vl", "qwen4_exp"):
         sites = _with_details(sites, towers.qwen(Config(document), deepstack=True))
     sites = [with_parts(site, document) for site in sites]
     experts = [weight for weight in inventory.weights if weight.experts]
@@ -62,6 +68,24 @@ def assemble(inventory: Inventory, document: Mapping[str, Any], source: SpecSour
         generates=inventory.generates,
         is_encoder_decoder=inventory.is_encoder_decoder,
     )
+
+
+def _with_gates_joined(sites: Sequence[Site]) -> list[Site]:
+    """Attention's output gate as one more part of its queries' site, since it has their input and their heads."""
+    attention = {site.path: site for site in sites if site.role is Role.QKV}
+    gates = {site.path: site for site in sites if site.path in attention and site.leaf == "gate_proj"}
+
+    def joined(site: Site, gate: Site) -> Site:
+        rows, sizes = Layout.of(q_gate=gate.outputs.rows), dict(site.outputs.runs)
+        return replace(
+            site,
+            outputs=Layout.of(q=sizes.pop("q"), q_gate=rows.rows, **sizes),
+            modules={**site.modules, gate.leaf: rows},
+            stored={**site.stored, **{name: held._replace(rows=rows) for name, held in gate.stored.items()}},
+        )
+
+    kept = (site for site in sites if site is not gates.get(site.path))
+    return [joined(site, gates[site.path]) if site.role is Role.QKV and site.path in gates else site for site in kept]
 
 
 def _with_details(sites: Sequence[Site], described: Sequence[Site]) -> list[Site]:
@@ -145,11 +169,6 @@ def _rows(site: Site, run: RowRun) -> Layout | None:
         return rows
     is_half = rows.repeats == 1 and rows.sizes == (run.stop - run.start,) * 2
     return rows.only([rows.parts[1 if run.start else 0]]) if is_half else None
-
-
-CUT_MODULES = {"glm4": "mlp.gate_up_proj"}  # by model type
-# In its remote code. Their rows are in the plain order, which a checkpoint does not show.
-CHATGLM_MODULES = ("self_attention.query_key_value", "self_attention.dense", "mlp.dense_h_to_4h", "mlp.dense_4h_to_h")
 
 
 def with_parts(site: Site, document: Mapping[str, Any]) -> Site:

@@ -14,8 +14,8 @@ from ...conversion.options import WriteOptions
 from ...conversion.verdict import Outcome, Verdict, add_unsupported
 from ...storage.torch_dist import COMMON, METADATA
 from ...storage.torch_save import TorchSaveFile
-from ..model_types import has_router_biases, megatron_model
-from ..names import MegatronNames, module_name, parse_key
+from ..model_types import has_router_biases
+from ..names import MegatronNames, parse_key
 from .recipe import trainer
 from .releases import (
     CONTENT_METADATA,
@@ -35,7 +35,7 @@ def predict(adapter: Adapter, options: WriteOptions, in_verl: bool = False) -> V
     """The verdict holds for a recipe with the checkpoint's own LoRA settings."""
     spec, folder, verdict = adapter.spec, adapter.origin.folder, Verdict("verl" if in_verl else _CONSUMER)
     release, consumer = release_of(options), trainer(options)
-    if not megatron_model(spec.family).is_proved:
+    if not release.has(spec):
         verdict.add_unproved(spec.family)
         return verdict
     verdict.notes += unproved_notes(spec, options)
@@ -64,7 +64,7 @@ def predict(adapter: Adapter, options: WriteOptions, in_verl: bool = False) -> V
 
 
 def _require_no_silent_difference(adapter: Adapter) -> None:
-    verdicts = {release: Verdict(_CONSUMER) for release in RELEASES.values()}
+    verdicts = {release: Verdict(_CONSUMER) for release in RELEASES.values() if release.has(adapter.spec)}
     for release, verdict in verdicts.items():
         _add_loading(verdict, adapter, release)
     outcomes = {verdict.outcome for verdict in verdicts.values()}
@@ -75,9 +75,10 @@ def _require_no_silent_difference(adapter: Adapter) -> None:
 def _add_loading(verdict: Verdict, adapter: Adapter, release: BridgeRelease) -> None:
     spec, stored = adapter.spec, adapter.stored
     if not release.is_proved_on(spec):
-        verdict.add("unproved", "this checkpoint", f"{release.name} has not been run on {spec.family}")
+        verdict.add("unproved", "this checkpoint", f"{release.name} has not given PEFT's logits on {spec.family}")
+        verdict.mendable = False
     as_stored, asked = MegatronNames(spec, stored.layer_numbering or "hf"), MegatronNames(spec, release.numbering(spec))
-    found = {site: asked.parse(as_stored.position(site), module_name(site)) for site in adapter.pieces}
+    found = {site: asked.parse(as_stored.position(site), asked.module(site).name) for site in adapter.pieces}
     # With the same targets, the trainer may find a module of the same kind under each number.
     outcome: Outcome = "misread" if all(found.values()) else "refused"
     for site in (site for site, taken in found.items() if taken != site):

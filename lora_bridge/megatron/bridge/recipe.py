@@ -19,15 +19,15 @@ from ...algebra.layout import Layout
 from ...architectures.config import Config
 from ...architectures.site import Role, Site
 from ...architectures.spec import ModelSpec
-from ...common.errors import LoraBridgeError
+from ...common.errors import FindingKind, LoraBridgeError
 from ...common.messages import option
 from ...conversion.options import WriteOptions
 from ...conversion.slots import Slot, alpha_of, at_one_rank, slots_of
 from ...conversion.verdict import Consumer, Problem, refuse_unsupported
 from ...storage.file_kinds import MERGE_RECORD
 from ..model_types import has_router_biases
-from ..modules import BIAS_RATE, OVERLAP, fc2_fault, mixing_fault
-from ..names import MegatronNames, is_known, row_order
+from ..modules import BIAS_RATE, OVERLAP, fault_of, fc2_fault
+from ..names import SHARED_FC2, MegatronModule, MegatronNames, find_module, module_of
 from ..topology import Topology
 from .releases import BridgeRelease, release_of
 
@@ -95,10 +95,12 @@ def _choices(adapter: Adapter, options: WriteOptions, topology: Topology) -> Ite
 
 def _can_be_canonical(adapter: Adapter, topology: Topology) -> bool:
     """It has no gated attention. And it would part an MLP's gate and up, whose rows then load right at one TP only."""
-    attention = [site for site in adapter.pieces if site.role is Role.QKV]
+    adapts_attention = any(site.role is Role.QKV for site in adapter.pieces)
+    attention = [site for site in adapter.spec.sites if site.role is Role.QKV]
     has_mlp = any(site.role in (Role.MLP_IN, Role.SHARED_EXPERT_IN) or site.tower for site in adapter.pieces)
     fits = all(site.outputs.parts == ("q", "k", "v") and topology.tp <= site.groups for site in attention)
-    return bool(attention) and fits and not has_mlp
+    is_alike = len({site.outputs for site in attention}) == 1  # it takes the sizes from the model's config
+    return adapts_attention and fits and is_alike and not has_mlp
 
 
 def _slots(adapter: Adapter, options: WriteOptions, topology: Topology, canonical: bool) -> list[Slot]:
@@ -113,9 +115,10 @@ def _slots(adapter: Adapter, options: WriteOptions, topology: Topology, canonica
         if canonical and site.role is Role.QKV:
             return {leaf: rows for leaf, rows in site.modules.items() if (site.role, rows.parts[0]) in adapted}
         # Loading interleaves gate and up for each rank, but takes DeltaNet's rows as they are.
-        return {"+".join(site.modules): row_order(site, topology.tp if site.role is Role.DELTA_NET_IN else 1)}
+        return {"+".join(site.modules): names.module(site).rows(topology.tp if site.role is Role.DELTA_NET_IN else 1)}
 
-    return slots_of(adapter, matrices, options, lambda site: is_known(site) and names.target_pattern(site) in kinds)
+    targeted = {module.site for module in names.modules if names.target_pattern(module.site) in kinds}
+    return slots_of(adapter, matrices, options, targeted.__contains__)
 
 
 @dataclass(frozen=True)
@@ -149,9 +152,10 @@ class Recipe:
         return any(site.role is Role.DELTA_NET_IN for site in self.adapter.pieces)
 
     @property
-    def mixing_site(self) -> Site | None:
+    def mixing_module(self) -> MegatronModule | None:
         """One whose LoRA would be wrong under sequence parallelism."""
-        return next(filter(self.release.mixes_tokens, self.adapter.pieces), None)
+        modules = (module_of(self.adapter.spec, site) for site in self.adapter.pieces)
+        return next(filter(self.release.fault_under_tp, modules), None)
 
     @property
     def most_tp(self) -> int | None:
@@ -171,10 +175,12 @@ def trainer(options: WriteOptions) -> Consumer:
     def unsupported(spec: ModelSpec, site: Site, leaf: str) -> Problem | None:
         if site.is_embedding or site.kernel or site.role is Role.SHARED_EXPERT_GATE:
             return "refused", "it has no LoRA for that module"
-        if not is_known(site):
+        if (module := find_module(spec, site)) is None:
             return "unproved", "its name for that module is not known"
-        if (options.get("tp") or 1) > 1 and release.mixes_tokens(site):
-            return "misread", f"{mixing_fault(site)}, and experts are not trained under TP without that"
+        if fault := fault_of(module):
+            return "misread", fault.cause
+        if (options.get("tp") or 1) > 1 and (fault := release.fault_under_tp(module)):
+            return "misread", f"{fault.cause}, and experts are not trained under TP without that"
         return None
 
     def holds(adapter: Adapter) -> Sequence[Extra]:
@@ -186,17 +192,32 @@ def trainer(options: WriteOptions) -> Consumer:
 def recipe_for(adapter: Adapter, options: WriteOptions, held: Sequence[Extra]) -> Recipe:
     """Each module gets the least rank that Bridge can be told to use. It raises unless all else is `held`."""
     release, consumer = release_of(options), trainer(options)
+    release.require_has(adapter.spec)
     names = MegatronNames(adapter.spec, release.numbering(adapter.spec))
     refuse_unsupported(adapter, consumer.name, consumer.unsupported, held)
+    _require_in_every_layer(adapter)
     topology = Topology.of(options, adapter.spec)
-    for site in adapter.pieces:
-        topology.require_even_cut(site, site.outputs)
-        if fault := fc2_fault(site, topology.ranks_sharing(site), shared_expert_overlaps=False):
+    for module in map(names.module, adapter.pieces):
+        topology.require_even_cut(module.site, module.layout, module.split)
+        if fault := fc2_fault(module, topology.ranks_of(module.site), shared_expert_overlaps=False):
             raise LoraBridgeError(f"{fault}, which cannot be this update", f"Train with {option('etp', 1)}.")
     choice = least_choice(adapter, options, topology)
     is_merged = adapter.is_base_new or os.path.exists(os.path.join(adapter.base or os.devnull, MERGE_RECORD))
     lora, model = _lora_settings(adapter, choice, names), _model_settings(adapter, choice, release)
     return Recipe(adapter, release, choice, lora, model, adapter.base if is_merged else None)
+
+
+def _require_in_every_layer(adapter: Adapter) -> None:
+    """Bridge picks modules by kind, so it would also adapt those whose rows we cannot fill."""
+    adapted = {site.role: site for site in adapter.pieces if site.layer is not None and site.role is not Role.OTHER}
+    for site in adapter.spec.sites:
+        if site.layer is not None and site.role in adapted and not find_module(adapter.spec, site):
+            exclusions = " and ".join(option("exclude", site.pattern(leaf)) for leaf in adapted[site.role].modules)
+            raise LoraBridgeError(
+                f"how Megatron holds {site.name(site.leaf)} is not known, and Bridge would adapt it with its like",
+                f"Leave them out with {exclusions}.",
+                kind=FindingKind.UNSUPPORTED,
+            )
 
 
 def _lora_settings(adapter: Adapter, choice: LoraChoice, names: MegatronNames) -> dict[str, Any]:
@@ -218,7 +239,7 @@ def _model_settings(adapter: Adapter, choice: LoraChoice, release: BridgeRelease
         settings["moe_grouped_gemm"] = True
     if swapped or Role.EXPERTS_OUT in roles:
         settings["expert_tensor_parallel_size"] = 1
-    if Role.SHARED_EXPERT_OUT in roles:
+    if any(module_of(adapter.spec, site).name.endswith(SHARED_FC2) for site in adapter.pieces):
         settings[OVERLAP] = False
     if has_router_biases(adapter.spec) and not release.saves_router_biases:
         settings[BIAS_RATE] = 0.0  # or it would train with biases that it never saves

@@ -5,15 +5,15 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ...adapter.adapter import LayerNumbering
-from ...architectures.site import INDEXER, Role, Site
+from ...architectures.site import Role
 from ...architectures.spec import ModelSpec
-from ...common.errors import LoraBridgeError
+from ...common.errors import FindingKind, LoraBridgeError
 from ...common.messages import option
 from ...common.versions import ChosenRelease, choose_release, release_needed
 from ...conversion.options import WriteOptions
 from ..model_types import megatron_model
-from ..modules import mixes_tokens
-from ..names import is_known
+from ..modules import Fault, fault_of
+from ..names import MegatronModule
 
 PACKAGE = "megatron-bridge"
 CONTENT_METADATA = "content_metadata"
@@ -34,7 +34,6 @@ class BridgeRelease:
         saves_router_biases: Its adapter checkpoints have each router's bias, and it expects them when it loads one.
         loads_hf_base: Its trainer takes a transformers folder as the pretrained checkpoint.
         is_judged_in_verl: verl's own code has been run on it.
-        has_judged_indexer: It has been run on models with sparse attention.
     """
 
     name: str
@@ -46,20 +45,32 @@ class BridgeRelease:
     saves_router_biases: bool = False
     loads_hf_base: bool = True
     is_judged_in_verl: bool = False
-    has_judged_indexer: bool = False
 
     def numbering(self, spec: ModelSpec) -> LayerNumbering:
         """How it numbers the model's layers."""
-        return "hybrid" if self.builds_hybrids and megatron_model(spec.family).may_be_hybrid else "hf"
+        return "hybrid" if self.builds_hybrids and megatron_model(spec).may_be_hybrid else "hf"
+
+    def has(self, spec: ModelSpec) -> bool:
+        """Whether it has this model type, with the names in the table."""
+        return self.name in megatron_model(spec).releases
 
     def is_proved_on(self, spec: ModelSpec) -> bool:
-        """Whether what is known of it holds for this model."""
-        return self.has_judged_indexer or not spec.has(INDEXER)
+        """Whether its forward pass has given PEFT's logits on this model type."""
+        return megatron_model(spec).releases.get(self.name) == "proved"
 
-    def mixes_tokens(self, site: Site) -> bool:
-        """Whether its LoRA on this site is wrong under sequence parallelism."""
-        is_cut = site.role is Role.ROUTER or not self.replicates_adapters
-        return is_known(site) and is_cut and mixes_tokens(site, 2, sequence_parallel=True)
+    def require_has(self, spec: ModelSpec) -> None:
+        """Raise, with the releases that have the model type, if this one does not."""
+        if not self.has(spec) and (others := list(megatron_model(spec).releases)):
+            raise LoraBridgeError(
+                f"Megatron-Bridge {self.name} has no {spec.family} model, or none whose modules are known",
+                f"Train with {' or '.join(others)}, and pass {option('bridge_version', others[-1])}.",
+                kind=FindingKind.RELEASE,
+            )
+
+    def fault_under_tp(self, module: MegatronModule) -> Fault | None:
+        """That of its LoRA on this module, with sequence parallelism."""
+        is_cut = module.site.role is Role.ROUTER or not self.replicates_adapters
+        return fault_of(module, 2 if is_cut else 1, sequence_parallel=True)
 
 
 RELEASES = {
@@ -72,11 +83,10 @@ RELEASES = {
         is_judged_in_verl=True,
     ),
     (0, 6): BridgeRelease("0.6", needs_all_of_qkv=True),
-    (0, 8): BridgeRelease(
-        "0.8", builds_hybrids=True, replicates_adapters=True, saves_router_biases=True, has_judged_indexer=True
-    ),
+    (0, 8): BridgeRelease("0.8", builds_hybrids=True, replicates_adapters=True, saves_router_biases=True),
 }
 NEWEST = (0, 8, 0)
+OLDER_RELEASES = list(RELEASES.values())[:-1]
 
 
 def chosen_release(options: WriteOptions) -> ChosenRelease:
@@ -110,8 +120,8 @@ def unproved_notes(spec: ModelSpec, options: WriteOptions) -> list[str]:
     """Notes on what Bridge's own recipe could not be the judge of."""
     release, newest, notes = release_of(options), RELEASES[max(RELEASES)].name, []
     if not release.is_proved_on(spec):
-        notes.append(f"Megatron-Bridge {release.name} is unproved on {spec.family}: only {newest} has been run on it")
-    if not megatron_model(spec.family).has_recipe:
+        notes.append(f"Megatron-Bridge {release.name} is unproved on {spec.family}: no forward pass has shown it right")
+    if not megatron_model(spec).has_recipe:
         notes.append(f"Megatron-Bridge has no recipe for {spec.family}: this is proved only on plain megatron-core")
     if is_newer_than_all(options):
         notes.append(f"Megatron-Bridge {chosen_release(options)} is unproved: it is taken to load what {newest} does")

@@ -25,7 +25,7 @@ from ...storage.staging import Stage
 from ...storage.tasks import Progress
 from ...storage.tensors import Info
 from ...storage.torch_dist import write_torch_dist
-from ..model_types import has_router_biases
+from ..model_types import has_router_biases, megatron_model
 from ..modules import BIAS_RATE
 from ..names import MegatronNames
 from ..runs import RUN_CONFIG, TRACKER
@@ -137,21 +137,23 @@ def _bias_blocks(biases: Sequence[RouterBias], names: MegatronNames, stacked: bo
         key, entry = names.bias_key(bias.router, stacked), names.entry(bias.router, stacked)
         if entry and routers[key] < entry[1]:
             raise LoraBridgeError(f"{key} has all layers, and the adapter has only some", "Leave out all or none.")
-        stack = Stack([key], bias.info, entry=AxisPosition(*entry) if entry else None)
+        stack = Stack([key], Info(bias.info.dtype, bias.info.shape[-1:]), entry=AxisPosition(*entry) if entry else None)
         blocks.append(Block.of_tensors([stack], partial(_values_of, bias)))
     return blocks
 
 
 def _values_of(bias: RouterBias) -> list[Array]:
-    return [bias.load(None)]
+    return [bias.load(None).flatten()]
 
 
 def _stacks_layers(spec: ModelSpec, names: MegatronNames, slots: Sequence[Slot], options: WriteOptions) -> bool:
-    """Megatron saves layers that are all alike under one key. Bridge keeps those of hybrid models apart in any case."""
-    inner = [site for site in spec.sites if site.layer is not None]
-    alike = len(inner) == len(names.positions) * len({site.role for site in inner})
+    """Megatron saves layers that are all alike under one key. Bridge keeps some types' apart in any case."""
+    inner = (module for module in names.modules if module.site.layer is not None)
+    layers = Counter((module.on_disk, module.site.inputs, module.layout) for module in inner)
+    alike = all(count == len(names.positions_of(name)) for (name, *_), count in layers.items())
     alike = alike and not spec.has({*DELTA_NET, *MAMBA})
-    stacked = options.get("layer_keys") == "stacked" if options.get("layer_keys") else alike
+    by_default = alike and megatron_model(spec).stacks_layers
+    stacked = options.get("layer_keys") == "stacked" if options.get("layer_keys") else by_default
     if stacked and not alike:
         raise LoraBridgeError("this model's layers differ, so they cannot be stacked", f"Drop {option('layer_keys')}.")
     if len({slot.dtype for slot in slots if names.entry(slot.site, stacked)}) > 1:

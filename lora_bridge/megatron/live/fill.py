@@ -18,7 +18,6 @@ from ...common.lazy import torch
 from ...common.messages import option
 from ...conversion.slots import Fidelity, Slot, fit
 from ...weights.rounding import RoundingCost
-from ..modules import mixing_fault
 from .lora_modules import LocalFactor, LoraModule
 
 
@@ -131,12 +130,13 @@ def _require_room(module: LoraModule, updates: Sequence[Update]) -> None:
             f"Build the model's LoRA with rank {needed} or more, or first lower the adapter's with "
             f"{option('rank', signature.rank)}, as a lossy conversion.",
         )
-    if signature.mixes_tokens:
+    if fault := signature.fault:
         pattern = signature.site.pattern(signature.site.leaf)
         raise LoraBridgeError(
-            f"{mixing_fault(signature.site)}, and so {module.name} cannot hold this update",
-            f"Train at TP 1, or do without what that module has learnt: use "
-            f"{option('exclude', pattern)}, and do not target it.",
+            f"{fault.cause}, and so {module.name} cannot hold this update",
+            fault.remedy,
+            f"To keep what that module has learnt, convert with {option('merge_rest')}, and train on that new base. "
+            f"To do without it, use {option('exclude', pattern)}.",
         )
     if signature.fc2_fault_ranks and signature.site.experts:
         raise LoraBridgeError(

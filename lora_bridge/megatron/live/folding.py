@@ -20,7 +20,7 @@ from ...weights.matrices import Matrix
 from ...weights.rounding import Dither, RoundingCost, to_dtype
 from ...weights.trained_model import refuse_unmergeable
 from ...weights.update import SiteUpdates, row_bands
-from ..names import row_order, weight_attribute
+from ..names import MegatronModule, weight_attribute
 from .fill import FoldedSlice, RankReport, Writes
 from .model import ROWS, LocalModel, LocalSlice, SiteModule, TensorGroup, find_slice
 
@@ -35,11 +35,16 @@ class _LocalWeight:
     name: str
     values: torch.Tensor
     local: LocalSlice
-    site: Site
+    held: MegatronModule
     expert: int
     updates: SiteUpdates
     edits: Sequence[ExtraTensor]
     rounding: Rounding
+
+    @property
+    def site(self) -> Site:
+        """What the matrix is."""
+        return self.held.site
 
     def squares(self) -> torch.Tensor | None:
         """Its share of them, if they are needed."""
@@ -68,7 +73,7 @@ class _LocalWeight:
 
     @property
     def _matrix(self) -> Matrix:
-        layout = row_order(self.site, self.local.count if self.local.axis == ROWS else 1)
+        layout = self.held.rows(self.local.count if self.local.axis == ROWS else 1)
         return Matrix(self.name, self.site, layout, range(1), stacked=False, transposed=self.site.is_embedding)
 
     def _edited(self) -> EditedMatrix:
@@ -183,9 +188,9 @@ def _plan_bias(
     bias, site = getattr(place.module, "bias", None), place.site
     if not isinstance(bias, torch.Tensor) or not bias.numel():
         raise LoraBridgeError(f"{edits[0][1].name} changes a bias, but {place.name} has none", edits[0][1].way_out)
-    rows = max(site.outputs.rows, len(bias) * group.size) if site.role is Role.HEAD else site.outputs.rows
+    rows = max(site.outputs.rows, len(bias) * group.size) if site.role is Role.HEAD else place.held.layout.rows
     local = find_slice(place.name, bias.data[:, None], (rows, 1), group)
-    layout = row_order(site, local.count)
+    layout = place.held.rows(local.count)
 
     def local_values(values: list[tuple[ParsedName, torch.Tensor]]) -> torch.Tensor:
         whole = placed(layout, [(module.rows, vector[:, None]) for module, vector in values], 1)
@@ -214,9 +219,9 @@ def _weights(
                 f"{place.name} has no 2-D {name}", f"Merge into the checkpoint: {operation('merge')}."
             )
         rows, columns = (
-            (site.inputs, site.outputs.rows) if site.role is Role.EMBEDDING else (site.outputs.rows, site.inputs)
+            (site.inputs, site.outputs.rows) if site.role is Role.EMBEDDING else (place.held.layout.rows, site.inputs)
         )
         if site.role in EMBEDDINGS:  # the vocabulary may be padded
             rows = max(rows, len(weight) * group.size)
         local = find_slice(place.name, weight.data, (rows, columns), group)
-        yield _LocalWeight(place.name, weight.data, local, site, expert, updates, edits, rounding)
+        yield _LocalWeight(place.name, weight.data, local, place.held, expert, updates, edits, rounding)

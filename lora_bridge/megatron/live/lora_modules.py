@@ -12,6 +12,7 @@ from ...architectures.site import Role, Site
 from ...common.errors import LoraBridgeError
 from ...common.lazy import torch
 from ...conversion.options import ExpertFc2
+from ..modules import Fault
 from .model import LocalModel, LocalSlice, TensorGroup, find_slice
 
 
@@ -27,7 +28,7 @@ class LoraSignature:
         scale: What their product is multiplied by.
         fc2_fault_ranks: If it follows Bridge's fault in the second linear, the size of the group that causes that.
         permutation: How the rows of its B differ from `layout`, if they do.
-        mixes_tokens: It has Bridge's fault under sequence parallelism, and so computes no LoRA.
+        fault: Why it computes no LoRA, if it does not.
     """
 
     site: Site
@@ -37,7 +38,7 @@ class LoraSignature:
     scale: float
     fc2_fault_ranks: int | None = None
     permutation: Permutation | None = None
-    mixes_tokens: bool = False
+    fault: Fault | None = None
 
     def as_held(self, b: torch.Tensor) -> torch.Tensor:
         """A whole B in `layout`, with its rows as the module has them."""

@@ -15,7 +15,15 @@ from ...common.lazy import torch
 from ...common.ranks import is_distributed
 from ...conversion.base_model import BaseModel
 from ..modules import refuse_interleaved
-from ..names import EXPERT_BIAS, MegatronNames, local_experts_of, numbering_of, parse_live, routes_to_experts
+from ..names import (
+    EXPERT_BIAS,
+    MegatronModule,
+    MegatronNames,
+    local_experts_of,
+    numbering_of,
+    parse_live,
+    routes_to_experts,
+)
 
 # By a model's first chunk, so that `from_megatron` need not be told what `load_into_megatron` was.
 known_bases: WeakKeyDictionary[Any, BaseModel] = WeakKeyDictionary()
@@ -28,16 +36,21 @@ class SiteModule:
     Attributes:
         name: Its name in its chunk.
         module: The module itself.
-        site: What it is.
+        held: What it is, and how Megatron holds that.
         experts: The global numbers of the experts that it holds, or `range(1)`.
         grouped: It holds all of this rank's experts, and is not just one's own.
     """
 
     name: str
     module: Any
-    site: Site
+    held: MegatronModule
     experts: range
     grouped: bool
+
+    @property
+    def site(self) -> Site:
+        """What it is."""
+        return self.held.site
 
 
 @dataclass(frozen=True)
@@ -67,7 +80,7 @@ class LocalModel:
         self._root: Any = next(iter(self._roots), None)
         self.config: Any = getattr(self._root, "config", None)
         refuse_interleaved(lambda name: getattr(self.config, name, None))
-        self.numbering = numbering_of(spec, lambda name: getattr(self.config, name, None)) or "hf"
+        self.numbering = numbering_of(spec, self._setting) or "hf"
         layers = spec.layers * (2 if self.numbering == "hybrid" else 1)
         sizes = {"num_layers": layers, "num_attention_heads": spec.heads, "num_moe_experts": spec.experts}
         if not spec.experts and not any(routes_to_experts(module) for _, _, module in self.modules):
@@ -76,6 +89,10 @@ class LocalModel:
             if (getattr(self.config, field) or 0) != expected:
                 problem = f"the model has {field} = {getattr(self.config, field)}, but its base's config {expected}"
                 raise LoraBridgeError(problem, wrong_model())
+
+    def _setting(self, name: str) -> Any:
+        """Some hybrid models keep their pattern of layers outside their config."""
+        return getattr(self.config, name, None) or getattr(self._root, name, None)
 
     @property
     def is_tied(self) -> bool:
@@ -95,9 +112,10 @@ class LocalModel:
             experts = range(1)
             if site.experts and layer is not None:
                 local = local_experts_of(layer)
-                held = local if parsed.local_expert is None else [local[parsed.local_expert]]
-                experts = range(held[0], held[-1] + 1)
-            yield SiteModule(name, module, site, experts, grouped=bool(site.experts) and parsed.local_expert is None)
+                numbers = local if parsed.local_expert is None else [local[parsed.local_expert]]
+                experts = range(numbers[0], numbers[-1] + 1)
+            grouped = bool(site.experts) and parsed.local_expert is None
+            yield SiteModule(name, module, names.module(site), experts, grouped)
 
     def pipeline_share(self) -> PipelineShare:
         """Which part of the pipeline this rank was given."""

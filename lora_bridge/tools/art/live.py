@@ -14,7 +14,7 @@ from ...common.messages import option
 from ...conversion.options import ExpertFc2
 from ...megatron.live.lora_modules import LoraModule, LoraSignature, checked_module
 from ...megatron.live.model import LocalModel
-from ...megatron.names import row_order
+from ...megatron.names import module_of
 from ...megatron.shard_files import numbered
 from .releases import HANDLERS, is_gemma4_moe
 
@@ -48,7 +48,7 @@ def factors_of(module: Any, spec: ModelSpec, site: Site, rows: Layout, ranks: in
     if active is None or not experts:
         return None
     a, b, scale = active[0].data.mT, active[1].data.mT, float(active[2])
-    layout = row_order(site, ranks).only(rows.parts)
+    layout = module_of(spec, site).rows(ranks).only(rows.parts)
     if not site.experts or a.ndim == 2:  # with one expert on a rank, 0.5.18 has no axis for it
         return ArtFactors(a, b, layout, scale, experts)
     shared = getattr(module, "shared_factor", None)

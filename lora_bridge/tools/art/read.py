@@ -22,7 +22,6 @@ from ...common.lazy import torch
 from ...common.messages import option
 from ...conversion.options import CheckpointOptions, ConfigLike, LayoutOptions, ReadOptions
 from ...conversion.reading import Reading, Source
-from ...megatron.names import row_order
 from ...megatron.read_shards import read_shards
 from ...megatron.shard_files import find_shard
 from ...pairs.names import Pair, factor_keys, parse_keys
@@ -143,7 +142,7 @@ def _read_checkpoint(reading: Reading, tensors: ArtTensors, config: Mapping[str,
     reading.note_unused("a TrainerRank checkpoint", LayoutOptions, CheckpointOptions)
 
     def stored_rows(site: Site, rows: Layout, _: Pair) -> Layout:
-        return row_order(site).only(rows.parts)
+        return site.grouped_rows.only(rows.parts)
 
     settings = PeftSettings(config, reading.alpha(config.get("lora_alpha"), "the config"))
     read_pairs(reading, tensors, settings, stored_rows, {})

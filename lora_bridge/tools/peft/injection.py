@@ -118,7 +118,10 @@ def inject(spec: ModelSpec, facts: PeftFacts, config: Mapping[str, Any]) -> Inje
     model, injection = _Model(spec, facts), Injection()
     targets = fields.get("target_modules")
     all_linear = isinstance(targets, str) and targets.lower() == "all-linear"
-    if spec.experts and facts.rewrites_targets:
+    is_rewritten = bool(spec.experts and facts.rewrites_targets)
+    if is_rewritten and isinstance(targets, str) and not all_linear:
+        is_rewritten = bool(_leaves_matched(spec, model, fields))
+    if is_rewritten:
         fields |= _for_fused_experts(spec, model, PeftSettings(fields, zero_alpha=True), all_linear, injection)
     elif nulls := [field for field in ("rank_pattern", "alpha_pattern") if config.get(field, {}) is None]:
         injection.refusals.append(f"its {nulls[0]} is null")
@@ -146,6 +149,15 @@ def inject(spec: ModelSpec, facts: PeftFacts, config: Mapping[str, Any]) -> Inje
     return injection
 
 
+def _leaves_matched(spec: ModelSpec, model: _Model, fields: Mapping[str, Any]) -> set[str]:
+    """The list that PEFT makes of a pattern. If it is empty, PEFT rewrites nothing."""
+    settings, fused_names = PeftSettings(fields, zero_alpha=True), renamed_targets(spec)
+    stacked = [name.rpartition(".") for name in model.parameters if not name.endswith(".weight")]
+    former = [f"{parent}.{old}" for parent, _, leaf in stacked for old, new in fused_names.items() if new == leaf]
+    names = (*model.modules, *model.parameters, *former)
+    return {name.rpartition(".")[2] for name in names if settings.targets_module(name)}
+
+
 def _for_fused_experts(
     spec: ModelSpec, model: _Model, settings: PeftSettings, all_linear: bool, injection: Injection
 ) -> dict[str, Any]:
@@ -156,10 +168,7 @@ def _for_fused_experts(
     if all_linear:
         targets = {name.rpartition(".")[2] for name in model.linears} | fused_names.keys()
     elif isinstance(settings.fields.get("target_modules"), str):
-        stacked = [name.rpartition(".") for name in model.parameters if not name.endswith(".weight")]
-        former = [f"{parent}.{old}" for parent, _, leaf in stacked for old, new in fused_names.items() if new == leaf]
-        names = (*model.modules, *model.parameters, *former)
-        targets = {name.rpartition(".")[2] for name in names if settings.targets_module(name)}
+        targets = _leaves_matched(spec, model, settings.fields)
     unwrapped = {
         ending
         for name, module in model.parameters.items()

@@ -189,7 +189,7 @@ def test_what_bridge_cannot_compute_is_not_written(tmp_path):
     for name, options, message in (
         ("qwen3_moe-all", {"etp": 2, "bridge_version": "0.8"}, "etp=1"),
         ("qwen3_moe-embeddings", {}, r'exclude=\["embed_tokens"\]'),
-        ("llama4-all", {}, "not established"),
+        ("gemma4-all", {"bridge_version": "0.8"}, "after a norm"),
     ):
         with pytest.raises(LoraBridgeError, match=message):
             lora_bridge.convert(case(name), tmp_path / "out", to="megatron-bridge", model=case(name).base, **options)

@@ -12,7 +12,7 @@ import torch
 from torch.distributed.checkpoint import CheckpointException
 
 import lora_bridge
-from lora_bridge.megatron.model_types import MEGATRON_MODELS
+from lora_bridge.megatron.model_types import table
 from tests.fixtures import make_bridge
 from tests.judges import (
     bridge_lora,
@@ -32,8 +32,9 @@ IDS = torch.tensor(tiny_models.TOKENS)
 RELEASE = importlib.metadata.version("megatron-bridge")
 OTHER_RELEASE = "0.5.2" if RELEASE.startswith("0.8") else "0.8.0"
 CONFIGS = tiny_models.CONFIGS | derived_models.CONFIGS
-WITHOUT_RECIPE = [name for name, model in MEGATRON_MODELS.items() if not model.has_recipe]
-MODELS = [name for name, config in CONFIGS.items() if config["model_type"] in {*MEGATRON_MODELS, "kimi_k2"}]
+WITHOUT_RECIPE = [name for name, model in table().items() if not model.has_recipe]
+# Those whose every module Bridge adapts. test_table.py runs the other types.
+MODELS = [name for name in CONFIGS if not name.startswith(("llama4_vl", "gemma4"))]
 SPARSE_ATTENTION = ("deepseek_v32", "glm_moe_dsa")
 ONLY_ON_0_8 = (*SPARSE_ATTENTION, "kimi_k2", "nemotron_h_dense")  # the last two would show nothing new on 0.5
 
@@ -92,8 +93,8 @@ def assert_logits(found, expected, base):
     assert (tiny_models.logits(base) - expected).abs().max() > 0.05
 
 
-def test_every_family_that_megatron_has_is_run():
-    assert {CONFIGS[name]["model_type"] for name in MODELS} >= MEGATRON_MODELS.keys()
+def test_every_type_that_has_no_recipe_is_run():
+    assert {CONFIGS[name]["model_type"] for name in MODELS} >= set(WITHOUT_RECIPE) - {"llama4"} != set()
 
 
 @pytest.mark.parametrize("name", [name for name in MODELS if RELEASE.startswith("0.8") or name not in ONLY_ON_0_8])

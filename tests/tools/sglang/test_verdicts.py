@@ -11,7 +11,6 @@ from safetensors.torch import load_file, save_file
 
 import lora_bridge
 from tests.judges.sglang_models import base_of, distance
-from tests.suites import SEED
 from tests.support import FIXTURES, LATEST, WEIGHTS, Case, case, save_adapter, without
 from tests.tools.bent import drop, export, rename
 
@@ -285,7 +284,7 @@ def variations():
     """Each value and each file alone, then seeded mixtures."""
     yield from (({field: value}, None) for field, values in FIELDS.items() for value in values)
     yield from (({}, name) for name in FILES)
-    rng = random.Random(SEED)
+    rng = random.Random(0)
     for _ in range(20):
         fields = {field: rng.choice(FIELDS[field]) for field in rng.sample(sorted(FIELDS), 3)}
         yield fields, rng.choice(sorted(FILES))

@@ -12,7 +12,6 @@ from safetensors.torch import load_file, save_file
 import lora_bridge
 from tests.judges import peft_loader, tiny_models
 from tests.judges.vllm_bases import PROMPT, base_of
-from tests.suites import SEED
 from tests.support import CONFIG, WEIGHTS, case, cases, read_json, renamed, save_adapter, without
 from tests.tools.bent import BY_EXPERT, bend, drop, export, rename
 
@@ -231,7 +230,7 @@ def variations():
     yield from (({}, files) for files in FILES)
     yield from (({"r": rank, "rank_pattern": {"o_proj": 3}}, None) for rank in (1, 64, 600))
     yield from (({"lora_alpha": alpha, "alpha_pattern": {"o_proj": ALPHA}}, None) for alpha in (0, 7, None))
-    rng = random.Random(SEED)
+    rng = random.Random(0)
     yield from ((dict(rng.sample(choices, 3)), rng.choice([None, *FILES])) for _ in range(40))
 
 
