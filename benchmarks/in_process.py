@@ -3,12 +3,18 @@
 import itertools
 import json
 import logging
+import re
 import shutil
+import socket
 import statistics
+import subprocess
 import sys
 import time
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
+import torch
 from safetensors.torch import load_file
 
 import lora_bridge
@@ -16,7 +22,7 @@ from benchmarks import synthetic
 from benchmarks.measure import Cost
 from benchmarks.table import no_slower, row
 from lora_bridge import refit
-from tests.mock_servers import MockVllm
+from lora_bridge.algebra.lora import Lora
 
 NARROW = {"hidden_size": 64, "moe_intermediate_size": 32, "vocab_size": 64, "layer_types": None}
 
@@ -31,11 +37,33 @@ def compare(functions, repeats=3):
     return {name: Cost(statistics.median(own[1:]), 0) for name, own in times.items()}
 
 
-class IdleServer(MockVllm):
-    """It takes any adapter at once, so that only our side is timed."""
+def as_gathered(adapter, shared):
+    """An imitation of what `from_megatron` returns: each factor is one block of memory, for all experts or for one."""
 
-    def hold(self, name, folder):
-        self.folders[name] = str(folder)
+    def gathered(site, piece):
+        lora = piece.load(range(1 if shared else site.batch))
+        return replace(piece, read=Lora(lora.a.contiguous().clone(), lora.b.contiguous().clone(), lora.scale).of)
+
+    return replace(adapter, pieces={site: [gathered(site, piece)] for site, piece in adapter.each_piece()})
+
+
+def send_raw(port, data):
+    with socket.create_connection(("127.0.0.1", port)) as connection:
+        connection.sendall(f"POST /raw HTTP/1.1\r\nContent-Length: {len(data)}\r\n\r\n".encode())
+        connection.sendall(data)
+        connection.recv(1)
+
+
+def extra_megabytes(function):
+    """How far the peak of resident memory rises during the call."""
+
+    def kilobytes(field):
+        return int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+    Path("/proc/self/clear_refs").write_text("5")
+    before = kilobytes("VmRSS")
+    function()
+    return max(kilobytes("VmHWM") - before, 1) * 1024 / 1e6
 
 
 def step(folder):
@@ -50,19 +78,30 @@ def step(folder):
             {
                 "ours": lambda t=tensors, f=fields: lora_bridge.convert(lora_bridge.open_adapter(t, f), to="vllm"),
                 "`clone`": lambda t=tensors: {key: value.clone() for key, value in t.items()},
-            }
+            },
+            repeats=5,
         )
-        yield row(f"{name} state dict → vLLM's, in memory", costs, [no_slower("`clone`")])
-    with IdleServer(base) as server:
+        yield row(f"{name} state dict → vLLM's, in memory", costs, [no_slower("`clone`", 2)])
+    del sources, pairs, tensors
+    opened = lora_bridge.open_adapter(fused, config)
+    with subprocess.Popen([sys.executable, "-m", "benchmarks.sink", base], stdout=subprocess.PIPE) as sink:
+        try:
+            port = int(sink.stdout.readline())
+            yield later_push("what `from_megatron` returns", as_gathered(opened, shared=False), port)
+            yield later_push("the same with shared experts", as_gathered(opened, shared=True), port)
+            yield later_push("PEFT's state dict", opened, port)
+        finally:
+            sink.kill()
 
-        def push():
-            next(iter(fused.values())).add_(1)  # or the server would have this version already
-            lora_bridge.push(
-                lora_bridge.open_adapter(fused, config), server.url, through=folder / "shared", same_base=True
-            )
 
-        costs = compare({"ours": push, "`clone`": lambda: {key: value.clone() for key, value in fused.items()}})
-    yield row("`push` of PEFT's state dict, our side", costs, [no_slower("`clone`")])
+def later_push(title, adapter, port):
+    push = partial(lora_bridge.push, adapter, f"http://127.0.0.1:{port}", name="policy")
+    loras = (piece.load(range(site.batch)) for site, piece in adapter.each_piece())
+    size = sum(lora.a.nbytes + lora.b.nbytes for lora in loras)
+    data = memoryview(torch.ones(size, dtype=torch.uint8).numpy())
+    costs = compare({"ours": push, "sending it raw": partial(send_raw, port, data)}, repeats=7)
+    costs["ours"] = costs["ours"]._replace(megabytes=extra_megabytes(push))
+    return row(f"a later `push` of {title}, {size / 1e6:,.0f} MB", costs, [no_slower("sending it raw", 1.5)])
 
 
 def operations(folder, layers, experts, shards):

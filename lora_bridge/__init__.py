@@ -2,6 +2,7 @@
 
 from . import refit
 from .adapter.adapter import Adapter
+from .callbacks import PushedStep, PushFromBridge, PushFromTrainer
 from .common.errors import Finding, LoraBridgeError
 from .operations.check import Report, check
 from .operations.combine import combine
@@ -31,6 +32,9 @@ __all__ = [
     "ModelTypes",
     "ModuleDifference",
     "Push",
+    "PushFromBridge",
+    "PushFromTrainer",
+    "PushedStep",
     "Report",
     "Verification",
     "__version__",

@@ -4,9 +4,12 @@ They serve a tiny model through transformers, with each adapter added to its wei
 tests/tools/vllm/test_push.py and tests/tools/sglang/test_push.py.
 """
 
+import base64
 import contextlib
 import functools
+import hashlib
 import json
+import pickle
 import re
 import threading
 from collections.abc import Iterator
@@ -76,7 +79,9 @@ class Imitation:
 
     def hold(self, name, folder):
         """Load a folder as it stands."""
-        config, tensors = read_json(Path(folder) / CONFIG), load_file(Path(folder) / WEIGHTS)
+        self.hold_tensors(name, folder, read_json(Path(folder) / CONFIG), load_file(Path(folder) / WEIGHTS))
+
+    def hold_tensors(self, name, folder, config, tensors):
         with self._computing:
             weights = {key: value.clone() for key, value in self.model.state_dict().items()}
         for key in (key for key in tensors if ".lora_A." in key and not re.search(self.drops, key)):
@@ -162,7 +167,7 @@ class MockSglang(Imitation):
     owner, admin_key, flags = "sglang", None, ()
 
     def key_for(self, route):
-        return self.admin_key if route.endswith("load_lora_adapter") else self.key
+        return self.admin_key if "load_lora_adapter" in route else self.key
 
     def route_server_info(self, body):
         return 200, {"enable_lora": True, "max_lora_rank": self.max_rank, "lora_target_modules": ["all"]} | dict(
@@ -176,6 +181,20 @@ class MockSglang(Imitation):
         if body["lora_name"] in self.folders or not self.can_see(body["lora_path"]):
             return 400, {"success": False, "error_message": "the imitation did not load it"}
         self.hold(body["lora_name"], body["lora_path"])
+        return 200, {"success": True}
+
+    def route_load_lora_adapter_from_tensors(self, body):
+        if body["lora_name"] in self.folders:
+            return 400, {"success": False, "error_message": "the imitation has that name"}
+        tensors = {}
+        for key, values in pickle.loads(base64.b64decode(body["serialized_named_tensors"][-1])).items():
+            assert (
+                hashlib.sha256(values.contiguous().view(torch.uint8).numpy()).hexdigest()
+                == body["expected_checksums"][key]
+            )
+            numbered = {key.replace(".experts.", f".experts.{number}."): one for number, one in enumerate(values)}
+            tensors |= numbered if values.ndim == 3 else {key: values}
+        self.hold_tensors(body["lora_name"], "__tensor__", body["config_dict"], tensors)
         return 200, {"success": True}
 
     def route_unload_lora_adapter(self, body):

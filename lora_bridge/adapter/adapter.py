@@ -85,6 +85,7 @@ class Origin:
         device: That of its tensors, if they are in memory.
         other_folders: Those of the other adapters, if it is a sum.
         live_config: That of the running model that it is in.
+        step: The training step at which it was copied from that model.
     """
 
     given: Path | None = None
@@ -94,6 +95,7 @@ class Origin:
     device: torch.device | None = None
     other_folders: Sequence[Path] = ()
     live_config: Mapping[str, Any] | None = None
+    step: int | None = None
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -186,7 +186,7 @@ def push_command(
         str | None, typer.Option(help="What requests call the adapter. With {step} in it, each version has its own.")
     ] = None,
     through: Annotated[
-        Path | None, typer.Option(help="A folder that the servers can read too. By default, one in your cache.")
+        Path | None, typer.Option(help="A folder that the servers can read too, for a vLLM without our plug-in.")
     ] = None,
     watch: Annotated[bool, typer.Option("--watch", help="Follow a run, and push each new step.")] = False,
     same_base: SameBase = False,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pickle
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -11,9 +12,13 @@ from typing import Any, TypeVar
 from .errors import Finding, LoraBridgeError, explain_os_errors
 from .lazy import torch
 from .messages import listing
+from .notes import log_notes
 
 T = TypeVar("T")
 
+WAITING_SECONDS = 600  # another rank may be saving a checkpoint
+_QUIET_SECONDS = 10
+_ARRIVALS = "lora_bridge/arrivals"
 _TAG = 0
 _GRACE = timedelta(seconds=1)  # gloo must give up first: a process that exits while it does so is aborted
 
@@ -164,6 +169,31 @@ class Ranks:
 def is_distributed() -> bool:
     """Whether this process is a rank."""
     return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
+def is_sharded(source: Any) -> bool:
+    """Whether this is a model whose weights only all ranks together can read, as under FSDP."""
+    if not (hasattr(source, "named_parameters") and is_distributed()):
+        return False
+    return any(hasattr(parameter, "placements") for parameter in source.parameters()) or any(
+        hasattr(module, "_fsdp_wrapped_module") for module in source.modules()
+    )
+
+
+def wait_for_every_rank(reason: str) -> None:
+    """Raise unless all ranks come here. They meet in the store, since a collective that one misses ruins its group."""
+    store, ranks = torch.distributed.distributed_c10d._get_default_store(), torch.distributed.get_world_size()
+    everyone, began, has_spoken = -(-store.add(_ARRIVALS, 1) // ranks) * ranks, time.monotonic(), False
+    problem = f"{reason}, so every rank must make this call, and not just one"
+    while store.add(_ARRIVALS, 0) < everyone:
+        waited = time.monotonic() - began
+        if waited > WAITING_SECONDS:
+            store.add(_ARRIVALS, -1)
+            raise LoraBridgeError(problem, "Call it on all of them. Only the first writes or sends.")
+        if waited > _QUIET_SECONDS and not has_spoken:
+            log_notes([f"waiting for the other ranks: {problem}"])
+            has_spoken = True
+        time.sleep(min(0.001 + waited / 10, 0.5))
 
 
 def _findings_of(error: Exception) -> tuple[Finding, ...]:

@@ -33,7 +33,7 @@ def installed_transformers() -> int:
     return min((parse_version(installed_version("transformers")) or (5,))[0], 5)
 
 
-def dotted(version: Version) -> str:
+def dotted(version: tuple[int, ...]) -> str:
     """A release as its users write it."""
     return ".".join(map(str, version))
 

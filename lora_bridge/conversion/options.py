@@ -43,26 +43,34 @@ class ConfigObject(Protocol):
 
 
 class PeftModelLike(Protocol):
-    """A `peft.PeftModel`, of which the active adapter is meant."""
+    """A `peft.PeftModel`, or a model of transformers after `add_adapter`, in any trainer's wrapper.
 
-    @property
-    def active_adapters(self) -> list[str]:
-        """The names of those that its forward pass applies."""
-
-    @property
-    def peft_config(self) -> Mapping[str, Any]:
-        """The config of each of its adapters."""
+    Its active adapter is meant.
+    """
 
     def named_modules(self) -> Iterable[tuple[str, Any]]:
         """As for any torch module."""
 
-    def get_base_model(self) -> Any:
-        """The model that it wraps."""
+
+def unwrapped(model: Any) -> Any:
+    """The model within DistributedDataParallel, DataParallel, FSDP's first wrapper and torch.compile's."""
+    children = getattr(model, "_modules", {})
+    inner = [children[name] for name in ("module", "_orig_mod", "_fsdp_wrapped_module") if name in children]
+    return unwrapped(inner[0]) if inner and len(children) == 1 else model
 
 
 def is_peft_model(source: object) -> TypeGuard[PeftModelLike]:
-    """Whether this is a PeftModel, without importing PEFT."""
-    return hasattr(source, "peft_config") and hasattr(source, "get_base_model")
+    """Whether this is a live model with an adapter of PEFT's, without importing PEFT."""
+    model = unwrapped(source)
+    return hasattr(model, "peft_config") and (
+        hasattr(model, "get_base_model") or getattr(model, "_hf_peft_config_loaded", False)
+    )
+
+
+def base_config_of(source: PeftModelLike) -> Any:
+    """transformers' config of a live model."""
+    model = unwrapped(source)
+    return (model.get_base_model() if hasattr(model, "get_base_model") else model).config
 
 
 ConfigLike: TypeAlias = Mapping[str, Any] | ConfigObject

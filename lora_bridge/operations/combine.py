@@ -33,7 +33,7 @@ from ..conversion.options import (
     without,
 )
 from ..conversion.public import public
-from ..sources.opening import AdapterLike, as_list, open_several
+from ..sources.opening import AdapterLike, as_list, once_for_all_ranks, open_several
 from ..storage.tasks import Progress
 from ..tools.table import FormatName
 from ..weights.simplifying import simplified
@@ -78,7 +78,8 @@ def combine(
     total = _on_one_base(weighted_sum(plain, [weight for _, weight in terms]), plain, reading.get("model"))
     log_notes(total.notes)
     rest = without(options, *declarations(ReadOptions))
-    return convert(total, into, to=to, force=force, progress=progress, **rest)
+    write = partial(convert, total, into, to=to, force=force, progress=progress, **rest)
+    return write() if into is None else once_for_all_ranks(sources, write)
 
 
 def _on_one_base(total: Adapter, terms: Sequence[Adapter], model: ModelLike | None) -> Adapter:

@@ -33,7 +33,7 @@ from ..conversion.plan import Plan
 from ..conversion.public import public
 from ..conversion.side_files import has_tokenizer, side_files
 from ..conversion.slots import Fidelity, Kept
-from ..sources.opening import AdapterLike, open_one
+from ..sources.opening import AdapterLike, once_for_all_ranks, open_one
 from ..storage.documents import read_bounded
 from ..storage.file_kinds import CHAT_TEMPLATE
 from ..storage.places import local_path
@@ -132,8 +132,7 @@ def convert(
     """
     reading, writing = pick(ReadOptions, options), pick(WriteOptions, options)
     require_format_takes(to, writing)
-    format = formats()[to]
-    consumer = format.consumer(writing)
+    consumer = formats()[to].consumer(writing)
     merge_rest = options.get("merge_rest")
     merging = without(pick(MergeOptions, options), "dtype")
     if merge_rest and not (consumer and destination):
@@ -144,8 +143,22 @@ def convert(
         return convert_in_memory(open_one(source, reading), to, writing, views=False)
     path = local_path(destination)
     new_base = local_path(merge_rest) if merge_rest else None
-    opened = open_one(source, reading)
-    adapter = simplified_for(opened, to, writing)
+    job = partial(_convert_to_folder, open_one(source, reading), path, to, writing, new_base, merging, force, progress)
+    return once_for_all_ranks([source], job)
+
+
+def _convert_to_folder(
+    opened: Adapter,
+    path: Path,
+    to: FormatName,
+    writing: WriteOptions,
+    new_base: Path | None,
+    merging: MergeOptions,
+    force: bool,
+    progress: Progress | None,
+) -> Conversion:
+    format = formats()[to]
+    consumer, adapter = format.consumer(writing), simplified_for(opened, to, writing)
     rest = None  # what the consumer cannot apply, and goes into the new base
     if consumer and new_base:
         adapter, rest = split(adapter, consumer, new_base)
@@ -211,10 +224,18 @@ def _tokenizer_flags(server: ServingConsumer, folder: str, own_files: Collection
     return f" --chat-template {shell_word(f'{folder}/{CHAT_TEMPLATE}')}" if CHAT_TEMPLATE in own_files else ""
 
 
-def convert_in_memory(adapter: Adapter, to: FormatName, options: WriteOptions, views: bool) -> Conversion:
+def convert_in_memory(
+    adapter: Adapter,
+    to: FormatName,
+    options: WriteOptions,
+    views: bool,
+    repack: Callable[[Plan], Plan] = lambda plan: plan,
+) -> Conversion:
     """Convert to a state dict. With `views`, a tensor is a view of the source's wherever it can be."""
     simple = simplified_for(adapter, to, options)
-    plan, fidelity, tensors = _carry_out(simple, to, options, partial(Plan.state_dict, views=views))
+    plan, fidelity, tensors = _carry_out(
+        simple, to, options, lambda plan, fidelity: repack(plan).state_dict(fidelity, views)
+    )
     refuse_extras(files_of(plan.adapter), "a state dict")
     done = _summarise(simple, plan, fidelity, to)
     config = plan.config | {marker.KEY: plan.marker} if plan.marks_config else plan.config

@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 from ..adapter.adapter import Adapter
 from ..common.errors import Finding, LoraBridgeError, explain_os_errors
@@ -18,18 +18,18 @@ from ..common.notes import log_notes
 from ..conversion.options import WriteOptions
 from ..servers.bases import require_same_base, require_same_template
 from ..servers.connection import Connection, NoAnswer, connections_to
-from ..servers.server import DEFAULT_NAME, TEMPORARY, Export, Server, require_name
+from ..servers.server import DEFAULT_NAME, TEMPORARY, Export, Server, is_abandoned, require_name
 from ..servers.versions import (
     STEP_PLACEHOLDER,
+    UPLOADED,
     VERSION_PLACEHOLDER,
     Claims,
     Known,
+    Ledger,
     filled_in,
     is_from,
     is_one_of,
-    known_of,
     new_version,
-    record,
     source_of,
     step_of,
     through_folder,
@@ -37,7 +37,7 @@ from ..servers.versions import (
 )
 from ..storage.tasks import Progress, started
 from ..tools.table import connect
-from .convert import convert
+from .exports import export_for
 from .verify.effects import require_effects
 
 _LISTINGS = 16  # so that two replicas which take turns at random pass for one server once in 65,000 pushes
@@ -64,16 +64,17 @@ class Serving:
 
 
 class Route(NamedTuple):
-    """Where versions go, and by which folder. `push` describes each, but for these two.
+    """Where versions go, and by which folder. `push` describes the others.
 
     Attributes:
+        through: The shared folder, if the user has named one.
         is_named: The user gave the name, and so means to replace whatever has it.
         keeps_trained: An adapter of zeros replaces no other.
     """
 
     connections: Sequence[Connection]
     name: str
-    through: Path
+    through: Path | None
     same_base: bool
     is_named: bool = True
     keeps_trained: bool = False
@@ -90,9 +91,8 @@ class Route(NamedTuple):
         """From a caller's arguments."""
         adapter_name = DEFAULT_NAME if name is None else name
         require_name(adapter_name)
-        return cls(
-            connections_to(url, timeout), adapter_name, through_folder(through), same_base, is_named=name is not None
-        )
+        shared = None if through is None else through_folder(through)
+        return cls(connections_to(url, timeout), adapter_name, shared, same_base, is_named=name is not None)
 
 
 @dataclass
@@ -100,12 +100,13 @@ class _Visit:
     """How far we have come with one server.
 
     Attributes:
+        ledger: What it has been given: its claims in the shared folder, unless it turns out to take uploads.
         folder: What it is known to serve under the name.
         replacing: Held while the name may have no adapter.
     """
 
     connection: Connection
-    claims: Claims
+    ledger: Ledger
     server: Server | None = None
     folder: str | None = None
     findings: tuple[Finding, ...] = ()
@@ -141,20 +142,22 @@ class Delivery:
         self.name, self._source = filled_in(route.name, step_of(adapter), self.version), source_of(adapter)
         self._adapter, self._route, self._options = adapter, route, options
         self._exports: dict[Path, Export] = {}
-        self._untaken: dict[str, Claims] = {}  # by URL
+        self._untaken: dict[str, Ledger] = {}  # by URL
         self._interrupted = threading.Event()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *error: object) -> None:
-        for claims in self._untaken.values():
+        self._exports.clear()  # an upload's tensors
+        for ledger in self._untaken.values():
             with suppress(OSError):
-                claims.release(self.version)
+                ledger.release(self.version)
 
     def send(self, connections: Sequence[Connection], progress: Progress | None = None) -> list[tuple[Serving, bool]]:
         """Load it into each of these that lacks it. Returns what each has, and whether we got as far as trying."""
-        visits = [_Visit(one, Claims(self._route.through, one.url, self._route.name)) for one in connections]
+        through = through_folder(self._route.through)
+        visits = [_Visit(one, Claims(through, one.url, self._route.name)) for one in connections]
         for asked in [started(partial(self._ask, visit)) for visit in visits]:
             asked.result()
         with ExitStack() as locks:
@@ -164,7 +167,7 @@ class Delivery:
                     visit.was_tried = True
                     with visit.keeping_findings():
                         self._claim(visit, locks)
-                        loads.append((visit, visit.server, self._export(visit.server, progress)))
+                        loads.append((visit, visit.server, self._export(visit.server, visit.ledger, progress)))
             try:
                 for loaded in [started(partial(self._load, *load)) for load in loads]:
                     loaded.result()
@@ -196,19 +199,21 @@ class Delivery:
             if self.name in server.base_names:
                 raise LoraBridgeError(f"{server} calls its base {self.name}", "Give the adapter another name.")
             if not self._has_it(visit):
+                if server.takes_uploads(has_shared_folder=self._route.through is not None):
+                    visit.ledger = server.receipts
                 visit.notes = require_same_base(server, self._adapter, self._route.same_base)
                 server.require_takes(self._adapter)
                 require_same_template(server, self._adapter)
-                self._require_replaceable(server, adapters)
+                self._require_replaceable(server, visit.ledger, adapters)
 
-    def _require_replaceable(self, server: Server, adapters: Mapping[str, str]) -> None:
+    def _require_replaceable(self, server: Server, ledger: Ledger, adapters: Mapping[str, str]) -> None:
         name, previous = self.name, adapters.get(self.name)
         if previous is not None and not (self._route.is_named or is_from(previous, self._source)):
             raise LoraBridgeError(
                 f"{server} has an adapter called {name}, from {version_in(previous)}, that was not pushed from here",
                 f"To replace it, pass {option('name', name)}. To keep it, pass another name.",
             )
-        if (previous is not None or name in known_of(server.url, adapters.values()).names) and server.caches_by_name():
+        if (previous is not None or name in ledger.known(adapters).names) and server.caches_by_name():
             placeholder = VERSION_PLACEHOLDER if STEP_PLACEHOLDER in self._route.name else STEP_PLACEHOLDER
             pattern = f"{self._route.name}-{placeholder}"
             raise LoraBridgeError(
@@ -229,19 +234,17 @@ class Delivery:
 
     @explain_os_errors
     def _claim(self, visit: _Visit, locks: ExitStack) -> None:
-        locks.enter_context(visit.claims.locked())
-        self._untaken[visit.connection.url] = visit.claims
-        visit.claims.add(self.version)
+        locks.enter_context(visit.ledger.locked())
+        self._untaken[visit.connection.url] = visit.ledger
+        visit.ledger.add(self.version)
 
-    def _export(self, server: Server, progress: Progress | None) -> Export:
-        """One for each kind and release of server."""
-        folder = self._route.through / self.version / "-".join([server.format, *server.export_options.values()])
-        if folder not in self._exports or not folder.is_dir():
-            options: dict[str, Any] = {"to": server.format, **self._options, **server.export_options}
-            done = convert(self._adapter, folder, progress=progress, **options)
-            self._exports[folder] = Export(folder, done.config, self._adapter)
-            self.notes += [note for note in done.notes if note not in self.notes]
-        return self._exports[folder]
+    def _export(self, server: Server, ledger: Ledger, progress: Progress | None) -> Export:
+        """One for each kind and release of server, and for each way of reaching it."""
+        path = ledger.path_of(self.version, self._source) / "-".join([server.format, *server.export_options.values()])
+        if path not in self._exports or (self._exports[path].tensors is None and not path.is_dir()):
+            self._exports[path], notes = export_for(server, self._adapter, path, self._options, progress)
+            self.notes += [note for note in notes if note not in self.notes]
+        return self._exports[path]
 
     def _load(self, visit: _Visit, server: Server, export: Export) -> None:
         with visit.keeping_findings():
@@ -249,7 +252,7 @@ class Delivery:
             previous = visit.folder = adapters.get(self.name)
             self._clear_leftovers(visit, server, adapters)
             try:
-                self._prove(server, export, known_of(server.url, adapters.values()))
+                self._prove(server, export, visit.ledger, visit.ledger.known(adapters))
             except LoraBridgeError as error:
                 if not isinstance(error, NoAnswer):
                     self._require_one_server(server, export)  # replicas would seem to drop, or not to know, a name
@@ -278,17 +281,17 @@ class Delivery:
             visit.findings = ()
             self._clear_earlier(visit, server, adapters, previous)
         elif visit.findings:
-            self._untaken[server.url] = visit.claims
+            self._untaken[server.url] = visit.ledger
         else:
-            problem = f"{server} took {export.folder}, but does not list it as {self.name}"
+            problem = f"{server} took {export.path}, but does not list it as {self.name}"
             raise LoraBridgeError(problem, "If several servers share this URL, give the URL of each.")
 
     @explain_os_errors
-    def _prove(self, server: Server, export: Export, known: Known) -> None:
+    def _prove(self, server: Server, export: Export, ledger: Ledger, known: Known) -> None:
         """A server may load modules and never apply them, so each kind that is new to it must show an effect."""
         applied = require_effects(server, export, known.applies)
         names = known.names | {self.name} if server.caches_by_name() else set()
-        record(export.folder.parent, server.url, self._source, Known(known.applies | applied, names))
+        ledger.record(self.version, self._source, Known(known.applies | applied, names))
 
     def _require_one_server(self, server: Server, export: Export) -> None:
         with ExitStack() as loaded:
@@ -301,22 +304,20 @@ class Delivery:
     def _clear_leftovers(self, visit: _Visit, server: Server, adapters: Mapping[str, str]) -> None:
         """Those of pushes that were killed, or whose answer was lost."""
         with suppress(OSError):  # the next push tries again
-            claimed = visit.claims.versions()
-            temporary = [name for name in adapters if name.startswith(TEMPORARY)]
-            for name in (name for name in temporary if Path(adapters[name]).parent.name in claimed):
+            temporary = {name: path for name, path in adapters.items() if name.startswith(TEMPORARY)}
+            # With no lock, an upload may be another push's, which is still using it.
+            in_folders = {name: path for name, path in temporary.items() if not path.startswith(UPLOADED)}
+            for name in {*visit.ledger.pushed_among(in_folders), *filter(is_abandoned, temporary)}:
                 server.discard(name)
-            visit.claims.keep_only({self.version, *map(version_in, adapters.values())}, and_newest=2)
+            visit.ledger.keep_only({self.version, *map(version_in, adapters.values())}, and_newest=2)
 
     def _clear_earlier(self, visit: _Visit, server: Server, adapters: Mapping[str, str], previous: str | None) -> None:
         """Requests that were accepted before this push still carry the folder of what it has unloaded."""
         with suppress(OSError):
-            by_version = {
-                version_in(folder): name for name, folder in adapters.items() if is_one_of(name, self._route.name)
-            }
-            pushed = [by_version[version] for version in visit.claims.versions() if version in by_version]
-            for name in pushed[:-_NAMES_KEPT]:
+            versions = {name: path for name, path in adapters.items() if is_one_of(name, self._route.name)}
+            for name in visit.ledger.pushed_among(versions)[:-_NAMES_KEPT]:
                 server.discard(name)
-            visit.claims.keep_only({version_in(folder) for folder in (*adapters.values(), previous or "")})
+            visit.ledger.keep_only({version_in(folder) for folder in (*adapters.values(), previous or "")})
 
 
 def _listed_by_all(server: Server, name: str) -> dict[str, str]:

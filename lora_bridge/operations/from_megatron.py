@@ -33,6 +33,7 @@ from ..megatron.names import EXPERT_BIAS, MegatronNames
 from ..storage.files import empty
 from ..tools.table import live_loras
 
+_WORDS_IN_A_SUM = 256
 FactorName = Literal["A", "B"]
 Wholes = dict[tuple[LoraSignature, FactorName], "torch.Tensor"]
 
@@ -92,17 +93,24 @@ def from_megatron(
     >>> if adapter is not None:
     ...     done = lora_bridge.convert(adapter, "gathered", to="vllm")
     """
-    ranks = Ranks.group_or_world(group)
+    stated = {"expert_fc2": expert_fc2, "exclude": exclude, "allow": allow}
+    return gather(chunks, model, dst, stated, Ranks.group_or_world(group), {})
+
+
+def gather(
+    chunks: Any, model: ModelLike | None, dst: int, stated: Mapping[str, Any], ranks: Ranks, buffers: Wholes
+) -> Adapter | None:
+    """As `from_megatron`. The result lies in `buffers`, which a later call then fills again without allocating."""
     with torch.no_grad(), ranks.explaining("Nothing was gathered."):
         if dst not in ranks.members:
             raise LoraBridgeError(f"dst is {dst}, which is no rank of the group")
         found = ranks.each(lambda: _find_base(chunks, model))
-        options = ranks.each(lambda: pick(ReadOptions, {"expert_fc2": expert_fc2, "exclude": exclude, "allow": allow}))
+        options = ranks.each(lambda: pick(ReadOptions, stated))
         inventory, values = ranks.each(lambda: _take_inventory(chunks, found.spec, options))
         inventories = dict(zip(ranks.members, ranks.together(lambda: inventory), strict=True))
         _require_whole_pipeline(found.spec, [inventory.pipeline for inventory in inventories.values()])
         senders = _senders(inventories, dst)
-        wholes = ranks.each(lambda: _allocate(list(senders)) if ranks.this_rank == dst else {})
+        wholes = ranks.each(lambda: _allocate(list(senders), buffers) if ranks.this_rank == dst else {})
         device = next(chunks_of(chunks)[0].parameters()).device
         for factor_slice, sender in senders.items():
             if ranks.this_rank == dst:
@@ -154,7 +162,7 @@ def _take_inventory(
             factor_slice = _FactorSlice(
                 module.signature, name, experts, factor.slice, dtypes.name_of(factor.values.dtype)
             )
-            slices[factor_slice] = _Replica(module.name, zlib.crc32(bytes_of(finite(factor.values, [module.name]))))
+            slices[factor_slice] = _Replica(module.name, _checksum(finite(factor.values, [module.name])))
             values[factor_slice] = factor.values
     biases = {
         router.site: bias.tolist()
@@ -163,6 +171,14 @@ def _take_inventory(
     }
     rate = getattr(local.config, BIAS_RATE, None)
     return _Inventory(slices, local.pipeline_share(), biases, rate, excluded.matched), values
+
+
+def _checksum(values: torch.Tensor) -> int:
+    """Of sums over short runs of its bits, so that only those leave its device."""
+    bits = values.contiguous().view(torch.uint8).flatten()
+    words = bits.view(torch.int64) if len(bits) % 8 == bits.storage_offset() % 8 == 0 else bits
+    whole = len(words) - len(words) % _WORDS_IN_A_SUM
+    return zlib.crc32(bytes_of(torch.cat([words[:whole].view(-1, _WORDS_IN_A_SUM).sum(1), words[whole:].long()])))
 
 
 def _require_whole_pipeline(spec: ModelSpec, shares: Sequence[PipelineShare]) -> None:
@@ -198,7 +214,7 @@ def _senders(inventories: Mapping[int, _Inventory], dst: int) -> dict[_FactorSli
     return senders
 
 
-def _allocate(slices: Sequence[_FactorSlice]) -> Wholes:
+def _allocate(slices: Sequence[_FactorSlice], buffers: Wholes) -> Wholes:
     by_factor: dict[tuple[LoraSignature, FactorName], list[_FactorSlice]] = {}
     for factor_slice in slices:
         by_factor.setdefault((factor_slice.module, factor_slice.factor), []).append(factor_slice)
@@ -213,7 +229,9 @@ def _allocate(slices: Sequence[_FactorSlice]) -> Wholes:
             problem = f"the ranks do not hold all of {site.name(site.leaf)}, or hold it at different ranks or scales"
             raise LoraBridgeError(problem, "Call this on every rank of the model.")
         shape = (module.rank, site.inputs) if factor == "A" else (module.rows, module.rank)
-        wholes[module, factor] = empty((experts, *shape), first.dtype)
+        if (module, factor) not in buffers:
+            buffers[module, factor] = empty((experts, *shape), first.dtype)
+        wholes[module, factor] = buffers[module, factor]
     return wholes
 
 

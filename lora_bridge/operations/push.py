@@ -9,7 +9,7 @@ from ..common.errors import Finding, LoraBridgeError
 from ..conversion.options import RankOptions, ReadOptions, WriteOptions, pick
 from ..conversion.public import public
 from ..servers.connection import DEFAULT_TIMEOUT
-from ..sources.opening import AdapterLike, open_one
+from ..sources.opening import AdapterLike, once_for_all_ranks, open_one
 from ..storage.tasks import Progress
 from .delivery import Delivery, Route, Serving
 from .display import Shown
@@ -65,7 +65,8 @@ def push(
         url: One server or a list.
         name: What requests are to call the adapter. With "{step}" or "{version}" in it, each version has a name of its
             own, and the last four stay loaded. By default it is "adapter", and replaces only one from this source.
-        through: A folder that the servers can read under the same path. By default, one in this user's cache.
+        through: A folder that the servers can read under the same path. SGLang and a vLLM with our plug-in need
+            none. For another vLLM, the default is one in this user's cache.
         same_base: State that the servers' base is the adapter's, though it has another name.
         timeout: The most seconds to wait for any one answer.
         progress: Called with the bytes converted and the bytes in all.
@@ -79,19 +80,29 @@ def push(
     True
     """
     reading, writing = pick(ReadOptions, options), pick(WriteOptions, options)
-    done = try_push(adapter, Route.checked(url, name, through, same_base, timeout), reading, writing, progress)
-    if findings := findings_of(done):
-        raise LoraBridgeError([*findings, Finding("the push is not complete", tuple(done.summary()))])
-    return done
+    route = Route.checked(url, name, through, same_base, timeout)
+    return require_complete(try_push(adapter, route, reading, writing, progress))
 
 
 def try_push(
     adapter: AdapterLike, route: Route, reading: ReadOptions, writing: WriteOptions, progress: Progress | None
 ) -> Push:
     """As `push`, but a server that fails is only reported."""
-    with Delivery(open_one(adapter, reading), route, writing) as delivery:
-        servers = tuple(serving for serving, _ in delivery.send(route.connections, progress))
-    return Push(delivery.name, delivery.version, servers, tuple(delivery.notes))
+    opened = open_one(adapter, reading)
+
+    def deliver() -> Push:
+        with Delivery(opened, route, writing) as delivery:
+            servers = tuple(serving for serving, _ in delivery.send(route.connections, progress))
+        return Push(delivery.name, delivery.version, servers, tuple(delivery.notes))
+
+    return once_for_all_ranks([adapter], deliver)
+
+
+def require_complete(done: Push) -> Push:
+    """Raise unless every server has the new version."""
+    if findings := findings_of(done):
+        raise LoraBridgeError([*findings, Finding("the push is not complete", tuple(done.summary()))])
+    return done
 
 
 def findings_of(done: Push) -> list[Finding]:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ..adapter.adapter import Adapter, Orientation
@@ -10,7 +11,9 @@ from ..adapter.extras import ExtraTensor
 from ..architectures.names import for_each_expert
 from ..architectures.site import Role
 from ..architectures.spec import ModelSpec
-from ..conversion.plan import Output
+from ..common.arrays import same_bits
+from ..common.lazy import torch
+from ..conversion.plan import Output, Plan
 from ..conversion.slots import Slot
 from ..storage.blocks import Block, Stack, bands_of
 from ..storage.file_kinds import WEIGHTS_FILE
@@ -44,6 +47,33 @@ def as_fused(slot: Slot, parameter: str, orientation: Orientation, nested: bool)
         Output(_stack(slot, [a_key], packed, a_span), lambda lora: orient(lora.a, lora.b, orientation)[0]),
         Output(_stack(slot, [b_key], b_span, packed), lambda lora: pack_b(orient(lora.a, lora.b, orientation)[1])),
     ]
+
+
+def with_stacked_experts(plan: Plan, name_of: Callable[[Slot], str]) -> Plan:
+    """The plan with one A and one B for all experts of a module, who are on their first axis."""
+
+    def stacked(slot: Slot) -> list[Output]:
+        a_key, b_key = factor_keys(name_of(slot))
+        a_shape, b_shape = slot.site.factor_shapes(slot.layout.rows, slot.rank)
+        return [
+            Output(_stack(slot, [a_key], slot.site.experts, *a_shape), lambda lora: lora.a[None]),
+            Output(_stack(slot, [b_key], slot.site.experts, *b_shape), lambda lora: lora.b[None]),
+        ]
+
+    return replace(
+        plan, outputs={slot: stacked(slot) if slot.site.experts else kept for slot, kept in plan.outputs.items()}
+    )
+
+
+def once_if_shared(factor: torch.Tensor) -> torch.Tensor:
+    """Of stacked experts that all have the same values, only the first. Any other tensor stays as it is."""
+    if factor.ndim != 3 or len(factor) == 1:
+        return factor
+    first = factor[:1]
+    is_shared = factor.stride(0) == 0 or (
+        same_bits(factor[0, 0], factor[1, 0]) and all(same_bits(factor[0], other) for other in factor[1:])
+    )
+    return first if is_shared else factor
 
 
 def copies_of(extras: Iterable[ExtraTensor]) -> list[Block]:

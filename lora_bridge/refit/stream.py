@@ -16,7 +16,16 @@ from ..common.errors import LoraBridgeError, explain_os_errors
 from ..common.lazy import torch
 from ..common.notes import log_notes
 from ..conversion.base_model import find_base
-from ..conversion.options import ModelLike, ReadOptions, Rounding, RoundingOptions, is_peft_model, pick, rounding_of
+from ..conversion.options import (
+    ModelLike,
+    ReadOptions,
+    Rounding,
+    RoundingOptions,
+    base_config_of,
+    is_peft_model,
+    pick,
+    rounding_of,
+)
 from ..conversion.public import public
 from ..sources.opening import AdapterLike, as_list, open_several
 from ..storage.blocks import Block, Stack
@@ -186,7 +195,7 @@ def _config_in(sources: Sequence[AdapterLike]) -> ModelLike:
         if isinstance(source, Adapter):
             return source.spec.config
         if is_peft_model(source):
-            config: ModelLike = source.get_base_model().config
+            config: ModelLike = base_config_of(source)
             return config
     raise LoraBridgeError("a state dict needs its model's config", "Pass model=.")
 

@@ -8,10 +8,10 @@ import math
 import os
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from http import HTTPStatus
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 from urllib.parse import urlsplit
 
 import msgspec
@@ -75,6 +75,14 @@ class Answer:
         return f"{self.status}: {words}" if words else str(self.status)
 
 
+class Body(NamedTuple):
+    """A request's body that is too large to hold twice. Each chunk may be overwritten once the next is asked for."""
+
+    size: int
+    chunks: Iterable[bytes | memoryview]
+    content_type: str = "application/octet-stream"
+
+
 class Connection:
     """A server's URL, and the most seconds to wait for any one answer."""
 
@@ -91,17 +99,26 @@ class Connection:
         """Send JSON. SGLang has a key of its own for the `admin` routes."""
         return self._request("POST", route, json.dumps(body), ADMIN_KEY if admin else API_KEY)
 
-    def _request(self, method: str, route: str, body: str | None, variable: str) -> Answer:
+    def upload(self, route: str, body: Body, admin: bool = False) -> Answer:
+        """Send a large body. The time that it takes to go does not count against the timeout."""
+        return self._request("POST", route, body, ADMIN_KEY if admin else API_KEY)
+
+    def _request(self, method: str, route: str, body: str | Body | None, variable: str) -> Answer:
         import httpx
 
         url, headers = self.url + route, {"Content-Type": "application/json"}
+        content: Any = body
+        if isinstance(body, Body):
+            content, headers = body.chunks, {"Content-Type": body.content_type, "Content-Length": str(body.size)}
         if key := _key(variable):
             headers["Authorization"] = f"Bearer {key}"
         deadline, received = time.monotonic() + self.timeout, bytearray()
         try:
             with httpx.stream(
-                method, url, content=body, headers=headers, timeout=self.timeout, trust_env=False, verify=_trust()
+                method, url, content=content, headers=headers, timeout=self.timeout, trust_env=False, verify=_trust()
             ) as response:
+                if isinstance(body, Body):
+                    deadline = time.monotonic() + self.timeout
                 for chunk in response.iter_bytes():  # httpx's own timeout starts anew with each
                     received += chunk
                     if time.monotonic() > deadline:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import copy
 import math
 import os
+import re
 import secrets
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -17,14 +19,19 @@ import msgspec
 
 from ..adapter.adapter import Adapter
 from ..common.errors import Finding, LoraBridgeError
+from ..common.lazy import torch
 from ..common.messages import option
 from ..common.notes import log_notes
+from ..conversion.plan import Plan
 from .connection import Answer, Connection, NoAnswer
+from .receipts import Receipts
+from .versions import UPLOADED
 
 DEFAULT_NAME = "adapter"  # as in the lines that `convert` prints
 TEMPORARY = "lora-bridge-"  # how the names of the adapters that we load for a moment begin
 _TIDYING_SECONDS = 5
 _UNLOADING_SECONDS = 3600  # an unload that we gave up on would later leave the name with no adapter
+_ABANDONED_SECONDS = 3600
 _TRIES = 3
 _BUSY = (HTTPStatus.BAD_GATEWAY, HTTPStatus.SERVICE_UNAVAILABLE, HTTPStatus.GATEWAY_TIMEOUT)
 
@@ -51,11 +58,19 @@ def list_models(connection: Connection) -> list[ListedModel]:
 
 
 class Export(NamedTuple):
-    """A folder for a server to load, its adapter_config.json, and the adapter that it holds."""
+    """What a server is to load.
 
-    folder: Path
+    Attributes:
+        path: Its folder or, for an upload, the path that stands for it.
+        config: Its adapter_config.json.
+        adapter: The adapter that it holds.
+        tensors: Given if it is to be uploaded. They may be views, of any strides and on any device.
+    """
+
+    path: Path
     config: Mapping[str, Any]
     adapter: Adapter
+    tensors: Mapping[str, torch.Tensor] | None = None
 
 
 class ServedBase(NamedTuple):
@@ -82,6 +97,7 @@ class Server(ABC):
         base_names: What requests call its base.
         context: The most tokens in a request.
         notes: What talking to it has found worth saying.
+        receipts: What has been uploaded to it.
     """
 
     title: ClassVar[str]
@@ -92,19 +108,20 @@ class Server(ABC):
         self.connection, self.url, self._base = connection, connection.url, models[0]
         self.base_names = [model.id for model in models if model.parent is None]
         self.notes: list[str] = []
+        self.receipts = Receipts(self.url)
         self.context = models[0].max_model_len or math.inf
 
     def __str__(self) -> str:
         return f"{self.title} at {self.url}"
 
     def adapters(self) -> dict[str, str]:
-        """The folder of each adapter that it has now, by name."""
+        """The path of each adapter that it has now, by name."""
         return {model.id: model.root or "" for model in list_models(self.connection) if model.parent is not None}
 
     @contextmanager
     def temporarily(self, export: Export) -> Iterator[str]:
         """Load an export under a name of its own, which is yielded. It is unloaded however the block ends."""
-        name = TEMPORARY + secrets.token_hex(4)
+        name = f"{TEMPORARY}{int(time.time())}-{secrets.token_hex(4)}"
         with ExitStack() as cleanup:
             cleanup.callback(self.discard, name)
             try:
@@ -129,6 +146,7 @@ class Server(ABC):
         """Unload an adapter that is no longer needed. If that fails it only warns, and it does not wait long."""
         try:
             self.hurried().unload(name)
+            self.receipts.forget(name)
         except LoraBridgeError as error:
             self.notes.append(f"{self} may still have the adapter {name}: {error.findings[0].problem}")
             log_notes(self.notes[-1:])  # the caller may be on its way out with an error
@@ -137,10 +155,10 @@ class Server(ABC):
         """Serve the export under this name. If that fails, the `previous` folder of that name is loaded back."""
         self._require_fits(export)
         if previous is None:
-            if not (answer := self._load(name, str(export.folder), export)).ok:
+            if not (answer := self._load(name, str(export.path), export)).ok:
                 raise LoraBridgeError([self._not_loaded(export, answer)])
             return
-        if not os.path.isdir(previous):  # perhaps it came as tensors, and then it cannot come back
+        if not os.path.isdir(previous):  # if it was uploaded, it cannot come back
             with self.temporarily(export):
                 pass
         try:
@@ -153,7 +171,7 @@ class Server(ABC):
 
     def _replace(self, name: str, export: Export) -> None:
         """After a lost or a busy answer, the list of adapters tells how far the server has come."""
-        folder = str(export.folder)
+        folder = str(export.path)
         for tries_left in reversed(range(_TRIES)):
             try:
                 listed = self.adapters().get(name)
@@ -174,7 +192,8 @@ class Server(ABC):
         reason = ""
         for _ in range(_TRIES):
             try:
-                if name in self.adapters() or (answer := self._load(name, previous, export)).ok:
+                folder = str(export.path) if previous.startswith(UPLOADED) else previous  # an upload is gone for good
+                if name in self.adapters() or (answer := self._load(name, folder, export)).ok:
                     return None
                 reason = f"It answered {answer.reason}"
             except LoraBridgeError as error:
@@ -185,7 +204,7 @@ class Server(ABC):
     def _swap(self, name: str, export: Export) -> Answer:
         """Unload the name, and load the export under it."""
         self._patiently().unload(name)
-        return self._load(name, str(export.folder), export)
+        return self._load(name, str(export.path), export)
 
     def _patiently(self) -> Self:
         return self.with_timeout(max(_UNLOADING_SECONDS, self.connection.timeout))
@@ -197,6 +216,23 @@ class Server(ABC):
     def export_options(self) -> Mapping[str, str]:
         """What `convert` must be told of this server."""
         return {}
+
+    def takes_uploads(self, has_shared_folder: bool) -> bool:
+        """Whether adapters are to reach it over HTTP. `has_shared_folder` if the user has named one."""
+        return False
+
+    def packed(self, plan: Plan) -> Plan:
+        """Its format's plan, as an upload has it."""
+        return plan
+
+    @property
+    def reads_back(self) -> bool:
+        """Whether it can hold what its workers have against an upload."""
+        return False
+
+    def differences(self, name: str, export: Export, is_exact: bool) -> list[Finding]:
+        """Where its workers hold something else under this name. Unless `is_exact`, roundings do not count."""
+        raise NotImplementedError
 
     def caches_by_name(self) -> bool:
         """Whether prompts that were cached under a name would keep what its earlier adapter made of them."""
@@ -218,7 +254,7 @@ class Server(ABC):
 
     @abstractmethod
     def _load(self, name: str, folder: str, like: Export) -> Answer:
-        """Ask it to load a folder under a free name. The folder is that export's, or an earlier one of its kind."""
+        """Ask it to load under a free name. The folder is that export's path, or an earlier one of its kind."""
 
     @abstractmethod
     def _not_loaded(self, export: Export, answer: Answer, *advice: str) -> Finding:
@@ -236,8 +272,18 @@ class Server(ABC):
     def next_tokens(self, prompts: Prompts, name: str | None) -> list[NextToken]:
         """One for each prompt. Unlike a request for the prompt's own scores, this reads the prefix cache."""
 
+    def _keep_receipt(self, name: str, export: Export) -> None:
+        is_from_disk = export.adapter.origin.folder is not None
+        self.receipts.keep(name, export.path, on_disk=is_from_disk and not name.startswith(TEMPORARY))
+
     def _not_scored(self, answer: Answer, *advice: str) -> LoraBridgeError:
         return LoraBridgeError(f"{self} gave no log-probabilities for a prompt. It answered {answer.reason}", *advice)
+
+
+def is_abandoned(name: str) -> bool:
+    """Whether this is a temporary name from so long ago that its process must have been killed."""
+    made = re.fullmatch(rf"{TEMPORARY}(\d{{1,12}})-\w+", name)
+    return made is not None and time.time() - int(made[1]) > _ABANDONED_SECONDS
 
 
 def share_a_folder() -> str:

@@ -1,4 +1,4 @@
-"""The folder through which adapters reach servers. Each push writes a new version there.
+"""The versions that are pushed, and the folder through which they reach a server that takes no upload.
 
     step-40-20260314-092653-1f0c/
         vllm/  sglang/     an export for each kind of server
@@ -8,6 +8,7 @@
 
 vLLM's prefix cache may be keyed by an adapter's path, so no path is used twice. Both servers read a folder again after
 they have evicted its adapter, so a version stays until no server needs it. Nothing else in the folder is touched.
+An upload has a path of the same build, which names no file: lora-bridge:SOURCE/VERSION/ANYTHING.
 """
 
 from __future__ import annotations
@@ -19,8 +20,9 @@ import secrets
 import shutil
 import socket
 import time
-from collections.abc import Collection, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -33,7 +35,8 @@ from ..storage.places import local_path
 from ..storage.staging import only_writer
 
 _NEEDED_BY, _SOURCE = "needed-by-", "source"
-_VERSION = re.compile(r"(?:step-\d+-)?\d{8}-\d{6}-[0-9a-f]{4}")
+UPLOADED = "lora-bridge:"  # how an upload's path begins
+VERSION = re.compile(r"(?:step-\d+-)?\d{8}-\d{6}-[0-9a-f]{4}")
 STEP_PLACEHOLDER, VERSION_PLACEHOLDER = "{step}", "{version}"
 
 
@@ -51,7 +54,7 @@ def new_version(step: int | None) -> str:
 
 def is_pushed(folder: str) -> bool:
     """Whether an adapter's folder is an export in one of our versions."""
-    return bool(_VERSION.fullmatch(Path(folder).parent.name))
+    return bool(VERSION.fullmatch(Path(folder).parent.name))
 
 
 def version_in(folder: str) -> str:
@@ -61,7 +64,9 @@ def version_in(folder: str) -> str:
 
 def is_from(folder: str, source: str) -> bool:
     """Whether an adapter's folder is one that we have pushed from this source."""
-    return is_pushed(folder) and _read(Path(folder).parent / _SOURCE) == _digest(source).encode()
+    if folder.startswith(UPLOADED):
+        return folder.startswith(f"{UPLOADED}{digest(source)}/")
+    return is_pushed(folder) and _read(Path(folder).parent / _SOURCE) == digest(source).encode()
 
 
 class Known(msgspec.Struct):
@@ -76,34 +81,19 @@ class Known(msgspec.Struct):
     names: set[str] = set()
 
 
-def known_of(url: str, folders: Iterable[str]) -> Known:
-    """From the versions that a server has. A restart unloads them all, and so nothing is known of it."""
-    known = Known()
-    for folder in filter(is_pushed, folders):
-        with suppress(msgspec.DecodeError):
-            recorded = msgspec.json.decode(_read(Path(folder).parent / _known_file(url)), type=Known)
-            known = Known(known.applies | recorded.applies, known.names | recorded.names)
-    return known
-
-
-def record(version_folder: Path, url: str, source: str, known: Known) -> None:
-    """Keep with a version what the next push must know."""
-    (version_folder / _known_file(url)).write_bytes(msgspec.json.encode(known))
-    (version_folder / _SOURCE).write_text(_digest(source))
-
-
 def _known_file(url: str) -> str:
-    return f"known-of-{_digest(_server_identity(url))}"
+    return f"known-of-{digest(server_identity(url))}"
 
 
-def _server_identity(url: str) -> str:
+def server_identity(url: str) -> str:
     """Machines that share a folder each have a localhost of their own."""
     host = urlsplit(url).hostname or ""
     is_local = host in ("localhost", "::1", "0.0.0.0") or host.startswith("127.")
     return f"{url} on {socket.gethostname()}" if is_local else url
 
 
-def _digest(text: str) -> str:
+def digest(text: str) -> str:
+    """A short stand-in for a path or a URL, which tells nothing of it."""
     return hashlib.sha256(os.fsencode(text)).hexdigest()[:16]
 
 
@@ -114,12 +104,69 @@ def _read(path: Path) -> bytes:
         return b""
 
 
-class Claims:
-    """The versions that one name on one server needs. They outlast the process, so that a later push can clear them."""
+class Ledger(ABC):
+    """What one name on one server has been given. Only a shared folder has anything to lock, claim or release."""
+
+    @abstractmethod
+    def path_of(self, version: str, source: str) -> Path:
+        """Under which the exports of this version lie."""
+
+    @abstractmethod
+    def known(self, adapters: Mapping[str, str]) -> Known:
+        """From the versions that the server has. A restart unloads them all, and so nothing is known of it."""
+
+    @abstractmethod
+    def record(self, version: str, source: str, known: Known) -> None:
+        """Keep with a version what the next push must know."""
+
+    @abstractmethod
+    def pushed_among(self, adapters: Mapping[str, str]) -> list[str]:
+        """The names of those that were pushed this way, from the oldest to the newest."""
+
+    def locked(self) -> AbstractContextManager[None]:
+        """Keep other pushes to this name away."""
+        return nullcontext()
+
+    def add(self, version: str) -> None:  # noqa: B027
+        """Claim a version."""
+
+    def release(self, version: str) -> None:  # noqa: B027
+        """Give up a version."""
+
+    def keep_only(self, versions: Collection[str], and_newest: int = 0) -> None:  # noqa: B027
+        """Release all the others."""
+
+
+class Claims(Ledger):
+    """The versions in a shared folder that a name needs. They outlast the process, so that a later push clears them."""
 
     def __init__(self, through: Path, url: str, name: str) -> None:
-        self._through, self._holder = through, f"{name} at {url}"
-        self._file = _NEEDED_BY + _digest(f"{name} at {_server_identity(url)}")
+        self._through, self._url, self._holder = through, url, f"{name} at {url}"
+        self._file = _NEEDED_BY + digest(f"{name} at {server_identity(url)}")
+
+    def path_of(self, version: str, source: str) -> Path:
+        """The version's folder."""
+        return self._through / version
+
+    def known(self, adapters: Mapping[str, str]) -> Known:
+        """From the files beside the exports that the server has."""
+        known = Known()
+        for folder in filter(is_pushed, adapters.values()):
+            with suppress(msgspec.DecodeError):
+                recorded = msgspec.json.decode(_read(Path(folder).parent / _known_file(self._url)), type=Known)
+                known = Known(known.applies | recorded.applies, known.names | recorded.names)
+        return known
+
+    def record(self, version: str, source: str, known: Known) -> None:
+        """In the version's folder."""
+        (self._through / version / _known_file(self._url)).write_bytes(msgspec.json.encode(known))
+        (self._through / version / _SOURCE).write_text(digest(source))
+
+    def pushed_among(self, adapters: Mapping[str, str]) -> list[str]:
+        """Those whose versions are claimed."""
+        claimed = {version: number for number, version in enumerate(self.versions())}
+        names = [name for name, folder in adapters.items() if version_in(folder) in claimed]
+        return sorted(names, key=lambda name: claimed[version_in(adapters[name])])
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -147,7 +194,7 @@ class Claims:
 
     def versions(self) -> list[str]:
         """Those that are claimed, from the oldest to the newest."""
-        claims = [claim for claim in self._through.glob(f"*/{self._file}") if _VERSION.fullmatch(claim.parent.name)]
+        claims = [claim for claim in self._through.glob(f"*/{self._file}") if VERSION.fullmatch(claim.parent.name)]
         return [claim.parent.name for claim in sorted(claims, key=lambda claim: claim.stat().st_mtime_ns)]
 
     def keep_only(self, versions: Collection[str], and_newest: int = 0) -> None:
@@ -158,7 +205,9 @@ class Claims:
 
 
 def step_of(adapter: Adapter) -> int | None:
-    """The number of the run's step that it was read from."""
+    """The number of the run's step that it was read from, or at which it was copied."""
+    if adapter.origin.step is not None:
+        return adapter.origin.step
     return next((number for number in map(step_number, _folders_around(adapter)) if number is not None), None)
 
 

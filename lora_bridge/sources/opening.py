@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar, cast
 
 from ..adapter.adapter import Adapter
 from ..common.errors import Allowance, LoraBridgeError, explain_os_errors
 from ..common.lazy import torch
 from ..common.messages import option
 from ..common.notes import log_notes, skip_notes
+from ..common.ranks import Ranks, is_sharded
 from ..conversion import marker
 from ..conversion.base_model import find_base
 from ..conversion.options import ConfigLike, PeftModelLike, ReadOptions, pick, without
@@ -24,6 +25,7 @@ from ..tools.table import default_reader, formats, memory_reader, run_readers
 from .beside import read_files_beside
 from .finding import fetch_adapter, find_adapter
 
+T = TypeVar("T")
 AdapterLike: TypeAlias = str | os.PathLike[str] | Adapter | PeftModelLike
 
 
@@ -84,6 +86,15 @@ def open_several(sources: Sequence[AdapterLike], options: ReadOptions) -> list[A
         open_one(source, unmet if isinstance(source, Adapter) else options, one_of_several=len(sources) > 1)
         for source in sources
     ]
+
+
+def once_for_all_ranks(sources: Sequence[object], job: Callable[[], T]) -> T:
+    """Every rank opens a sharded model. Only the first then does the job, and all get its result or its error."""
+    if not any(map(is_sharded, sources)):
+        return job()
+    ranks = Ranks.group_or_world(None)
+    with ranks.explaining("The other ranks only gave it their shards."):
+        return cast(T, ranks.together(lambda: job() if ranks.index == 0 else None)[0])
 
 
 def as_list(sources: AdapterLike | Sequence[AdapterLike]) -> Sequence[AdapterLike]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from json.encoder import encode_basestring_ascii
 from pathlib import Path
 from typing import Annotated
@@ -36,11 +36,11 @@ class _HeaderEntry(msgspec.Struct, gc=False):
     data_offsets: tuple[int, int]
 
 
-class SafetensorsFile:
-    """A file whose header has been checked. It is a `Tensors`."""
+class Header:
+    """The checked header of `size` bytes of safetensors. `bytes_at` reads them, given an offset and a length."""
 
-    def __init__(self, path: Path) -> None:
-        self.path, self.file = path, SourceFile(path)
+    def __init__(self, name: object, size: int, bytes_at: Callable[[int, int], bytearray]) -> None:
+        self._name, self._size, self._bytes_at = name, size, bytes_at
         self.infos: dict[str, Info] = {}
         self.offsets: dict[str, int] = {}
         header, self.data_start = self._header()
@@ -52,15 +52,15 @@ class SafetensorsFile:
         self._index(header)
 
     def _header(self) -> tuple[dict[str, msgspec.Raw], int]:
-        start = self.file.bytes_at(0, min(self.file.size, 8))
+        start = self._bytes_at(0, min(self._size, 8))
         if start == b"version ":
-            raise LoraBridgeError(f"{self.path} is a Git LFS pointer, not the weights", "Run git lfs pull.")
+            raise LoraBridgeError(f"{self._name} is a Git LFS pointer, not the weights", "Run git lfs pull.")
         length = int.from_bytes(start, "little")
         if length > limits.HEADER_BYTES:
             raise self._damaged(f"its header claims {length:,} bytes, above the limit of {limits.HEADER_BYTES:,}")
-        if 8 + length > self.file.size:
+        if 8 + length > self._size:
             raise self._damaged("it is truncated within its header")
-        return split_entries(self.file.bytes_at(8, length), f"the header of {self.path}", fields=3), 8 + length
+        return split_entries(self._bytes_at(8, length), f"the header of {self._name}", fields=3), 8 + length
 
     def _index(self, header: dict[str, msgspec.Raw]) -> None:
         kinds: dict[tuple[str, tuple[int, ...]], tuple[Info, int]] = {}  # thousands of experts have a handful of shapes
@@ -78,7 +78,7 @@ class SafetensorsFile:
                 raise self._damaged(f"the header's entry for {key} is malformed, or has an unknown dtype")
             self.infos[key], self.offsets[key] = info, self.data_start + begin
             spans.append((begin, end, key))
-        position, available = 0, self.file.size - self.data_start
+        position, available = 0, self._size - self.data_start
         for begin, end, key in sorted(spans):
             if begin != position:
                 raise self._damaged(f"{key} overlaps another tensor or follows a gap")
@@ -87,6 +87,17 @@ class SafetensorsFile:
             position = end
         if position != available:
             raise self._damaged(f"{available - position:,} bytes follow its last tensor")
+
+    def _damaged(self, why: str) -> LoraBridgeError:
+        return LoraBridgeError(f"{self._name} is not a whole safetensors file: {why}", "Copy or save it again.")
+
+
+class SafetensorsFile(Header):
+    """A file whose header has been checked. It is a `Tensors`."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.file = path, SourceFile(path)
+        super().__init__(path, self.file.size, self.file.bytes_at)
 
     def stack(self, keys: Sequence[str]) -> torch.Tensor:
         """Tensors of one shape and dtype, along a new first axis."""
@@ -127,9 +138,6 @@ class SafetensorsFile:
         dtype, shape = self.infos[key]
         with self.file.open() as descriptor:
             self.file.read_into(descriptor, buffer, self.offsets[key] + rows.start * Info(dtype, shape[1:]).nbytes)
-
-    def _damaged(self, why: str) -> LoraBridgeError:
-        return LoraBridgeError(f"{self.path} is not a whole safetensors file: {why}", "Copy or save it again.")
 
 
 def _describe(entry: _HeaderEntry) -> tuple[Info, int]:

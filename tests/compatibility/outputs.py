@@ -140,7 +140,8 @@ def hash_conversion(source, operation=lora_bridge.convert, **options):
         destination = Path(scratch).resolve() / "out"
         done = operation(source, destination, **options)
         written = {name: _SAVE_TAG.sub(rb"\1", data) for name, data in files(destination).items()}
-    written = {name: data.replace(bytes(destination), b"DESTINATION") for name, data in written.items()}
+    for folder, word in ((destination, b"DESTINATION"), (FIXTURES, b"FIXTURES")):
+        written = {name: data.replace(bytes(folder), word) for name, data in written.items()}
     next_step = done.next_step and done.next_step.replace(str(destination), "DESTINATION")
     return short_hash([written, done.kept, done.changes, next_step])
 

@@ -28,6 +28,7 @@ UNUSED = [
     "megatron.bridge.data.datasets.packed_sequence",
     "megatron.bridge.data.sources.hf",
     "megatron.bridge.models.megatron_mimo.megatron_mimo_provider",
+    "modelopt.torch.distill.plugins.megatron",
     "modelopt.torch.opt.plugins",
     "modelopt.torch.quantization.utils",
     "torch.utils.tensorboard.writer",

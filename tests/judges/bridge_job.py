@@ -1,7 +1,7 @@
 """A training job from Megatron-Bridge's own PEFT recipe for Qwen3.5-MoE, with its MTP layer and its vision tower.
 
 It takes the steps of Bridge's `setup` that concern the model: the base's loading, the LoRA, the optimizer and the
-checkpoint. The data and the loop are the test's. Every rank must make each call.
+checkpoint. The data are the test's, and so is the loop unless it calls `run`. Every rank must make each call.
 """
 
 import sys
@@ -17,12 +17,16 @@ for _package in (["recipes"], ["recipes", "utils"], ["recipes", "qwen_vl"], ["re
 
 # isort: split
 from megatron.bridge.recipes.qwen_vl.h100 import qwen35_vl  # noqa: E402
-from megatron.bridge.training import checkpointing, setup  # noqa: E402
+from megatron.bridge.training import checkpointing, setup, train  # noqa: E402
+from megatron.bridge.training.callbacks import normalize_callbacks  # noqa: E402
 from megatron.bridge.training.state import GlobalState  # noqa: E402
 from megatron.core import parallel_state, tensor_parallel  # noqa: E402
 from megatron.core.distributed import finalize_model_grads  # noqa: E402
 from megatron.core.num_microbatches_calculator import reconfigure_num_microbatches_calculator  # noqa: E402
 from megatron.core.process_groups_config import ProcessGroupCollection  # noqa: E402
+from megatron.core.utils import get_model_config  # noqa: E402
+
+train.get_tensor_shapes_adjust_fn_for_distillation = lambda *_, **__: None  # as ModelOpt's, with no teacher
 
 
 def stock_recipe(base, run):
@@ -100,6 +104,42 @@ class Job:
             self.optimizer.step()
             self.scheduler.step(1)
             self.state.train_state.step += 1
+
+    def run(self, ids, steps, callbacks=None):
+        """Bridge's own training loop, as `finetune` enters it."""
+        cfg = self.state.cfg
+        cfg.train.train_iters, cfg.train.micro_batch_size, cfg.model.seq_length = steps, len(ids), ids.shape[1]
+        cfg.train.global_batch_size, cfg.data_parallel_size = len(ids) * self.groups.dp.size(), self.groups.dp.size()
+        cfg.logger.skip_train_metrics_log = True  # they are of a GPU's memory and speed
+        cfg.model.ffn_hidden_size = cfg.model.ffn_hidden_size or 1  # only its count of operations reads that
+        cfg.dataset.dataloader_type, self.state.train_state.do_train = "single", True
+        setup._update_model_config_funcs(
+            self.chunks, get_model_config(self.chunks[0]), cfg.ddp, self.optimizer, pg_collection=self.groups
+        )
+
+        def forward_step(data, model):
+            losses = model(
+                ids,
+                position_ids=None,
+                attention_mask=None,
+                labels=ids.roll(-1, 1),
+                loss_mask=torch.ones_like(ids).float(),
+            )
+            return losses, lambda losses: (losses.mean(), {"lm loss": losses.mean().detach().view(1)})
+
+        manager = checkpointing.create_checkpoint_manager(cfg.checkpoint)
+        train.train(
+            forward_step,
+            self.chunks,
+            self.optimizer,
+            self.scheduler,
+            None,
+            None,
+            self.state,
+            manager,
+            self.groups,
+            callback_manager=normalize_callbacks(callbacks),
+        )
 
     def save(self):
         checkpointing.save_checkpoint(

@@ -34,7 +34,7 @@ def install():
     torch.compiler.set_stance("force_eager")  # compiling Megatron's small fused functions takes minutes
     torch.cuda.current_device = lambda: torch.device("cpu")
     torch.cuda.get_rng_state = torch.get_rng_state
-    for name in ("tensor", "ones", "zeros", "empty_like"):
+    for name in ("tensor", "ones", "zeros", "empty_like", "full"):
         setattr(torch, name, functools.partial(_on_cpu, getattr(torch, name)))
     torch.cuda.Stream = torch.cuda.current_stream = torch.cuda.stream = MagicMock()  # on a CPU, work is in order
     torch.cuda.synchronize = MagicMock()

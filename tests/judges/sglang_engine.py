@@ -7,6 +7,7 @@ HTTP server do not run: requests go straight to the model runner, as in its own 
 import argparse
 import contextlib
 import gc
+import json
 import multiprocessing
 import os
 import shlex
@@ -23,6 +24,7 @@ from sglang.benchmark import model_batch
 from sglang.srt.lora.lora_registry import LoRARef
 from sglang.srt.models.registry import import_model_classes
 from sglang.srt.server_args import ServerArgs
+from sglang.srt.utils import MultiprocessingSerializer
 
 from tests.judges.tiny_models import TOKENS
 
@@ -53,6 +55,11 @@ def log_probabilities_of_each(line, folders):
     return [torch.from_numpy(found) for found in _in_a_child(_serve_each, line, folders)]
 
 
+def log_probabilities_of_upload(line, body):
+    """The same for the body of a request to the route for tensors."""
+    return torch.from_numpy(_in_a_child(_serve_upload, line, b"".join(body.chunks)))
+
+
 def log_probabilities_after_update(line, buckets):
     """The same with no adapter, after its weight updater has loaded these lists of named tensors."""
     arrays = [[(name, tensor.numpy()) for name, tensor in bucket] for bucket in buckets]
@@ -79,6 +86,15 @@ def _serve_each(line, folders):
             assert answer.success, answer.error_message
             found.append(_forward(server, adapter.lora_id))
     return found
+
+
+def _serve_upload(line, body):
+    request, adapter = json.loads(body), LoRARef(lora_name="uploaded", lora_path="__tensor__", pinned=False)
+    tensors = MultiprocessingSerializer.deserialize(request["serialized_named_tensors"][0])
+    with launched(line) as server:
+        answer = server.torch_runner.load_lora_adapter_from_tensors(adapter, tensors, request["config_dict"], None)
+        assert answer.success, answer.error_message
+        return _forward(server, adapter.lora_id)
 
 
 def _serve_updated(line, buckets):

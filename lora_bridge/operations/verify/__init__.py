@@ -3,9 +3,10 @@
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Unpack
 
-from ...adapter.adapter import without_mtp
+from ...adapter.adapter import Adapter, without_mtp
 from ...common.errors import Finding, LoraBridgeError
 from ...common.messages import listing, operation, option, percent
 from ...conversion.options import ReadOptions, pick
@@ -14,12 +15,12 @@ from ...servers.bases import require_same_base
 from ...servers.connection import DEFAULT_TIMEOUT, Connection
 from ...servers.server import DEFAULT_NAME, require_name
 from ...servers.versions import VERSION_PLACEHOLDER, filled_in, step_of, version_in
-from ...sources.opening import AdapterLike, open_one
+from ...sources.opening import AdapterLike, once_for_all_ranks, open_one
 from ...tools.table import connect
 from ..display import Shown
 from .examination import Examination, cause_in_files
 from .judgement import Outcome
-from .reference import PeftReference, from_trainer, random_prompts
+from .reference import PeftReference, from_trainer, prompts_for
 from .scores import Scorer
 
 
@@ -105,8 +106,7 @@ def verify(
         name: What requests call the adapter. "{step}" stands for its step, as in `push`.
         against: "peft" runs the base and the adapter here. Or the trainer's `input_ids`, `logprobs` and
             `base_logprobs`, as a JSON file or a dict.
-        through: A folder that the server can read under the same path. By default, one in this user's cache.
-        same_base, timeout: As for `push`.
+        through, same_base, timeout: As for `push`.
         **options: Those of `ReadOptions`.
 
     Raises:
@@ -119,6 +119,18 @@ def verify(
     reading, connection = pick(ReadOptions, options), Connection(url, timeout)
     require_name(name)
     opened = without_mtp(open_one(adapter, reading))
+    return once_for_all_ranks([adapter], partial(verify_open, opened, connection, name, against, through, same_base))
+
+
+def verify_open(
+    opened: Adapter,
+    connection: Connection,
+    name: str,
+    against: str | os.PathLike[str] | Mapping[str, Any] | None,
+    through: str | os.PathLike[str] | None,
+    same_base: bool,
+) -> Verification:
+    """As `verify`, for an adapter that is open and has no MTP layers."""
     name = filled_in(name, step_of(opened), VERSION_PLACEHOLDER)
     reference = None if against is None or against == "peft" else from_trainer(against, opened.spec)
     server = connect(connection)
@@ -128,7 +140,7 @@ def verify(
         raise LoraBridgeError(f"{server} has no adapter called {name}", f"{others} it with {operation('push')}.")
     if through is not None:
         server.require_takes(opened)
-    prompts = reference.prompts if reference else random_prompts(opened.spec, server.context)
+    prompts = reference.prompts if reference else prompts_for(opened.spec, server.context)
     scorer = Scorer(server, prompts, reference.adapted if reference else None)
     cache_gap = scorer.cache_gap(name)  # first, since other requests may replace what is cached
     served = scorer.baseline(name)
@@ -136,7 +148,7 @@ def verify(
     reference = peft.with_adapter(opened) if peft else reference
     folder, examination = adapters[name], Examination(opened, scorer, served, through)
     found, copies = examination.judge(folder, reference)
-    causes = [cause_in_files(opened, folder), examination.stale_cache(cache_gap, found)]
+    causes = [cause_in_files(opened, folder), *examination.read_back(folder), examination.stale_cache(cache_gap, found)]
     if peft and copies and found.outcome == "different" and not any(causes):
         causes.append(examination.misapplied_place(peft, copies, found))
     found = replace(found, findings=[*filter(None, causes), *found.findings])

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import hashlib
 import itertools
-import shutil
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from pathlib import Path
@@ -15,8 +14,9 @@ from ...conversion.options import ReadOptions
 from ...servers.server import Export, Server
 from ...sources.opening import open_one
 from ...storage.file_kinds import WEIGHTS_FILE
+from ...storage.tensors import MemoryTensors
 from .probes import Kind, Probes, kinds_in, names_in
-from .reference import random_prompts
+from .reference import prompts_for
 from .scores import Scorer, Scores, gap_between, tolerance_for
 
 _LOUDER = 30  # deep in a large model, a module's output is small beside what the layers before it have added up
@@ -25,7 +25,7 @@ DROPPED_ADVICE = "Start it with a --lora-target-modules that has them, or serve 
 
 
 class Effects:
-    """Loads parts of one folder under temporary names. `score` gives the server's scores with an adapter, or none."""
+    """Loads parts of one export under temporary names. `score` gives the server's scores with an adapter, or none."""
 
     def __init__(self, server: Server, probes: Probes, score: Callable[[str | None], Scores], scratch: Path) -> None:
         self._server, self._probes, self._score, self._scratch = server, probes, score, scratch
@@ -36,12 +36,9 @@ class Effects:
         """With these modules alone."""
         # Pushes to several servers run side by side.
         server_tag = hashlib.sha256(self._server.url.encode()).hexdigest()[:8]
-        folder = self._scratch / f"probe-{server_tag}-{next(self._numbers)}"
-        try:
-            with self._server.temporarily(self._probes.write(kind, folder)) as name:
-                return self._score(name)
-        finally:
-            shutil.rmtree(folder, ignore_errors=True)
+        path = self._scratch / f"probe-{server_tag}-{next(self._numbers)}"
+        with self._probes.exported(kind, path) as export, self._server.temporarily(export) as name:
+            return self._score(name)
 
     def measure_noise(self, at_least: float = 0) -> float:
         """With any adapter a server may run other kernels, so the control is an adapter too. Call this first."""
@@ -57,8 +54,11 @@ class Effects:
 
 
 def probes_of(export: Export) -> Probes:
-    """Those of a folder that we have written."""
-    return Probes(open_one(export.folder, ReadOptions(model=export.adapter.spec.config)), export.folder / WEIGHTS_FILE)
+    """Those of an export of ours."""
+    options = ReadOptions(model=export.adapter.spec.config)
+    if export.tensors is None:
+        return Probes.of_file(open_one(export.path, options), export.path / WEIGHTS_FILE)
+    return Probes(open_one(export.tensors, options, export.config), MemoryTensors(export.tensors), export.config)
 
 
 def require_effects(server: Server, export: Export, known: Collection[str]) -> set[str]:
@@ -69,8 +69,8 @@ def require_effects(server: Server, export: Export, known: Collection[str]) -> s
     kinds = [kind for kind in probes.kinds if not names_in(kind).issubset(known)]
     if not kinds:
         return set()
-    prompts = [prompt[:_SHORT] for prompt in random_prompts(export.adapter.spec, server.context)]
-    effects = Effects(server, probes, Scorer(server, prompts, None).any_scores, export.folder.parent)
+    prompts = [prompt[:_SHORT] for prompt in prompts_for(export.adapter.spec, server.context)]
+    effects = Effects(server, probes, Scorer(server, prompts, None).any_scores, export.path.parent)
     effects.measure_noise()
     if dropped := [kind.name for kind in kinds if not effects.is_applied(kind)]:
         raise LoraBridgeError(

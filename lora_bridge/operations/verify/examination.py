@@ -17,7 +17,7 @@ from ...servers.versions import is_pushed, through_folder, version_in
 from ...sources.opening import open_one
 from ..combine import weighted_sum
 from ..diff import diff
-from .copies import Copies, exported, known_faults, scratch_folder, try_copies
+from .copies import Copies, exported, known_faults, scratch_for, try_copies
 from .judgement import Judgement, judge, push_it
 from .probes import group_of
 from .reference import PeftReference, Reference, counted
@@ -34,7 +34,8 @@ class Examination:
         self, adapter: Adapter, scorer: Scorer, served: Served, through: str | os.PathLike[str] | None
     ) -> None:
         self._adapter, self._scorer, self._served = adapter, scorer, served
-        self._server, self._through, self._needs_copies = scorer.server, through_folder(through), through is not None
+        self._server, self._needs_copies = scorer.server, through is not None
+        self._through = None if through is None else through_folder(through)
 
     def judge(self, folder: str, reference: Reference | None) -> tuple[Judgement, Copies | None]:
         """`folder` is the one that the server was given."""
@@ -54,6 +55,15 @@ class Examination:
                 raise
             return (found if reference else replace(found, findings=[*found.findings, _cannot_tell(error)])), None
         return judge(served, reference, copies, faults, copies.has_own_file), copies
+
+    def read_back(self, folder: str) -> list[Finding]:
+        """Where the workers hold something else than the adapter, if the server can tell."""
+        if not self._server.reads_back:
+            return []
+        with scratch_for(self._through, self._server) as scratch:
+            export = exported(self._adapter, self._server, scratch)
+        # Another's file may hold the same update in other factors.
+        return self._server.differences(self._served.name, export, is_exact=is_pushed(folder))
 
     def stale_cache(self, gap: float, found: Judgement) -> Finding | None:
         """`gap` is the adapter's, between scores through the prefix cache and without it."""
@@ -77,7 +87,7 @@ class Examination:
             with self._server.temporarily(exported(part, self._server, scratch)) as name:
                 return gap_between(self._scorer.score(name), counted(expected, expected)).mean > found.tolerance
 
-        with scratch_folder(self._through, self._server) as scratch:
+        with scratch_for(self._through, self._server) as scratch:
             place = find_place(self._adapter, differs)
         advice = f"Serve merged weights ({operation('merge')}), or merge just those modules."
         problem = f"the server applies {place} otherwise than PEFT does, even when that is loaded alone"

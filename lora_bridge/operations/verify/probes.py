@@ -1,11 +1,13 @@
-"""Each kind of module of an adapter's folder alone, as an adapter of its own for a server to load."""
+"""Each kind of module of an adapter's tensors alone, as an adapter of its own for a server to load."""
 
 from __future__ import annotations
 
 import math
 import re
+import shutil
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -17,6 +19,7 @@ from ...architectures.names import split_expert
 from ...architectures.site import Role, Site
 from ...common.lazy import torch
 from ...servers.server import Export
+from ...servers.versions import UPLOADED
 from ...storage.blocks import Block, Stack
 from ...storage.documents import read_config, to_json
 from ...storage.file_kinds import CONFIG_FILE, WEIGHTS_FILE
@@ -52,16 +55,15 @@ class Kind:
 
 
 class Probes:
-    """The kinds of module in a folder that a server can load as it stands. The tensors keep their keys and values.
+    """The kinds of module among tensors that a server can load as they stand. They keep their keys and values.
 
     Attributes:
         whole: All its tensors, at their own scale.
         kinds: Those that are not all zeros.
     """
 
-    def __init__(self, adapter: Adapter, weights: Path) -> None:
-        self._adapter, self._config = adapter, read_config(weights.with_name(CONFIG_FILE))
-        self._tensors: Tensors = SafetensorsFile(weights) if weights.suffix == ".safetensors" else read_pickled(weights)
+    def __init__(self, adapter: Adapter, tensors: Tensors, config: Mapping[str, Any]) -> None:
+        self._adapter, self._tensors, self._config = adapter, tensors, config
         groups: dict[str, list[tuple[Site, Piece]]] = defaultdict(list)
         for site, piece in adapter.each_piece():
             groups[group_of(site)].append((site, piece))
@@ -71,16 +73,31 @@ class Probes:
         self.whole = Kind("", list(self._tensors.infos), gain=1)
         self.kinds = [kind for pieces in groups.values() if (kind := _kind(pieces, keys))]
 
-    def write(self, kind: Kind, folder: Path) -> Export:
-        """Write one kind alone into a new folder."""
-        folder.mkdir()
-        stage, config = Stage(folder), _scaled(self._config, kind.gain)
+    @classmethod
+    def of_file(cls, adapter: Adapter, weights: Path) -> Probes:
+        """`adapter` is what was read from that file."""
+        tensors = SafetensorsFile(weights) if weights.suffix == ".safetensors" else read_pickled(weights)
+        return cls(adapter, tensors, read_config(weights.with_name(CONFIG_FILE)))
+
+    @contextmanager
+    def exported(self, kind: Kind, path: Path) -> Iterator[Export]:
+        """One kind alone: in a new folder that is removed afterwards or, if the path is an upload's, in memory."""
+        config = _scaled(self._config, kind.gain)
+        if str(path).startswith(UPLOADED):
+            yield Export(path, config, self._adapter, {key: self._read(key, kind) for key in kind.keys})
+            return
         stacks = [Stack([key], self._tensors.infos[key], WEIGHTS_FILE) for key in kind.keys]
-        blocks = [Block.of_tensors([stack], partial(self._read, stack, kind)) for stack in stacks]
+        blocks = [
+            Block.of_tensors([stack], partial(map, partial(self._read, kind=kind), stack.names)) for stack in stacks
+        ]
         metadata = self._tensors.metadata if isinstance(self._tensors, SafetensorsFile) else {}
-        write_safetensors(stage, {WEIGHTS_FILE: metadata}, blocks, None)
-        stage.create(CONFIG_FILE, to_json(config))
-        return Export(folder, config, self._adapter)
+        path.mkdir()
+        try:
+            write_safetensors(stage := Stage(path), {WEIGHTS_FILE: metadata}, blocks, None)
+            stage.create(CONFIG_FILE, to_json(config))
+            yield Export(path, config, self._adapter)
+        finally:
+            shutil.rmtree(path, ignore_errors=True)
 
     def by_layer(self, kind: Kind) -> list[Kind]:
         """Its modules in each layer alone."""
@@ -112,14 +129,18 @@ class Probes:
         part = _kind([(site, piece) for site, piece in kind.pieces if site.layer in layers], keys)
         return part and replace(part, name=name)
 
-    def _read(self, stack: Stack, kind: Kind) -> Iterator[torch.Tensor]:
-        values, key = self._tensors.stack(stack.names), stack.names[0]
-        if kind.experts is not None and ".lora_A" in key:
-            count, expert = kind.pieces[0][0].experts, split_expert(key)[1]
-            numbers = range(count) if expert is None else [expert]  # an A of all experts has them one after the other
-            is_kept = torch.tensor([number in kind.experts for number in numbers])
-            values = (values.reshape(len(numbers), -1) * is_kept[:, None]).reshape(values.shape)
-        yield values
+    def _read(self, key: str, kind: Kind) -> torch.Tensor:
+        values = self._tensors.read(key)
+        if kind.experts is None:
+            return values
+        # A server may hold the outer factors of stacked experts once for all, so the inner ones are made zeros.
+        firsts = {_module_in(piece.key) for site, piece in kind.pieces if site.role is Role.EXPERTS_IN}
+        if (".lora_B" if values.ndim == 3 and _module_in(key) in firsts else ".lora_A") not in key:
+            return values
+        count, expert = kind.pieces[0][0].experts, split_expert(key)[1]
+        numbers = range(count) if expert is None else [expert]  # an A of all experts has them one after the other
+        is_kept = torch.tensor([number in kind.experts for number in numbers], device=values.device)
+        return (values.reshape(len(numbers), -1) * is_kept[:, None]).reshape(values.shape)
 
 
 def kinds_in(adapter: Adapter) -> set[str]:

@@ -51,11 +51,15 @@ def counted(table: Table, mask: Table) -> list[float]:
     return [math.nan if value is None else value for value, counts in pairs if counts is not None]
 
 
-def random_prompts(spec: ModelSpec, context: float) -> list[list[int]]:
+def prompts_for(spec: ModelSpec, context: float) -> list[list[int]]:
+    """Those of a test that has no reference with prompts of its own."""
+    return random_prompts(_vocabulary(spec), _PROMPTS, int(min(_PROMPT_LENGTH, context - 8)))
+
+
+def random_prompts(vocabulary: int, count: int, length: int) -> list[list[int]]:
     """The same each time. They need no tokenizer, and reach more experts than a text of their length would."""
-    vocabulary, chooser = _vocabulary(spec), random.Random(0)
-    ordinary = range(vocabulary // 16, vocabulary // 2 + 1)  # special tokens are at either end
-    return [chooser.choices(ordinary, k=int(min(_PROMPT_LENGTH, context - 8))) for _ in range(_PROMPTS)]
+    ordinary, chooser = range(vocabulary // 16, vocabulary // 2 + 1), random.Random(0)  # special tokens are at the ends
+    return [chooser.choices(ordinary, k=length) for _ in range(count)]
 
 
 def _vocabulary(spec: ModelSpec) -> int:

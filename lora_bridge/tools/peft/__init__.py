@@ -1,89 +1,14 @@
-"""PEFT: its adapter folders, and a PeftModel in memory."""
+"""PEFT: its adapter folders, and a model in memory that has its adapter."""
 
 from __future__ import annotations
 
-import re
-from collections.abc import Mapping
-from typing import Any
-
-from ...adapter.adapter import Adapter
-from ...architectures.names import without_wrappers
-from ...common.errors import LoraBridgeError
-from ...common.lazy import torch
-from ...conversion.base_model import as_dict
-from ...conversion.options import ConfigLike, PeftModelLike, PeftOptions, ReadOptions, declarations, is_peft_model
-from ...conversion.reading import unused_config
+from ...conversion.options import PeftOptions, declarations, is_peft_model
 from ...pairs.model_types import support
-from ...pairs.read import find_weights, read_file, read_state_dict
+from ...pairs.read import find_weights, read_file
 from ..tool import Format, MemoryReader, Reader, Tool
+from .live import read_peft_model
 from .predict import predict
 from .write import plan, unheld_edits
-
-_OF_PEFT = re.compile(r"\.(lora_|modules_to_save\.|original_module\.|trainable_tokens_)")
-_B = re.compile(r"(.+)\.lora_(?:B\.weight|B\.bias|embedding_B)")
-
-
-def read_peft_model(
-    model: PeftModelLike, unused: ConfigLike | None, options: ReadOptions, one_of_several: bool
-) -> Adapter:
-    """What its `save_pretrained` would write, at its present scale, and any weights of the base that it trains.
-
-    It is held against its own config, unless the options name a model.
-    """
-    import peft
-
-    if len(model.active_adapters) != 1:
-        problem = f"the PeftModel has {len(model.active_adapters)} active adapters"
-        raise LoraBridgeError(problem, "Choose one with its set_adapter.")
-    (name,), base_config = model.active_adapters, model.get_base_model().config
-    # The config may be from a file of an older release, but in memory the experts are as this one holds them.
-    config = as_dict(model.peft_config[name]) | {"peft_version": peft.__version__}
-    config["base_model_name_or_path"] = config.get("base_model_name_or_path") or base_config.name_or_path
-    state = _state_dict(model)
-    tensors = peft.get_peft_model_state_dict(model, state, adapter_name=name)
-    tensors = _unfrozen(model, state) | _at_present_scale(model, name, tensors, config)
-    options = options | {"model": options.get("model") or base_config}
-    adapter = read_state_dict(tensors, config, options, one_of_several, live_config=as_dict(base_config))
-    return adapter if unused is None else adapter.noting(unused_config("a PeftModel"))
-
-
-def _state_dict(model: Any) -> dict[str, torch.Tensor]:
-    """With the values that accelerate has offloaded, of all that is trained."""
-    state: dict[str, torch.Tensor] = model.state_dict()
-    for name, module in model.named_modules():
-        offloaded = getattr(getattr(module, "_hf_hook", None), "weights_map", None)
-        for leaf, parameter in module.named_parameters(recurse=False) if offloaded is not None else ():
-            if offloaded is not None and parameter.is_meta and (parameter.requires_grad or _OF_PEFT.search(name)):
-                state[f"{name}.{leaf}"] = offloaded[leaf]
-    return state
-
-
-def _unfrozen(model: Any, state: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Parameters of the base that are trained, and that PEFT would not save."""
-    names = {without_wrappers(name) for name, parameter in model.named_parameters() if parameter.requires_grad}
-    return {key: value for key, value in state.items() if without_wrappers(key) in names and not _OF_PEFT.search(key)}
-
-
-def _at_present_scale(
-    model: PeftModelLike, adapter: str, tensors: dict[str, torch.Tensor], config: dict[str, Any]
-) -> dict[str, torch.Tensor]:
-    """`set_scale` and its like change a layer, and not the config. One factor for all goes into the config's alphas."""
-    factors = {}
-    for name, layer in model.named_modules():
-        if isinstance(scaling := getattr(layer, "scaling", None), dict) and adapter in scaling:
-            rank = layer.r[adapter] ** 0.5 if config.get("use_rslora") else layer.r[adapter]
-            factors[without_wrappers(name)] = round(float(scaling[adapter] * rank / layer.lora_alpha[adapter]), 12)
-    if len(distinct := set(factors.values())) == 1 and (factor := distinct.pop()):
-        patterns = config.get("alpha_pattern") or {}
-        if factor != 1:
-            config["lora_alpha"] *= factor
-            config["alpha_pattern"] = {pattern: alpha * factor for pattern, alpha in patterns.items()}
-        return tensors
-    for key, values in tensors.items():
-        if (b := _B.fullmatch(without_wrappers(key))) and (factor := factors.get(b[1], 1)) != 1:
-            tensors[key] = values.to(torch.promote_types(values.dtype, torch.float32)) * factor
-    return tensors
-
 
 READER = Reader(find_weights, read_file, "adapter_model.safetensors or .bin")
 TOOL = Tool(

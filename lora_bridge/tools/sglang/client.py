@@ -11,13 +11,21 @@ from typing import Annotated, Any
 import msgspec
 
 from ...adapter.adapter import Adapter
+from ...architectures.site import Role
 from ...common.errors import Finding, LoraBridgeError
-from ...common.messages import operation, shell_line
+from ...common.lazy import torch
+from ...common.messages import operation, option, shell_line
+from ...conversion.plan import Plan
+from ...pairs.names import factor_keys
+from ...pairs.outputs import once_if_shared, with_stacked_experts
 from ...servers.connection import Answer
 from ...servers.server import Export, NextToken, Prompts, ServedBase, Server, share_a_folder
 from ...storage.tasks import started
-from .support import NO_FUSION_FLAG, needs_unfused_shared_expert, targets_named
+from .support import NO_FUSION_FLAG, modules_of, needs_unfused_shared_expert, targets_named
+from .uploads import body_of
 
+_FROM_TENSORS = "__tensor__"  # the path that it gives every upload
+_SHARED_OUTER_FLAG = "--experts-shared-outer-loras"
 _SWAPS = 10
 _POLL_SECONDS = 0.002
 
@@ -29,6 +37,10 @@ class _Flags(msgspec.Struct):
     max_lora_rank: int | None = None
     lora_target_modules: list[str] | None = None
     disable_shared_experts_fusion: bool = False
+    experts_shared_outer_loras: bool | None = None
+    max_host_loras: int | None = None
+    tp_size: int = 1
+    pp_size: int = 1
     dp_size: int = 1
     attn_dp_size: int = 1
     tokenizer_worker_num: int = 1
@@ -84,15 +96,30 @@ class SglangServer(Server):
                 "Start it with --tokenizer-worker-num 1.",
             )
 
+    def adapters(self) -> dict[str, str]:
+        """An upload has the path on its receipt, if it is one of ours."""
+        return {
+            name: (path == _FROM_TENSORS and self.receipts.path_under(name)) or path
+            for name, path in super().adapters().items()
+        }
+
+    def takes_uploads(self, has_shared_folder: bool) -> bool:
+        """Only from a folder can it load an adapter again, be it for a request during a swap or after an eviction."""
+        return not has_shared_folder and self._flags.max_host_loras is None
+
+    def packed(self, plan: Plan) -> Plan:
+        """With a layer's experts stacked."""
+        return with_stacked_experts(plan, lambda slot: plan.adapter.spec.names.name(slot.site, slot.leaf))
+
     def chat_template(self) -> str | None:
         """What it was started with."""
         return self._flags.chat_template or self._flags.tokenizer_path
 
     def _not_loaded(self, export: Export, answer: Answer, *advice: str) -> Finding:
-        causes = [f"If it cannot see the folder, {share_a_folder()}."]
+        causes = [f"If it cannot see the folder, {share_a_folder()}."] if export.tensors is None else []
         if not (self._flags.max_lora_rank and self._flags.lora_target_modules):
             causes.append(f"This adapter needs a server that was started with at least {_flags_for(export.config)}.")
-        return Finding(f"{self} did not load {export.folder}. It answered {answer.reason}", (*causes, *advice))
+        return Finding(f"{self} did not load {export.path}. It answered {answer.reason}", (*causes, *advice))
 
     def _advice_after_swap(self, name: str) -> list[str]:
         is_back = name in self.adapters()
@@ -165,6 +192,7 @@ class SglangServer(Server):
                 f"{self} may fuse the shared expert with the routed ones, and would then misread this adapter",
                 f"Start it with {NO_FUSION_FLAG}.",
             )
+        self._as_held(export)
 
     def _swap(self, name: str, export: Export) -> Answer:
         """A request for an unloaded name makes SGLang load its old folder again, and then it refuses the new one.
@@ -181,15 +209,41 @@ class SglangServer(Server):
                 raise
             if unloading.done():
                 unloading.result()
-            answer = self._load(name, str(export.folder), export)
+            answer = self._load(name, str(export.path), export)
             if answer.ok or name not in self.adapters():
                 break
         return answer
 
     def _load(self, name: str, folder: str, like: Export) -> Answer:
         pinned = self._flags.attn_dp_size > 1  # it takes no other adapter then
-        request = {"lora_name": name, "lora_path": folder, "pinned": pinned}
-        return self.connection.post("/load_lora_adapter", request, admin=True)
+        if like.tensors is None or folder != str(like.path):
+            request = {"lora_name": name, "lora_path": folder, "pinned": pinned}
+            return self.connection.post("/load_lora_adapter", request, admin=True)
+        fields = {"lora_name": name, "config_dict": like.config, "pinned": pinned}
+        body = body_of(fields, self._as_held(like), self._flags.tp_size * self._flags.pp_size)
+        self.receipts.forget(name)  # with no answer, nothing shows which version it has
+        answer = self.connection.upload("/load_lora_adapter_from_tensors", body, admin=True)
+        if answer.ok:
+            self._keep_receipt(name, like)
+        return answer
+
+    def _as_held(self, export: Export) -> dict[str, torch.Tensor]:
+        """With `_SHARED_OUTER_FLAG`, it has room for just one of each outer factor. Any other adapter would end it."""
+        tensors, spec = dict(export.tensors or {}), export.adapter.spec
+        if not (self._flags.experts_shared_outer_loras and export.adapter.adapts_experts):
+            return tensors
+        if export.tensors is None:
+            advice = f"Start it without that flag, or push without {option('through')}."
+            raise LoraBridgeError(f"{self} has {_SHARED_OUTER_FLAG}, and a folder has factors for each expert", advice)
+        for site in (site for site in spec.sites if site.experts):
+            for leaf in modules_of(site):
+                outer = factor_keys(spec.names.name(site, leaf))[site.role is Role.EXPERTS_OUT]
+                if outer in tensors:
+                    tensors[outer] = once_if_shared(tensors[outer])
+                    if len(tensors[outer]) > 1:
+                        problem = f"{self} has {_SHARED_OUTER_FLAG}, but the experts differ in {outer}"
+                        raise LoraBridgeError(problem, "Start it without that flag.")
+        return tensors
 
     def _unload(self, name: str) -> Answer:
         return self.connection.post("/unload_lora_adapter", {"lora_name": name}, admin=True)

@@ -1,4 +1,4 @@
-"""vLLM's routes for adapters and for log-probabilities."""
+"""vLLM's routes for adapters and for log-probabilities, and those that our plug-in adds."""
 
 from __future__ import annotations
 
@@ -7,17 +7,22 @@ from collections.abc import Mapping
 from functools import cached_property
 from http import HTTPStatus
 from typing import Annotated
+from urllib.parse import urlencode
 
 import msgspec
 
 from ...adapter.adapter import Adapter
 from ...architectures.site import EMBEDDINGS
+from ...common import dtypes
+from ...common.arrays import dtype_of
 from ...common.errors import Finding, LoraBridgeError
 from ...common.messages import option
 from ...common.versions import Version, dotted, parse_version
+from ...conversion.plan import Plan
 from ...servers.connection import Answer
 from ...servers.server import Export, NextToken, Prompts, ServedBase, Server, share_a_folder
 from ...weights.simplifying import simplified
+from . import uploads
 from .names import FUSED_EXPERTS_TARGET
 from .predict import VllmSettings
 from .support import (
@@ -31,6 +36,7 @@ from .support import (
 )
 
 _LOAD, _UNLOAD = "/v1/load_lora_adapter", "/v1/unload_lora_adapter"
+_PLUGIN = "Or install lora-bridge beside a vLLM 0.36, and start it with VLLM_PLUGINS=lora_bridge: that needs no folder."
 _DATA_PARALLELISM = (
     "With data parallelism, add --api-server-count 1. From 0.36 on, vLLM cannot load while it runs a model with "
     "experts that way: start a server for each replica, and give all their URLs."
@@ -84,6 +90,55 @@ class VllmServer(Server):
         """Its release."""
         return {"vllm_version": dotted(self.release)}
 
+    @cached_property
+    def _plugin(self) -> uploads.About | None:
+        answer = self.connection.get(uploads.ABOUT)
+        if answer.status == HTTPStatus.NOT_FOUND:
+            return None
+        about = answer.parse(uploads.About)
+        if about.protocol != uploads.PROTOCOL:
+            problem = f"the plug-in of {self} is from a release of lora-bridge that speaks another protocol"
+            raise LoraBridgeError(problem, "Install the same release here and there.")
+        return about
+
+    @property
+    def reads_back(self) -> bool:
+        """If it has our plug-in."""
+        return self._plugin is not None
+
+    def takes_uploads(self, has_shared_folder: bool) -> bool:
+        """If it has our plug-in."""
+        return self._plugin is not None
+
+    def packed(self, plan: Plan) -> Plan:
+        """With a layer's experts stacked."""
+        return uploads.packed(plan)
+
+    def load(self, name: str, export: Export, previous: str | None = None) -> None:
+        """The plug-in changes what a name means in one step, and only once every worker holds all of the upload."""
+        if export.tensors is None:
+            super().load(name, export, previous)
+            return
+        self._upload(uploads.LOAD, name, export)
+        self._keep_receipt(name, export)
+
+    def differences(self, name: str, export: Export, is_exact: bool) -> list[Finding]:
+        """Each worker holds its slots against the export."""
+        held = self._upload(uploads.READ_BACK, name, export).parse(uploads.ReadBack)
+        rounding = 0 if is_exact else dtypes.tolerance([held.dtype, *map(dtype_of, (export.tensors or {}).values())])
+        return uploads.findings_in([one for one in held.differences if one.error > rounding])
+
+    def _upload(self, route: str, name: str, export: Export) -> Answer:
+        if self._plugin and (rank := export.config["r"]) > self._plugin.max_lora_rank:
+            advice = f"Start it with at least {serve_flags(export.adapter, rank, self.release)}."
+            raise LoraBridgeError(
+                f"this adapter has rank {rank}, and {self} stops at {self._plugin.max_lora_rank}", advice
+            )
+        answer = self.connection.upload(f"{route}?{urlencode({'name': name})}", uploads.body_of(export))
+        if not answer.ok:
+            raise LoraBridgeError(f"{self} did not take the adapter. It answered {answer.reason}")
+        return answer
+
     def caches_by_name(self) -> bool:
         """Older releases do, unless that cache is off. A reset would not help: running requests fill it again."""
         if self.release >= CACHES_BY_PATH:
@@ -117,13 +172,13 @@ class VllmServer(Server):
 
     def _not_loaded(self, export: Export, answer: Answer, *advice: str) -> Finding:
         if answer.status == HTTPStatus.NOT_FOUND:
-            return Finding(f"{self} cannot see {export.folder}", (f"To mend that, {share_a_folder()}.",))
+            return Finding(f"{self} cannot see {export.path}", (f"To mend that, {share_a_folder()}.", _PLUGIN))
         flags = serve_flags(export.adapter, VllmSettings(export.config).highest_rank, self.release)
         causes = (
             f"This adapter needs a server with its own base, started with at least {flags}.",
             f"If it may not read the folder, {share_a_folder()}.",
         )
-        return Finding(f"{self} did not load {export.folder}. It answered {answer.reason}", (*causes, *advice))
+        return Finding(f"{self} did not load {export.path}. It answered {answer.reason}", (*causes, *advice))
 
     def unload(self, name: str) -> None:
         """Forget an adapter, if it has one of this name."""

@@ -1,17 +1,23 @@
 """`--to sglang`, judged by SGLang's forward pass, launched from the line that we print."""
 
 import shlex
+from types import SimpleNamespace
 
+import msgspec
 import pytest
 
 import lora_bridge
 from lora_bridge.architectures.derived import spec_of
 from lora_bridge.architectures.families import FAMILIES
+from lora_bridge.operations.exports import export_for
+from lora_bridge.servers.server import ListedModel
+from lora_bridge.tools.sglang import uploads
+from lora_bridge.tools.sglang.client import SglangServer, _Flags
 from lora_bridge.tools.sglang.model_types import MODELS as KNOWN_MODELS
 from lora_bridge.tools.sglang.model_types import sglang_model
 from tests.judges import sglang_engine, tiny_models
 from tests.judges.sglang_models import base_of, distance
-from tests.support import case, read_json
+from tests.support import FIXTURES, case, read_json
 from tests.tools.bent import export
 
 pytestmark = pytest.mark.suite("sglang")
@@ -150,3 +156,33 @@ def test_experts_on_a_quantised_base_get_a_note(method, tmp_path):
         done = lora_bridge.convert(found, tmp_path / folder, to="sglang", model=model, exclude=exclude)
         report = lora_bridge.check(done.path, consumer="sglang", model=model)
         assert [any(method in note for note in notes) for notes in (done.notes, report.notes)] == [noted, noted]
+
+
+def upload_of(source, flags, **options):
+    """The body that `push` would send to a server with these flags."""
+    server = SglangServer(SimpleNamespace(url=""), [ListedModel("base")])
+    server._flags = msgspec.convert({"enable_lora": True} | flags, _Flags)
+    path = server.receipts.path_of("20260101-000000-0000", "") / "sglang"
+    export, _ = export_for(server, lora_bridge.open_adapter(source, **options), path, {})
+    return uploads.body_of({"config_dict": export.config}, server._as_held(export), ranks=1)
+
+
+@pytest.mark.sweep("gpt_oss")
+@pytest.mark.parametrize("name", WITH_EXPERTS)
+def test_stacked_experts_in_an_upload_give_pefts_log_probabilities(name, tmp_path):
+    base = base_of(name)
+    trained = base.train(parameters=EXPERTS)
+    done, _ = export(trained, "sglang", tmp_path / "out")
+    found = sglang_engine.log_probabilities_of_upload(done.next_step, upload_of(done.path, {}))
+    assert (found - sglang_engine.log_probabilities(done.next_step)).abs().max() < 1e-6
+    assert (found - sglang_engine.log_probabilities(done.next_step, adapted=False)).abs().max() > 0.01
+
+
+def test_an_upload_to_a_server_with_shared_outer_factors(tmp_path):
+    run, base = FIXTURES / "bridge/shared_outer", base_of("qwen3_moe").folder
+    line = lora_bridge.convert(run, tmp_path / "out", to="sglang", model=base).next_step
+    flags = "--max-lora-rank 8 --lora-target-modules all --experts-shared-outer-loras"
+    body = upload_of(run, {"experts_shared_outer_loras": True}, model=base)
+    found = sglang_engine.log_probabilities_of_upload(f"{line.partition('--lora-paths')[0]} {flags}", body)
+    assert (found - sglang_engine.log_probabilities(line)).abs().max() < 1e-2
+    assert (found - sglang_engine.log_probabilities(line, adapted=False)).abs().max() > 0.1

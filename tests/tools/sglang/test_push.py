@@ -3,19 +3,22 @@
 import base64
 import pickle
 import shlex
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
 import torch
+from safetensors.torch import load_file
 
 import lora_bridge
 from lora_bridge import LoraBridgeError
 from lora_bridge.tools.sglang.client import SglangServer
 from tests.judges import peft_loader, sglang_server, tiny_models
 from tests.judges.sglang_models import base_of
-from tests.support import edit_json
+from tests.support import FIXTURES, ROOT, edit_json
 
 pytestmark = pytest.mark.suite("sglang")
 
@@ -27,7 +30,9 @@ TOLERANCE = 1e-2  # its kernel for the experts' LoRA rounds to half precision
 def http():
     flags = f"--model-path {shlex.quote(str(base_of('qwen3_moe').folder))} --admin-api-key {KEY} --enable-lora"
     with (
-        sglang_server.serve(f"{flags} --max-lora-rank 4 --lora-target-modules o_proj gate_proj down_proj") as url,
+        sglang_server.serve(
+            f"{flags} --max-lora-rank 4 --lora-target-modules qkv_proj o_proj gate_proj down_proj"
+        ) as url,
         httpx.Client(base_url=url, headers={"Authorization": f"Bearer {KEY}"}, timeout=120, trust_env=False) as client,
         pytest.MonkeyPatch.context() as patch,
     ):
@@ -50,27 +55,43 @@ def generate(http, name):
     return http.post("/generate", json=request | {"sampling_params": {"max_new_tokens": 1, "temperature": 0}})
 
 
+def scores_in(answer):
+    (table,) = answer.raise_for_status().json()["meta_info"]["output_top_logprobs"]
+    return torch.tensor([score for score, *_ in sorted(table, key=lambda entry: entry[1])])
+
+
 def distance(answer, folder):
     """From PEFT's scores for the next token."""
-    (table,) = answer.raise_for_status().json()["meta_info"]["output_top_logprobs"]
-    scores = torch.tensor([score for score, *_ in sorted(table, key=lambda entry: entry[1])])
+    scores = scores_in(answer)
     model = peft_loader.load(base_of("qwen3_moe").model, folder, strict=False)
     return float((scores - tiny_models.logits(model)[0, -1].log_softmax(-1)).abs().max())
 
 
-def test_two_pushes_under_one_name_and_a_prompt_that_was_cached_between(http, adapters, tmp_path):
+@pytest.mark.parametrize("uploads", [False, True])
+def test_two_pushes_under_one_name_and_a_prompt_that_was_cached_between(uploads, http, adapters, tmp_path):
     for folder, other in (adapters, adapters[::-1]):
-        lora_bridge.push(folder, str(http.base_url), name="policy", through=tmp_path)
+        lora_bridge.push(folder, str(http.base_url), name="policy", through=None if uploads else tmp_path)
         answers = [generate(http, "policy") for _ in range(2)]
         print([f"{distance(one, folder):.1e}, other {distance(one, other):.1e}" for one in answers])
         assert [one.json()["meta_info"]["cached_tokens"] for one in answers] == [0, len(PROMPT) - 1]
         assert all(distance(one, folder) < TOLERANCE < 0.1 < distance(one, other) for one in answers)
 
 
-def test_verify(http, adapters, tmp_path):
+def test_a_push_from_a_process_that_writes_no_file_gives_megatrons_log_probabilities(http):
+    run = FIXTURES / "bridge/shared_tp2_ep2"
+    command = [sys.executable, "-m", "tests.no_files", run, base_of("qwen3_moe").folder, str(http.base_url), "run"]
+    subprocess.run(command, cwd=ROOT, check=True)
+    expected = load_file(run / "logits.safetensors")["logits"][0, -1].log_softmax(-1)
+    error, effect = (float((scores_in(generate(http, name)) - expected).abs().max()) for name in ("run", None))
+    print(f"error {error:.1e}, effect {effect:.1e}")
+    assert error < TOLERANCE < 0.1 < effect
+
+
+@pytest.mark.parametrize("uploads", [False, True])
+def test_verify(uploads, http, adapters, tmp_path):
     url, (folder, other) = str(http.base_url), adapters
-    lora_bridge.push(folder, url, through=tmp_path)
-    found = lora_bridge.verify(folder, url, against="peft", through=tmp_path)
+    lora_bridge.push(folder, url, through=None if uploads else tmp_path)
+    found = lora_bridge.verify(folder, url, **{} if uploads else {"against": "peft", "through": tmp_path})
     print(found)
     assert (found.verdict, found.applied) == ("applied", ("self_attn.o_proj", "mlp.experts"))
     assert lora_bridge.verify(other, url, against="peft").verdict == "different"
@@ -117,7 +138,7 @@ def test_after_a_push_that_fails_the_old_adapter_still_serves(old_from, http, ad
         return str(raised.value)
 
     assert "--max-lora-rank 5" in refusal(new, rank=5)
-    assert "no LoRA for qkv_proj" in refusal(base_of("qwen3_moe").train(["q_proj"]), model=base_of("qwen3_moe").folder)
+    assert "no LoRA for lm_head" in refusal(base_of("qwen3_moe").train(["lm_head"]), model=base_of("qwen3_moe").folder)
     with monkeypatch.context() as patch:
         patch.delenv("SGLANG_ADMIN_API_KEY")
         assert "set SGLANG_ADMIN_API_KEY" in refusal(new)

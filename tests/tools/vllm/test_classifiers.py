@@ -1,5 +1,6 @@
 """Classifiers and reward models on vLLM's pooling runner, started as we print: its class scores must be PEFT's."""
 
+import asyncio
 import os
 import shlex
 
@@ -10,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import lora_bridge
 from lora_bridge.tools.vllm.model_types import PROVED
-from tests.judges import tiny_models
+from tests.judges import tiny_models, vllm_uploads
 from tests.judges.peft_training import train
 from tests.judges.vllm_engine import Engine, Refused, classifier_flags, lora_flags, parse
 from tests.support import edit_json
@@ -66,6 +67,8 @@ def test_a_classifier_as_peft_saves_it_and_as_we_export_it(model_type, tmp_path)
         assert lora_bridge.check(run.adapter, consumer="vllm", vllm_version="0.35.0").verdict == "refused"
         assert lora_bridge.check(run.adapter, consumer="vllm").verdict == "applied"
         assert_scores(engine, run.adapter, run)
+        uploaded = asyncio.run(vllm_uploads.upload(engine, run.adapter, is_ours=True))
+        assert torch.equal(engine.classify(PROMPT, uploaded), engine.classify(PROMPT, engine.load(done.path)))
 
 
 def test_a_reward_model_with_trained_tokens_on_a_tied_base(tmp_path):
