@@ -51,7 +51,7 @@ def send_raw(port, data):
     with socket.create_connection(("127.0.0.1", port)) as connection:
         connection.sendall(f"POST /raw HTTP/1.1\r\nContent-Length: {len(data)}\r\n\r\n".encode())
         connection.sendall(data)
-        connection.recv(1)
+        connection.makefile("rb").read()
 
 
 def extra_megabytes(function):

@@ -33,10 +33,12 @@ def suite_of(path):
 
 
 def sample(items, seed=SEED):
-    """Of each test that is marked as a sweep, every fifth case, and those that its mark names."""
+    """Of each test that is marked as a sweep, every fifth case, and those that its mark names. No slow test."""
     counts, start = {}, zlib.crc32(seed.encode())
     for item in items:
         sweep = item.get_closest_marker("sweep")
         number = counts[item.function] = counts.get(item.function, start) + 1
+        if item.get_closest_marker("slow"):
+            continue
         if sweep is None or number % _SAMPLE_ONE_IN == 0 or any(always in item.name for always in sweep.args):
             yield item

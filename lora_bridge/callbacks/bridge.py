@@ -13,7 +13,7 @@ from ..common.lazy import torch
 from ..common.messages import option
 from ..common.ranks import Ranks
 from ..conversion.options import without
-from ..operations.from_megatron import Wholes, gather
+from ..operations.from_megatron import Wholes, gather, recorded_base
 from .pushing import PushCallback
 
 _READING_OPTIONS = ("model", "expert_fc2", "exclude", "allow")
@@ -34,6 +34,7 @@ class PushFromBridge(PushCallback):
         if self._verifies and context.state.cfg.model.context_parallel_size > 1:
             raise LoraBridgeError(f"{option('verify')} cannot run a model with context parallelism", "Leave it out.")
         self._begun = None
+        self._wrapped_chunks = context.model  # at a save, Bridge passes them without their DDP
         self._push_and_wait(context, context.state.train_state.step)
 
     def on_train_step_end(self, context: Any) -> None:
@@ -58,11 +59,9 @@ class PushFromBridge(PushCallback):
         ddp, optimizer = context.state.cfg.ddp, context.state.cfg.optimizer
         # With that overlap, a rank has only its own share of the step's update until the next forward pass.
         if ddp.overlap_param_gather and optimizer.use_distributed_optimizer and not ddp.use_megatron_fsdp:
-            train.force_param_sync(context.model, context.optimizer)
-        options = self._reading
-        adapter = gather(
-            context.model, options.get("model"), ranks.members[0], without(options, "model"), ranks, self._buffers
-        )
+            train.force_param_sync(self._wrapped_chunks, context.optimizer)
+        base = self._reading.get("model") or recorded_base(context.state.cfg.model)
+        adapter = gather(context.model, base, ranks.members[0], without(self._reading, "model"), ranks, self._buffers)
         return (lambda: adapter) if adapter else None
 
     def _vocabulary(self, context: Any) -> int:

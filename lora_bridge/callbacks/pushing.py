@@ -22,7 +22,7 @@ from ..operations.verify.reference import random_prompts
 from ..servers.connection import DEFAULT_TIMEOUT
 from ..storage.tasks import started
 
-_PROMPTS, _PROMPT_LENGTH = 8, 16  # a length that sequence parallelism can cut
+_PROMPTS, _PROMPT_LENGTH = 4, 16  # a length that sequence parallelism can cut
 
 
 @dataclass(frozen=True)

@@ -48,6 +48,7 @@ SomeArray = TypeVar("SomeArray", bound=Array)
 
 _TILE_ELEMENTS = 2**17  # a tile stays in the L2 cache
 _PADDING = 32
+_HUGE_PAGES_FROM = 2**22
 _INFINITY = {"bfloat16": 0x7F80, "float16": 0x7C00, "float32": 0x7F80 << 16, "float64": 0x7FF0 << 48}
 
 
@@ -66,10 +67,27 @@ def new(shape: Sequence[int], dtype: str, zeroed: bool = False) -> Any:
     return (numpy.zeros if zeroed else numpy.empty)(shape, "uint16" if dtype == "bfloat16" else dtype)
 
 
+def new_tensor(shape: Sequence[int], dtype: str, zeroed: bool = False) -> torch.Tensor:
+    """On the CPU. A large one is numpy's memory, whose huge pages cost a fraction of torch's to touch."""
+    size = math.prod(shape) * dtypes.BYTES.get(dtype, 0)
+    if size < _HUGE_PAGES_FROM:
+        return (torch.zeros if zeroed else torch.empty)(tuple(shape), dtype=dtypes.to_torch(dtype), device="cpu")
+    return torch.from_numpy(new([size], "uint8", zeroed)).view(dtypes.to_torch(dtype)).view(tuple(shape))
+
+
+def copied(values: SomeArray) -> SomeArray:
+    """In new memory, in row-major order."""
+    result = new_like(values, values.shape)
+    result[...] = values
+    return result
+
+
 def new_like(values: SomeArray, shape: Sequence[int], zeroed: bool = False) -> SomeArray:
     """Of the same kind, dtype and device."""
     if is_numpy(values):
         result = new(shape, dtype_of(values), zeroed)
+    elif as_torch(values).is_cpu:
+        result = new_tensor(shape, dtype_of(values), zeroed)
     else:
         result = (as_torch(values).new_zeros if zeroed else as_torch(values).new_empty)(tuple(shape))
     return typing.cast(SomeArray, result)
@@ -166,9 +184,7 @@ def contiguous(values: SomeArray) -> SomeArray:
         for stored, rows in ((experts_first, math.prod(values.shape[1:])), (experts_last, values.shape[2])):
             if is_contiguous(stored[0]) and is_contiguous(stored[:2]):
                 return _transposed(stored.reshape(rows, -1)).reshape(values.shape)
-    result = new_like(values, values.shape)
-    result[...] = values
-    return result
+    return copied(values)
 
 
 def _transposed(matrix: SomeArray) -> SomeArray:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 from ..adapter.adapter import Adapter
 from ..algebra.lora import Lora, Update
 from ..common import limits
-from ..common.arrays import Array, as_torch, contiguous, is_numpy
+from ..common.arrays import Array, as_torch, contiguous, copied, is_numpy
 from ..common.errors import LoraBridgeError
 from ..common.lazy import torch
 from ..common.messages import option
@@ -124,7 +124,7 @@ class Plan:
                 if not values.is_contiguous() and not (views and values.shape == shape):
                     values = contiguous(values)
                 elif not views:
-                    values = values.clone()
+                    values = copied(values)
                 tensors.update(zip(stack.names, values.reshape(shape).unbind(), strict=True))
         return tensors
 

@@ -128,7 +128,9 @@ def _find_base(chunks: Any, model: ModelLike | None) -> BaseModel:
     chunk = chunks_of(chunks)[0]
     if model is None and chunk in known_bases:
         return known_bases[chunk]
-    model = model or _recorded_base(chunk)
+    model = (
+        model or recorded_base(getattr(chunk, "config", None)) or recorded_base(getattr(chunk, "model_config", None))
+    )
     if model is None:
         raise LoraBridgeError(
             "the model does not name its base", f"Pass {option('model')}: a folder, a hub id or a config."
@@ -136,10 +138,10 @@ def _find_base(chunks: Any, model: ModelLike | None) -> BaseModel:
     return find_base(model)
 
 
-def _recorded_base(chunk: Any) -> str | None:
+def recorded_base(config: Any) -> str | None:
     """Bridge's providers and its builders' configs each have a place for it."""
-    metadata = getattr(getattr(chunk, "model_config", None), "extra_checkpoint_metadata", None) or {}
-    return getattr(getattr(chunk, "config", None), "hf_model_id", None) or metadata.get("hf_model_id")
+    metadata = getattr(config, "extra_checkpoint_metadata", None) or {}
+    return getattr(config, "hf_model_id", None) or metadata.get("hf_model_id")
 
 
 def _take_inventory(

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from ..common import dtypes
+from ..common.arrays import new_tensor
 from ..common.errors import LoraBridgeError
 from ..common.lazy import torch
 
@@ -90,7 +90,7 @@ def _identity(status: os.stat_result) -> tuple[int, ...]:
 
 def empty(shape: Sequence[int], dtype: str) -> torch.Tensor:
     """A new tensor on the CPU."""
-    return torch.empty(tuple(shape), dtype=dtypes.to_torch(dtype), device="cpu")
+    return new_tensor(shape, dtype)
 
 
 def write_at(descriptor: int, data: memoryview | bytes | bytearray, offset: int) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol, cast
 
 from ..common import dtypes, limits
-from ..common.arrays import Array
+from ..common.arrays import Array, new_like
 from ..common.errors import LoraBridgeError
 from ..common.lazy import torch
 
@@ -65,25 +65,33 @@ class MemoryTensors:
     """A state dict. Tensors stay on their device, and are not copied unless stacked."""
 
     def __init__(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        for key, value in tensors.items():
+        self._tensors, self.infos = dict(tensors), dict[str, Info]()
+        checked: dict[tuple[object, ...], Info] = {}  # thousands of experts are of a handful of kinds
+        for key, value in self._tensors.items():
             if not isinstance(key, str) or not isinstance(value, torch.Tensor):
                 raise LoraBridgeError(f"{key!r} holds a {type(value).__name__}", "Pass a flat dict of named tensors.")
-            dense = value.layout == torch.strided and not (value.is_nested or hasattr(value, "placements"))
-            if value.is_meta or not dense or dtypes.name_of(value.dtype) not in dtypes.BYTES:
-                advice = "Gather it, load it or make it dense first."
-                raise LoraBridgeError(f"{key} is not a plain tensor with values", advice)
-        self._tensors = dict(tensors)
-        self.infos = {key: Info(dtypes.name_of(value.dtype), tuple(value.shape)) for key, value in tensors.items()}
+            kind = type(value), value.layout, value.is_meta, value.dtype, value.is_nested or value.shape
+            self.infos[key] = checked.get(kind) or checked.setdefault(kind, _info_of(key, value))
 
     def stack(self, keys: Sequence[str]) -> torch.Tensor:
         """Tensors of one shape and dtype, along a new first axis."""
+        first = self.read(keys[0])
+        if len(keys) == 1:
+            return first[None]
         with torch.no_grad():
-            return self.read(keys[0])[None] if len(keys) == 1 else torch.stack([self._tensors[key] for key in keys])
+            return torch.stack([self._tensors[key] for key in keys], out=new_like(first, (len(keys), *first.shape)))
 
     def read(self, key: str, rows: range | None = None) -> torch.Tensor:
         """One tensor, or a run of its first axis."""
         tensor = self._tensors[key].detach()
         return tensor if rows is None else tensor[rows.start : rows.stop]
+
+
+def _info_of(key: str, value: torch.Tensor) -> Info:
+    dense = value.layout == torch.strided and not (value.is_nested or hasattr(value, "placements"))
+    if value.is_meta or not dense or dtypes.name_of(value.dtype) not in dtypes.BYTES:
+        raise LoraBridgeError(f"{key} is not a plain tensor with values", "Gather it, load it or make it dense first.")
+    return Info(dtypes.name_of(value.dtype), tuple(value.shape))
 
 
 def read_pickled(path: Path) -> MemoryTensors:

@@ -136,7 +136,8 @@ def _moe(source, moe):
         values |= _under("shared_experts", _dense_mlp(source.shared_experts))
     if hasattr(source, "shared_expert"):
         values |= _under("shared_experts", _dense_mlp(source.shared_expert))
-        values["shared_experts.gate_weight"] = source.shared_expert_gate.weight
+        if hasattr(source, "shared_expert_gate"):
+            values["shared_experts.gate_weight"] = source.shared_expert_gate.weight
 
     sequential = hasattr(moe.experts, "local_experts")
     for local, expert in enumerate(moe.local_expert_indices):

@@ -30,6 +30,7 @@ os.environ.update(
     CUDA_VISIBLE_DEVICES="",  # or else vLLM turns Triton off when it finds no driver
     TRITON_INTERPRET="1",
     VLLM_CPU_CI_ENV="1",
+    VLLM_CPU_OMP_THREADS_BIND="nobind",  # or else each worker needs a NUMA node of its own
     VLLM_ENABLE_V1_MULTIPROCESSING="0",
     VLLM_TARGET_DEVICE="cpu",
 )

@@ -2,6 +2,7 @@
 
 import copy
 import importlib.metadata
+import json
 import re
 from types import SimpleNamespace
 
@@ -14,6 +15,7 @@ from lora_bridge.architectures.site import EMBEDDINGS, Role
 from lora_bridge.megatron.bridge.recipe import trainer
 from lora_bridge.megatron.bridge.releases import RELEASES
 from lora_bridge.megatron.model_types import megatron_model as megatron_row
+from lora_bridge.megatron.names import MegatronNames
 from tests.fixtures import make_bridge
 from tests.judges import bridge_lora, bridge_model, derived_models, megatron_model, peft_loader, ranks, tiny_models
 from tests.support import read_json, without
@@ -109,7 +111,7 @@ def prove(config, folder, tp=1, only_experts=False):
         return found | {"loaded": megatron_model.logits(chunks, IDS)}
 
     found = ranks.launch(run, tp, timeout=120)[0]
-    row = megatron_row(lora_bridge.open_adapter(done.path).spec)
+    row = megatron_row(spec := lora_bridge.open_adapter(done.path).spec)
     unplaced = ["expert_bias"] if row.has_expert_bias and "router" not in row.matrices else None
     lora_bridge.convert(folder / "run", folder / "saved", to="peft", model=folder / "base", exclude=unplaced)
     assert min(_gap(found["bare"], found[way]) for way in ("resumed", "trained")) > 10 * TOLERANCE, "no effect"
@@ -122,6 +124,9 @@ def prove(config, folder, tp=1, only_experts=False):
         "exclude": ["e_score_correction_bias"],
     }
     hints |= {"expert_fc2": "as-stored", "layer_numbering": "hybrid" if row.may_be_hybrid and IS_NEWEST else "hf"}
+    if only_experts:  # where the last layers have no experts, nothing else shows that no stage is lost
+        layers = {"num_layers_per_stage": [len(MegatronNames(spec, hints["layer_numbering"]).positions)]}
+        (folder / "ranks/global_step_1/policy/layout.json").write_text(json.dumps(layers))
     assert lora_bridge.diff(folder / "ranks", folder / "saved", **hints).same
     if found["bare"].shape != bare.shape or _gap(found["bare"], bare) > TOLERANCE:
         raise BareLogitsDiffer

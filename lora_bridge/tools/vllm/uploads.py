@@ -32,7 +32,7 @@ PROTOCOL = 1
 ABOUT, LOAD, READ_BACK = "/v1/lora_bridge", "/v1/lora_bridge/load", "/v1/lora_bridge/read_back"
 HEADER_BYTES = 16_000_000
 _MANIFEST = "lora_bridge_upload"
-_CHUNK_BYTES = 2**18
+_CHUNK_BYTES = 2**20  # httpx copies each, and this much stays in the cache
 _MOST_FINDINGS = 5
 
 

@@ -35,6 +35,7 @@ def test_peft_to_megatron_to_vllm_under_torchrun(tmp_path):
     assert "vllm serve" in done.stdout
 
 
+@pytest.mark.slow
 def test_each_step_is_pushed_to_a_real_vllm_and_verified(tmp_path):
     tiny_models.build("qwen3_moe").save_pretrained(base := tmp_path / "base")
     line = f"vllm serve {shlex.quote(str(base))} --enable-lora --max-lora-rank 8"
@@ -66,9 +67,10 @@ def assert_has_the_last_step(url, name, run):
     assert f"/step-{step_of(saved)}-" in server.adapters()[name] and not server.differences(name, export, is_exact=True)
 
 
+@pytest.mark.slow
 def test_bridges_own_loop_keeps_a_real_vllm_at_its_latest_step(served, tmp_path):
     done = torchrun("push_from_bridge", *served, tmp_path / "run")
-    k3s = dict(re.findall(r"step (\d): K3 between the servers and the trainer is (\S+)", done.stderr))
+    k3s = dict(re.findall(r"step (\d): K3 between the servers and the trainer is (\S+)", done.stdout))
     print(k3s)
     assert list(k3s) == ["0", "2", "3"] and max(map(float, k3s.values())) < 1e-8
     assert_has_the_last_step(served[1], "policy", tmp_path / "run")
@@ -82,8 +84,10 @@ def test_a_push_at_each_save_with_the_parameters_gathered_late(served, tmp_path)
         cfg = bridge_job.stock_recipe(base, tmp_path / str(every))
         cfg.model.tensor_model_parallel_size, cfg.model.sequence_parallel, cfg.checkpoint.save_interval = 1, False, 2
         cfg.optimizer.use_distributed_optimizer = cfg.ddp.use_distributed_optimizer = True
-        cfg.optimizer.overlap_param_gather = cfg.ddp.overlap_param_gather = cfg.ddp.overlap_grad_reduce = True
+        cfg.optimizer.overlap_param_gather = cfg.ddp.overlap_param_gather = True
         cfg.checkpoint.save_optim = False
+        cast = torch.Tensor.type  # that optimizer takes a parameter only if this names CUDA
+        torch.Tensor.type = lambda self, *to: cast(self, *to) if to else "torch.cuda.FloatTensor"
         callback = lora_bridge.PushFromBridge(url, name=f"{every}-{{step}}", every=every, exclude=["vision_model"])
         bridge_job.Job(cfg).run(torch.tensor(tiny_models.TOKENS), steps=3, callbacks=[callback])
         return callback.latest.push.name

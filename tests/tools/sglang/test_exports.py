@@ -173,9 +173,9 @@ def test_stacked_experts_in_an_upload_give_pefts_log_probabilities(name, tmp_pat
     base = base_of(name)
     trained = base.train(parameters=EXPERTS)
     done, _ = export(trained, "sglang", tmp_path / "out")
-    found = sglang_engine.log_probabilities_of_upload(done.next_step, upload_of(done.path, {}))
-    assert (found - sglang_engine.log_probabilities(done.next_step)).abs().max() < 1e-6
-    assert (found - sglang_engine.log_probabilities(done.next_step, adapted=False)).abs().max() > 0.01
+    found = sglang_engine.log_probabilities_of_upload(done.next_step + base.flags, upload_of(done.path, {}))
+    assert (found - base.serve(done.next_step)).abs().max() < 1e-6
+    assert (found - base.serve(done.next_step, adapted=False)).abs().max() > 0.01
 
 
 def test_an_upload_to_a_server_with_shared_outer_factors(tmp_path):

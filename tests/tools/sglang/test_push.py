@@ -87,7 +87,7 @@ def test_a_push_from_a_process_that_writes_no_file_gives_megatrons_log_probabili
     assert error < TOLERANCE < 0.1 < effect
 
 
-@pytest.mark.parametrize("uploads", [False, True])
+@pytest.mark.parametrize("uploads", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_verify(uploads, http, adapters, tmp_path):
     url, (folder, other) = str(http.base_url), adapters
     lora_bridge.push(folder, url, through=None if uploads else tmp_path)

@@ -112,6 +112,7 @@ def test_pushes_under_one_name_fail_no_request_and_leave_nothing_in_the_prefix_c
     assert max(fresh.distance(model), again.distance(model)) < TOLERANCE < 0.1 < earlier.distance(model)
 
 
+@pytest.mark.sweep("0-no update")
 @pytest.mark.parametrize(("times", "words"), [(0, "no update for"), (1.001, "another update for"), (1, None)])
 def test_reading_back_names_one_expert_of_one_layer(times, words, server, tmp_path):
     base = base_of("qwen3_moe")
@@ -129,6 +130,7 @@ def test_reading_back_names_one_expert_of_one_layer(times, words, server, tmp_pa
     assert found.ok == (words is None)
 
 
+@pytest.mark.slow
 def test_plain_verify_needs_no_folder(server, tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     found = lora_bridge.verify(SHARED, server.url, name="shared", model=base_of("qwen3_moe").checkpoint)
@@ -212,7 +214,7 @@ def test_what_no_worker_has_a_slot_for_is_refused(server, tmp_path):
         lora_bridge.push(tmp_path, server.url, name="head", exclude=["lm_head"], rank=17)
 
 
-@pytest.mark.sweep
+@pytest.mark.slow
 @pytest.mark.parametrize("flags", ["", "--enable-expert-parallel"])
 def test_two_workers(flags, with_plugin):
     flags = f"--tensor-parallel-size 2 {flags} --lora-modules shared={SHARED}"
@@ -222,6 +224,7 @@ def test_two_workers(flags, with_plugin):
         assert max(from_megatrons(server, "shared", SHARED), from_megatrons(server, "verl", PER_EXPERT)) < TOLERANCE
 
 
+@pytest.mark.slow
 def test_two_hundred_uploads_leave_the_memory_flat(with_plugin, tmp_path):
     base = Base("qwen3", intermediate_size=8192)
     model = base.adapt(tmp_path, r=16, target_modules=["down_proj", "up_proj", "gate_proj"])
