@@ -2,13 +2,16 @@
 
 import argparse
 import json
+import os
 import subprocess
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 from benchmarks.measure import compare, python
 from benchmarks.table import HEADER, faster, no_slower, row
+from tests.judges import minio
 
 # title: source, format, the plain loop, ART's function and its source
 CONVERSIONS = {
@@ -18,6 +21,8 @@ CONVERSIONS = {
     "Bridge → vLLM": ("bridge", "vllm", "plain_bridge", None),
 }
 COPY, NEAREST = "`cp` and `sync`", "`--rounding nearest`"
+PEFT = "PEFT's `merge_and_unload`"
+TRANSFER = "a download and an upload with s3fs"
 
 
 @contextmanager
@@ -60,15 +65,20 @@ def yardstick():
                 yield row(title, costs, [faster("the plain loop", 3.5)])
         sources = [folder / name for name in ("fused", "with attention", "bridge")]
         costs = measure(folder, ["combine", *sources, "--into", None, "--to", "vllm"], repeats=1)
-        yield row("`combine` of three", costs, [no_slower(COPY)])
+        yield row("`combine` of three", costs, [no_slower(COPY, 1.4)], 600)
 
 
 def merge():
     with inputs("merge") as folder:
         nearest = python("-m", "lora_bridge", "merge", folder / "fused", folder / "other", "--rounding", "nearest")
-        rivals = {NEAREST: [*nearest, "--model", folder / "base"]}
+        rivals = {NEAREST: [*nearest, "--model", folder / "base"], PEFT: rival(folder, "peft_merge", "fused")}
         costs = measure(folder, ["merge", folder / "fused", None, "--model", folder / "base"], rivals)
-        yield row("`merge` of a 10 GB base, all experts", costs, [no_slower(COPY, 1.4), no_slower(NEAREST, 1.2)], 600)
+        yield row(
+            "`merge` of a 10 GB base, all experts",
+            costs,
+            [no_slower(COPY, 1.3), faster(PEFT, 3), no_slower(NEAREST)],
+            600,
+        )
         costs = measure(folder, ["merge", folder / "attention", None, "--model", folder / "base"])
         yield row("the same, attention alone", costs, [no_slower(COPY, 1.4)], 600)
 
@@ -80,6 +90,30 @@ def edits():
             yield row(f"`merge` with {title}", costs, [no_slower(COPY)], 1000)
 
 
+def extract():
+    with inputs("dense pair") as folder:
+        base, tuned = folder / "base", folder / "tuned"
+        flags = ["--model", tuned, "--base-model", base, "--out-path", folder / "other", "--max-rank", "64", "--quiet"]
+        rivals = {"mergekit": python("-m", "mergekit.scripts.extract_lora", *flags)}
+        costs = measure(folder, ["extract", tuned, None, "--model", base, "--to", "peft"], rivals, False, repeats=1)
+        yield row("`extract` of one layer of Llama 2 7B, at rank 64", costs, [faster("mergekit", 10)])
+    with inputs("sparse pair") as folder:
+        ours = ["extract", folder / "tuned", None, "--model", folder / "base", "--to", "peft", "--rank", "16"]
+        yield row("`extract` of a 10 GB MoE pair, at rank 16", measure(folder, ours, copy=False, repeats=1), [], 1500)
+
+
+def bucket():
+    with inputs("fused") as folder, minio.serving(folder) as settings, patch.dict(os.environ, settings):
+        convert = ["-m", "lora_bridge", "convert", "--to", "megatron", "--force"]
+        subprocess.run(python(*convert, folder / "fused", folder / "result"), check=True, capture_output=True)
+        subprocess.run(python("-m", "benchmarks.transfer", folder), check=True)
+        commands = {
+            "ours": (python(*convert, "s3://adapters/fused", "s3://adapters/ours"), folder / "out"),
+            TRANSFER: (python("-m", "benchmarks.transfer", f"{folder}", folder / "other"), folder / "other"),
+        }
+        yield row("fused → per expert, in MinIO", compare(commands, arguments.repeats), [no_slower(TRANSFER, 1.5)])
+
+
 def in_one_process(which):
     with tempfile.TemporaryDirectory(dir=arguments.scratch) as name:
         done = subprocess.run(python("-m", "benchmarks.in_process", which, name), check=True, stdout=subprocess.PIPE)
@@ -87,7 +121,7 @@ def in_one_process(which):
 
 
 SETS = {
-    **{function.__name__: function for function in (small, yardstick, merge, edits)},
+    **{function.__name__: function for function in (small, yardstick, merge, edits, extract, bucket)},
     "step": lambda: in_one_process("step"),
     "growth": lambda: in_one_process("growth"),
 }

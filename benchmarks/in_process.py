@@ -109,7 +109,7 @@ def operations(folder, layers, experts, shards):
     folder.mkdir()
     spec = synthetic.model(base, num_hidden_layers=layers, num_experts=experts, **NARROW)
     synthetic.fused_adapter(folder / "fused", spec, base)
-    synthetic.base_weights(base, spec)
+    synthetic.base_weights(base)
     source = lora_bridge.convert(folder / "fused", folder / "shards", to="megatron", ep=shards).path
 
     def writing(function, *sources, **options):

@@ -1,9 +1,12 @@
-"""What people do without lora_bridge: load everything, loop, and `save_file`; or call ART's own functions.
+"""What people do without lora_bridge: load everything, loop, and `save_file`; or call ART's, or PEFT's merge.
+
+Each waits for its output to reach the disk, as we do.
 
 python -m benchmarks.rivals NAME SOURCE DESTINATION
 """
 
 import json
+import subprocess
 import sys
 import warnings
 from pathlib import Path
@@ -90,8 +93,21 @@ def art_fuse(source):
     return _art("model_support.handlers.qwen3_5")._to_vllm_lora_tensors(pairs, adapter_config=config)[0]
 
 
+def peft_merge(source, destination):
+    import peft
+    import transformers
+
+    base = json.loads((source / "adapter_config.json").read_text())["base_model_name_or_path"]
+    model = transformers.AutoModelForImageTextToText.from_pretrained(base, dtype="auto")
+    peft.PeftModel.from_pretrained(model, source).merge_and_unload().save_pretrained(destination)
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     rival, (source, destination) = globals()[sys.argv[1]], map(Path, sys.argv[2:])
     destination.mkdir()
-    save_file(rival(source), destination / WEIGHTS)
+    if rival is peft_merge:
+        rival(source, destination)
+    else:
+        save_file(rival(source), destination / WEIGHTS)
+    subprocess.run(["sync", "-f", destination], check=True)

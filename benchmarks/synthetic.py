@@ -3,9 +3,10 @@
 import json
 
 import torch
+import transformers
 
 from lora_bridge.architectures.derived import spec_of
-from lora_bridge.architectures.parameters import weight_shape
+from lora_bridge.architectures.names import layer_of
 from lora_bridge.architectures.site import Role
 from lora_bridge.storage.blocks import Block, Stack
 from lora_bridge.storage.safetensors import write_safetensors
@@ -15,19 +16,29 @@ from tests.fixtures.real_configs import REAL_SIZES
 
 RANK, ALPHA = 16, 32
 EXPERTS, ATTENTION = (Role.EXPERTS_IN, Role.EXPERTS_OUT), (Role.QKV, Role.ATTENTION_OUT)
+AS_TARGETS = {"target_modules": [], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
 
 
 def model(folder, **sizes):
     """Qwen3.5-35B-A3B's config, with any sizes changed."""
     config = REAL_SIZES["qwen3_5_moe_vl"]
-    config = config | {"text_config": config["text_config"] | sizes}
+    config = config | {
+        "text_config": config["text_config"] | sizes,
+        "vision_config": config["vision_config"] | {"depth": 1},
+    }
+    return described(folder, config)
+
+
+def described(folder, config):
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(config))
     return spec_of(config)
 
 
-def _write(folder, files):
-    pool = (0.02 * torch.randn(2**24 + 1, generator=torch.Generator().manual_seed(0))).bfloat16()
+def _write(folder, files, step=0.0):
+    """`step` adds other noise, as if from training. Its flat spectrum is the hardest for a randomised SVD."""
+    pool = 0.02 * torch.randn(2**24 + 1, generator=torch.Generator().manual_seed(0))
+    pool = (pool + step * pool.flip(0)).bfloat16()
 
     def block(file, name, shape, shift):
         count = torch.Size(shape).numel()
@@ -53,16 +64,18 @@ def fused_adapter(folder, spec, base, roles=EXPERTS, **settings):
     folder.mkdir()
     _write(folder, {"adapter_model.safetensors": shapes})
     config = {"r": RANK, "lora_alpha": ALPHA, "peft_version": "0.22.0", "base_model_name_or_path": str(base)}
+    config |= {"peft_type": "LORA"} | (AS_TARGETS if roles == EXPERTS else {})
     (folder / "adapter_config.json").write_text(json.dumps(config | settings))
 
 
-def base_weights(folder, spec):
-    """A file for each layer, and one for the embedding and the head."""
+def base_weights(folder, step=0.0):
+    """All that transformers' model has: a file for each layer, and one for the rest."""
+    config = transformers.AutoConfig.from_pretrained(folder)
+    with torch.device("meta"):
+        tensors = getattr(transformers, config.architectures[0])(config).state_dict()
     files = {}
-    for site in (site for site in spec.sites if not site.tower):
-        for leaf, layout in site.modules.items():
-            name = spec.names.name(site, leaf) + ("" if site.experts else ".weight")
-            files.setdefault(f"model-{site.layer}.safetensors", {})[name] = weight_shape(site, layout.rows)
-    _write(folder, files)
-    index = {"weight_map": {name: file for file, shapes in files.items() for name in shapes}}
+    for name, tensor in tensors.items():
+        files.setdefault(f"model-{layer_of(name)}.safetensors", {})[name] = tuple(tensor.shape)
+    _write(folder, files, step)
+    index = {"metadata": {}, "weight_map": {name: file for file, shapes in files.items() for name in shapes}}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))

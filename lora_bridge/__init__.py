@@ -8,6 +8,7 @@ from .operations.check import Report, check
 from .operations.combine import combine
 from .operations.convert import Conversion, convert
 from .operations.diff import Difference, ModuleDifference, diff
+from .operations.extract import ExtractedModule, Extraction, extract
 from .operations.from_megatron import from_megatron
 from .operations.inspect import Inspection, inspect
 from .operations.load_into_megatron import Loading, load_into_megatron, set_up_recipe
@@ -24,6 +25,8 @@ __all__ = [
     "Adapter",
     "Conversion",
     "Difference",
+    "ExtractedModule",
+    "Extraction",
     "Finding",
     "Inspection",
     "Loading",
@@ -42,6 +45,7 @@ __all__ = [
     "combine",
     "convert",
     "diff",
+    "extract",
     "from_megatron",
     "inspect",
     "load_into_megatron",

@@ -122,6 +122,7 @@ class Adapter:
     origin: Origin = Origin()
     base: str | None = None  # the folder or hub id from which this machine gets its base
     is_base_new: bool = False  # that base is being written with it, and so is not what a recipe names
+    is_extracted: bool = False  # it was made for one target from the base's own weights, and cannot be simplified
     allowed: frozenset[Allowance] = frozenset()  # the refusals that the user has overridden
     reopen: Callable[[], Adapter] | None = None  # reads its source again, as that is by then
 

@@ -42,6 +42,10 @@ def _rotary_halves(site: Site, rows: int) -> Any:
     return rearrange(numpy.arange(rows), "(head pair two) -> (head two pair)", pair=head_size // 2, two=2)
 
 
+def _rotary_pairs(site: Site, rows: int) -> Any:
+    return _rotary_halves(site, rows).argsort()
+
+
 def has_gated_experts(site: Site, rows: Layout | None = None) -> bool:
     """Whether these are experts' gate and up."""
     return site.role is Role.EXPERTS_IN and "gate" in site.outputs.parts
@@ -55,5 +59,7 @@ def _swapped_quarters(site: Site, rows: int) -> Any:
 
 # In each head of q and k, the first row of every pair that rotates together is in the first half.
 ROTARY_HALVES = Permutation(_is_rotated, _rotary_halves)
+# The other way round: the two rows of every such pair are next to each other.
+ROTARY_PAIRS = Permutation(_is_rotated, _rotary_pairs)
 # What comes out in order when a loader swaps the middle quarters of the experts' gate and up rows.
 SWAPPED_QUARTERS = Permutation(has_gated_experts, _swapped_quarters)

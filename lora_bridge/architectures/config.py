@@ -105,7 +105,7 @@ def require_few_enough_experts(layers: int, experts: int) -> None:
         raise LoraBridgeError(problem, f"Check {option('model')}.")
 
 
-_IMPLIED_METHODS = {"load_in_4bit": "bitsandbytes", "quant_algo": "modelopt"}
+_IMPLIED_METHODS = {"load_in_4bit": "bitsandbytes", "load_in_8bit": "bitsandbytes", "quant_algo": "modelopt"}
 
 
 def quantisation_settings(config: Mapping[str, Any]) -> dict[str, Any]:

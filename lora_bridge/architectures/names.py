@@ -40,12 +40,14 @@ class Prefixes(NamedTuple):
         head: Before the head's.
         base: What a class with a head has before all that `AutoModel`'s class has.
         is_headless: These are of `AutoModel`'s class.
+        part: What an adapter's names lack, since it was trained on that part of the model alone.
     """
 
     body: str = "model."
     head: str = ""
     base: str = "model."
     is_headless: bool = False
+    part: str = ""
 
     @property
     def headless(self) -> Prefixes:
@@ -135,7 +137,16 @@ class TransformersNames:
         has_one = name.startswith(("model.", "language_model.", self._prefixes.body, self._prefixes.base or "."))
         return name if has_one or site.tower or site.role is Role.HEAD else self._prefixes.body + name
 
+    def in_whole(self, name: str) -> str:
+        """A name from the model's root, given one from that of the part which an adapter was trained on."""
+        part = self._prefixes.part
+        return part + without_wrappers(name).removeprefix(_PEFT_PREFIX).removeprefix(part) if part else name
+
     def _look_up(self, table: Mapping[str, T], name: str) -> T | None:
+        found = self._look_up_as_given(table, name)
+        return self._look_up_as_given(table, self.in_whole(name)) if self._prefixes.part and not found else found
+
+    def _look_up_as_given(self, table: Mapping[str, T], name: str) -> T | None:
         return table.get(_EXACT + without_wrappers(name).removeprefix(_PEFT_PREFIX)) or table.get(self.canonical(name))
 
     def _table(self, entries: Iterable[tuple[str, T]]) -> dict[str, T]:

@@ -11,6 +11,7 @@ from types import FrameType
 
 from ..common.errors import LoraBridgeError
 from ..common.messages import as_flags
+from ..storage.buckets import remove_mirror
 from .app import build_app
 from .terminal import NoteHandler, show_findings
 
@@ -65,6 +66,7 @@ def prepare_process() -> None:
 
 def end_process(status: int) -> None:
     """Every file is closed by now, and taking torch apart would cost half a second."""
+    remove_mirror()
     try:
         sys.stdout.flush()
     except OSError as error:

@@ -17,6 +17,7 @@ from ..operations.check import check
 from ..operations.combine import combine
 from ..operations.convert import convert
 from ..operations.diff import diff
+from ..operations.extract import extract
 from ..operations.inspect import inspect
 from ..operations.merge import merge
 from ..operations.push import push
@@ -27,6 +28,7 @@ from .commands import (
     combine_command,
     convert_command,
     diff_command,
+    extract_command,
     inspect_command,
     merge_command,
     models_command,
@@ -97,6 +99,7 @@ def build_app() -> typer.Typer:
         "combine": with_flags(combine_command, combine, to),
         "diff": with_flags(diff_command, diff),
         "merge": with_flags(merge_command, merge),
+        "extract": with_flags(extract_command, extract, to),
         "push": with_flags(push_command, push),
         "verify": with_flags(verify_command, verify),
     }.items():

@@ -24,6 +24,7 @@ from ..operations.convert import Conversion, convert
 from ..operations.delivery import Route
 from ..operations.diff import diff
 from ..operations.display import zero_report
+from ..operations.extract import extract
 from ..operations.inspect import inspect
 from ..operations.merge import merge
 from ..operations.models import models
@@ -35,9 +36,9 @@ from ..servers.server import DEFAULT_NAME
 from .terminal import as_refusal, json_errors, print_heatmap, progress_bar, say, show_findings, show_json
 
 AdapterArgument = Annotated[
-    str, typer.Argument(help="A folder, a file in one, a run, or a hub id.", show_default=False)
+    str, typer.Argument(help="A folder, a file in one, a run, a URL or a hub id.", show_default=False)
 ]
-DestinationArgument = Annotated[Path, typer.Argument(help="The folder to write.", show_default=False)]
+DestinationArgument = Annotated[str, typer.Argument(help="The folder or the URL to write.", show_default=False)]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace the destination, if it is an adapter or a model.")]
 
@@ -97,7 +98,7 @@ def convert_command(
 
 def combine_command(
     adapters: Annotated[list[str], typer.Argument(help="Folders, runs or hub ids.", show_default=False)],
-    into: Annotated[Path, typer.Option(help="The folder to write.", show_default=False)],
+    into: Annotated[str, typer.Option(help="The folder or the URL to write.", show_default=False)],
     weight: Annotated[list[float] | None, typer.Option(help="One for each adapter. By default, the mean.")] = None,
     force: Force = False,
     as_json: AsJson = False,
@@ -154,6 +155,24 @@ def merge_command(
         show_json(done)
     else:
         say(*done.summary())
+
+
+def extract_command(
+    tuned: Annotated[
+        str, typer.Argument(help="The fine-tuned model: a folder, a URL or a hub id.", show_default=False)
+    ],
+    destination: DestinationArgument,
+    model: Annotated[str, typer.Option(help="The base that it was trained from.", metavar="BASE", show_default=False)],
+    force: Force = False,
+    as_json: AsJson = False,
+    **options: Any,
+) -> None:
+    """Write a full fine-tune as an adapter of its base. Under torchrun, the ranks share out the matrices."""
+    started = time.monotonic()
+    with json_errors(as_json), _torchrun() as group, progress_bar("extracting", "weights") as progress:
+        done = extract(tuned, destination, model=model, force=force, group=group, progress=progress, **options)
+    if group is None or os.environ["RANK"] == "0":
+        _show_conversion(done, as_json, time.monotonic() - started)
 
 
 @contextmanager

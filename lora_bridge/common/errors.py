@@ -76,6 +76,7 @@ class FindingKind(StrEnum):
     STALE = "stale"
     UNEXPLAINED_FILE = "unexplained file"
     BASE = "base"
+    STORAGE = "storage"  # remote storage that denies access, or does not answer
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,12 @@ from ..architectures.derived import spec_of
 from ..architectures.spec import ModelSpec
 from ..common.errors import FindingKind, LoraBridgeError
 from ..common.messages import is_printable, listing, option, shell_word
-from ..storage.checkpoint import Checkpoint
+from ..storage.buckets import HUB, BucketPlace, full_name_of, is_plain_url, parse_url, url_of
+from ..storage.checkpoint import Checkpoint, open_checkpoint
 from ..storage.documents import read_config
 from ..storage.file_kinds import MERGE_RECORD, MODEL_CONFIG
 from ..storage.hub import HubPlace, RecordedName, hub_id_of, is_hub_id, locate, locate_file, names_subfolder
+from ..storage.places import URL
 
 
 class BaseModel(NamedTuple):
@@ -51,7 +53,12 @@ def find_base(model: Any, config: Mapping[str, Any] | None = None, beside: Path 
             raise LoraBridgeError(error.findings[0].problem, advice, *error.findings[0].advice[1:]) from None
     spec = spec_of(read_config(file), lambda: _shapes(file.parent, model or recorded))
     name = location = recorded
-    if model is not None and not os.path.exists(os.path.expanduser(model)):
+    if model is not None and (url := parse_url(model)):
+        place = locate(model, "the model").folder
+        if not recorded or place.glob("*.safetensors"):
+            location = str(url.key) if url.scheme == HUB and url.is_root else str(place)
+            name = location if url.scheme == HUB else _name_of_folder(file.parent, recorded)
+    elif model is not None and not os.path.exists(os.path.expanduser(model)):
         name = location = str(model)
     elif model is not None and (not recorded or has_weights(file.parent)):  # a config alone cannot be served
         location = os.path.abspath(file.parent)
@@ -65,7 +72,7 @@ def _name_of_folder(folder: Path, recorded: str | None) -> str:
     is_another = (folder / MERGE_RECORD).exists()
     if cached and recorded:
         is_another = cached.partition("@")[0] != recorded.partition("@")[0]
-    return recorded if recorded and is_hub_id(recorded) and not is_another else cached or str(folder)
+    return recorded if recorded and is_hub_id(recorded) and not is_another else cached or full_name_of(folder)
 
 
 def common_base(adapters: Iterable[Adapter]) -> str | None:
@@ -85,6 +92,8 @@ def _shapes(folder: Path, name: Any) -> Mapping[str, tuple[int, ...]]:
     place = locate(name, "the model")
     if isinstance(place, HubPlace) and not place.name and (shapes := place.repository.tensor_shapes()):
         return shapes
+    if isinstance(place, BucketPlace) and place.folder.glob("model*.safetensors"):
+        return {key: info.shape for key, info in open_checkpoint(name).infos.items()}
     return {key: info.shape for key, info in Checkpoint(folder).infos.items()} if has_weights(folder) else {}
 
 
@@ -98,8 +107,10 @@ def recorded_base(config: Mapping[str, Any], beside: Path = Path()) -> str | Non
     name, revision = config.get("base_model_name_or_path"), config.get("revision")
     if not isinstance(name, str) or not (name := name.strip()):
         return None
+    if URL.match(name):
+        return RecordedName(name)
     for folder in (beside / name, name):
-        if os.path.isdir(folder):
+        if os.path.isdir(folder) and not url_of(Path(folder)):
             return os.path.abspath(folder)
     has_revision = revision and isinstance(revision, str) and not os.path.isabs(name)
     return RecordedName(f"{name}@{revision}" if has_revision else name)
@@ -107,7 +118,9 @@ def recorded_base(config: Mapping[str, Any], beside: Path = Path()) -> str | Non
 
 def _naming(name: str | None) -> dict[str, Any]:
     revision = None
-    if name and not os.path.isabs(name) and "@" in name:
+    if name and URL.match(name) and not is_plain_url(name):  # an output must not repeat its secret
+        name = None
+    if name and not (os.path.isabs(name) or URL.match(name)) and "@" in name:
         name, _, revision = name.partition("@")
     return {"base_model_name_or_path": name and str(name), "revision": revision}
 

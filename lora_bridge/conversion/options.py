@@ -6,9 +6,10 @@ all come from that declaration. None means that an option was not given.
 
 import math
 import os
+import re
 import typing
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from types import NoneType
 from typing import (
@@ -77,6 +78,7 @@ ConfigLike: TypeAlias = Mapping[str, Any] | ConfigObject
 ModelLike: TypeAlias = str | os.PathLike[str] | ConfigLike  # a folder, a config.json, a hub id, or the config itself
 DtypeName = Literal["float64", "float32", "bfloat16", "float16", "fp64", "fp32", "bf16", "fp16"]
 DtypeLike: TypeAlias = Union[DtypeName, "torch.dtype"]
+DeviceLike: TypeAlias = Union[str, "torch.device"]
 ExpertFc2 = Literal["as-trained", "as-stored"]
 ModelClass = Literal["multimodal", "text", "headless"]
 Rounding = Literal["dithered", "nearest"]
@@ -129,21 +131,30 @@ def _share(help: str) -> Option:
     return Option(help, "above 0 and below 1", lambda value: type(value) in (int, float) and 0 < value < 1)
 
 
+def _is_device(value: object) -> bool:
+    return re.fullmatch(r"(cpu|cuda|xpu|mps)(:\d{1,4})?", str(value)) is not None
+
+
 def _switch(help: str) -> Option:
     return Option(help, "True or False", lambda value: value in (True, False))
 
 
-class SourceOptions(TypedDict, total=False):
+class SelectionOptions(TypedDict, total=False):
+    """For taking only some of a source."""
+
+    exclude: Annotated[
+        Sequence[str] | None, _patterns("Leave out what has these dotted segments in its name. * and 0-11 work.")
+    ]
+    include: Annotated[Sequence[str] | None, _patterns("Leave out all that no such pattern names.")]
+
+
+class SourceOptions(SelectionOptions, total=False):
     """For reading an adapter of any format."""
 
     model: Annotated[
         ModelLike | None,
         Option("The base model: a folder, a config or a hub id. By default, the adapter's own.", metavar="MODEL"),
     ]
-    exclude: Annotated[
-        Sequence[str] | None, _patterns("Leave out what has these dotted segments in its name. * and 0-11 work.")
-    ]
-    include: Annotated[Sequence[str] | None, _patterns("Leave out all that no such pattern names.")]
     source_alpha: Annotated[float | None, _alpha("The alpha that training used, where the adapter does not record it.")]
     allow: Annotated[Sequence[Allowance] | None, Option("Override the refusals of this kind. Each names its kind.")]
 
@@ -255,23 +266,58 @@ class RoundingOptions(TypedDict, total=False):
     ]
 
 
-class MergeOptions(RoundingOptions, total=False):
-    """For writing a merged model."""
+class DeviceOptions(TypedDict, total=False):
+    """For choosing where weights are computed."""
 
-    dtype: Annotated[DtypeLike | None, _dtype("Write a model that is not quantised, in float32, bfloat16 or float16.")]
-    lossy: Annotated[bool | None, _switch("Merge even where the noise of rounding drowns the update.")]
+    device: Annotated[
+        DeviceLike | None,
+        Option("Where to compute, such as cuda. By default, the CPU.", "cpu, cuda or the like", _is_device, "DEVICE"),
+    ]
+
+
+class ComputeOptions(DeviceOptions, total=False):
+    """For a job that goes through a whole model."""
+
     jobs: Annotated[
         int | None, _count("How many threads work. By default, one for each core, within about 4 GB.", limits.JOBS)
     ]
 
 
-class ConvertOptions(ReadOptions, WriteOptions, RoundingOptions, total=False):
-    """For reading a source and writing a target."""
+class MergeOptions(RoundingOptions, ComputeOptions, total=False):
+    """For writing a merged model."""
+
+    dtype: Annotated[DtypeLike | None, _dtype("Write a model that is not quantised, in float32, bfloat16 or float16.")]
+    lossy: Annotated[bool | None, _switch("Merge even where the noise of rounding drowns the update.")]
+
+
+class PublishOptions(TypedDict, total=False):
+    """For writing to the Hub."""
+
+    public: Annotated[bool | None, _switch("Let everyone see a new repository at hf://. By default, it is private.")]
+
+
+class OutputOptions(WriteOptions, RoundingOptions, PublishOptions, total=False):
+    """For writing an adapter, and a new base for it."""
 
     merge_rest: Annotated[
         str | os.PathLike[str] | None,
         Option("Merge what a server or a trainer cannot apply into a new base in this folder.", metavar="FOLDER"),
     ]
+
+
+class ConvertOptions(ReadOptions, OutputOptions):
+    """For reading a source and writing a target."""
+
+
+class ExtractOptions(OutputOptions, SelectionOptions, ComputeOptions):
+    """For extracting an adapter. Three of the options for writing mean a little else there."""
+
+
+_IN_EXTRACT = {
+    "rank": "The rank of every pair. By default, 64.",
+    "max_error": "In the place of `rank`: give each module the least rank at which its relative error is no larger.",
+    "lossy": "Leave out what the target cannot hold, such as changed norms, and report what that costs.",
+}
 
 
 class Declaration(NamedTuple):
@@ -305,6 +351,8 @@ def declarations(group: type) -> dict[str, Declaration]:
     found = {}
     for keyword, annotation in group.__annotations__.items():
         union, described = typing.get_args(annotation)
+        if group is ExtractOptions:
+            described = replace(described, help=_IN_EXTRACT.get(keyword, described.help))
         kinds = [kind for kind in typing.get_args(union) if kind is not NoneType]
         kind = kinds[0] if len(kinds) == 1 else str
         is_list = typing.get_origin(kind) is Sequence
@@ -340,3 +388,15 @@ def rounding_of(options: RoundingOptions) -> Rounding:
 def must_keep_update(options: MergeOptions) -> bool:
     """Whether a merge that loses the update is refused. Rounding to the nearest asks for one that may."""
     return rounding_of(options) == "dithered" and not options.get("lossy")
+
+
+def device_of(options: DeviceOptions) -> "torch.device":
+    """It raises if this machine has none such. Under torchrun, each rank takes its own GPU."""
+    import torch
+
+    device = torch.device(options.get("device") or "cpu")
+    count = 1 if device.type == "cpu" else torch.get_device_module(device).device_count()
+    if (device.index or 0) >= count:
+        raise LoraBridgeError(f"torch finds no device {device} here", f"Leave out {option('device')}, for the CPU.")
+    is_open = device.index is None and device.type != "cpu"
+    return torch.device(device.type, int(os.environ.get("LOCAL_RANK", 0)) % count) if is_open else device

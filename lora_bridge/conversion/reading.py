@@ -60,6 +60,7 @@ class Reading:
         by_trainer: By an option's keyword: a value that a trainer keeps outside the adapter's files, and where.
         selection: What the user wants of it. That is applied at the end, when the whole has been judged.
         excluded: Tells whether the user has left a name out, so that it need not be readable.
+        notes: What is worth saying so far.
         findings: What is wrong so far.
         pieces: What is right so far.
         extras: What is no LoRA pair.
@@ -76,7 +77,7 @@ class Reading:
         self, base: BaseModel, options: ReadOptions, origin: Origin | None = None, one_of_several: bool = False
     ) -> None:
         self._base, self.origin, self._one_of_several = base, origin or Origin(), one_of_several
-        self._notes: list[Note] = []
+        self.notes: list[Note] = []
         self.spec, self.options = base.spec, options
         self.by_trainer: dict[str, tuple[Any, str]] = {}
         self.selection = Selection(options)
@@ -95,7 +96,7 @@ class Reading:
 
     def note(self, *parts: str | NamedOption) -> None:
         """Add the note that these parts make."""
-        self._notes.append(Note(*parts))
+        self.notes.append(Note(*parts))
 
     def allows(self, allowance: Allowance) -> bool:
         """Whether the user has overridden the refusals of this kind."""
@@ -243,7 +244,7 @@ class Reading:
                 *self.selection.notes(),
                 "Was it saved before its weights were gathered from the ranks, as under DeepSpeed ZeRO-3?",
             )
-        self._notes += self.selection.notes()
+        self.notes += self.selection.notes()
         if self.unchecked:
             self.note(
                 listing(self.unchecked, 1), ": the model's config does not give its shape, so that is not checked"
@@ -256,7 +257,7 @@ class Reading:
             extras=self.extras,
             stored=self.stored,
             evidence=self.evidence,
-            notes=list(dict.fromkeys(self._notes)),
+            notes=list(dict.fromkeys(self.notes)),
             left_out=self.left_out,
             changes=frozenset(self.changes),
             origin=self.origin,

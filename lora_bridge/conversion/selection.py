@@ -15,7 +15,7 @@ from ..architectures.site import Site
 from ..architectures.spec import ModelSpec
 from ..common import limits
 from ..common.notes import NamedOption, Note
-from .options import SourceOptions
+from .options import SelectionOptions
 
 _RANGE = re.compile(r"(?<![^.])(\d{1,9})-(\d{1,9})(?![^.])")
 
@@ -66,7 +66,7 @@ class Selection:
         included: Tells whether a name is among the only ones that the user wants.
     """
 
-    def __init__(self, options: SourceOptions) -> None:
+    def __init__(self, options: SelectionOptions) -> None:
         self.excluded, self.included = NamePatterns(options.get("exclude")), NamePatterns(options.get("include"))
 
     def of_pieces(self, spec: ModelSpec, site: Site, pieces: Iterable[Piece], left_out: LeftOut) -> Iterator[Piece]:

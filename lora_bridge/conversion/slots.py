@@ -10,10 +10,10 @@ from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from ..adapter.adapter import Adapter, Omission
-from ..adapter.piece import Change
+from ..adapter.piece import Change, load_updates
 from ..algebra.layout import Layout
 from ..algebra.lora import Lora, Update, regroup, truncate
-from ..algebra.measures import relative_error
+from ..algebra.measures import lost_at_each_rank, relative_error, squares_by_rank
 from ..architectures.site import Site
 from ..common import arrays, dtypes, limits
 from ..common.arrays import all_finite
@@ -105,6 +105,18 @@ def at_one_rank(slots: Sequence[Slot], options: WriteOptions, multiple_of: int =
     if alpha and not math.isclose(alpha / rank, scale, rel_tol=1e-12):
         scale = alpha / rank
     return Uniform([replace(slot, rank=rank, scale=scale) for slot in slots], rank, alpha_of(scale, rank))
+
+
+def least_rank(adapter: Adapter, slot: Slot, max_error: float) -> int:
+    """The least at which none of the slot's modules is further off than this. It reads the slot's values."""
+    updates = _touching(load_updates(slot.site, adapter.pieces.get(slot.site, ())), slot)
+    if not updates:
+        return 1
+    modules = [rows for rows in slot.site.separate.values() if rows.overlaps(slot.layout)]
+    errors = lost_at_each_rank(squares_by_rank(regroup(updates, slot.layout), slot.layout, modules)).amax((0, 1))
+    # New factors are rounded. At its own rank a pair is only moved.
+    too_far = (errors[:-1].square() + dtypes.tolerance([slot.dtype]) ** 2).sqrt() > max_error
+    return 1 + int(too_far.sum())
 
 
 def alpha_of(scale: float, rank: int) -> float:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import filecmp
 import re
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
 from ..common.errors import LoraBridgeError
 from ..storage.documents import read_bounded, read_table
+from ..storage.files import have_same_bytes
 from ..storage.places import Place
 
 # A trainer writes one of these once a step is whole. It has the step's number, or its folder's name.
@@ -29,7 +29,7 @@ ROLES = ("actor", "policy")  # the folders in a step that have the model that is
 STEP_DEPTH = 4  # the deepest folder in any trainer's step is verl's actor/model/huggingface/adapter
 
 _BARE_STEP = re.compile(r"(\d{4,18})")  # ART's. Outside the folder of steps, that may be a year or a seed.
-_STEP = re.compile(r"(?:iter_|checkpoint-|(?:global_|epoch_\d+_)?step_)(\d{1,18})")
+_STEP = re.compile(r"(?:iter_|checkpoint[-_]|epoch_|(?:global_|epoch_\d+_)?step_)(\d{1,18})")
 _TEMPORARY = re.compile(r"_?tmp_step_\d+")  # NeMo-RL and miles rename it when it is whole
 # NeMo 2 lists metrics in the name. Either of these counts up, and the first is the better.
 _COUNTERS = tuple(re.compile(rf"-{name}=(\d{{1,18}})(?:\.0)?(?:-|$)") for name in ("step", "consumed_samples"))
@@ -138,7 +138,7 @@ def is_after_root(step: Place, in_step: Place, in_root: Place) -> bool:
     record = _record_in(step)
     has_ended = record.get("global_step", 0) == record.get("max_steps")
     best = run / Path(str(record.get("best_model_checkpoint"))).name / in_root.name
-    if has_ended and best.is_file() and filecmp.cmp(best.fetched(), in_root.fetched(), shallow=False):
+    if has_ended and best.is_file() and have_same_bytes(best.fetched(), in_root.fetched()):
         return False  # load_best_model_at_end
     return step_time > root_time
 

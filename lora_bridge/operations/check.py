@@ -29,6 +29,7 @@ from ..conversion.verdict import Outcome, Verdict, worst
 from ..pairs.outputs import as_pairs, plain_config
 from ..pairs.read import read_tensors
 from ..sources.opening import AdapterLike, open_one
+from ..storage.buckets import full_name_of
 from ..storage.tasks import Progress
 from ..storage.tensors import MemoryTensors
 from ..tools.table import ConsumerName, consumers, formats
@@ -191,8 +192,8 @@ def _mending_command(
         in_the_way = [extra.exclude for extra in (taker.unheld(simple) if taker else simple.extras)]
     if None in in_the_way or (formats()[consumer].carries_edits and files_of(adapter)):
         return None
-    destination = f"{os.path.abspath(given if given.is_dir() else given.parent)}-{consumer}"
-    words = ["lora-bridge", "convert", os.path.abspath(given), destination, flag("to"), consumer]
+    destination = f"{full_name_of(given if given.is_dir() else given.parent)}-{consumer}"
+    words = ["lora-bridge", "convert", full_name_of(given), destination, flag("to"), consumer]
     for keyword, value in {**options, **release}.items():
         if isinstance(value, str | int | float | os.PathLike):
             words += [flag(keyword), str(value)]

@@ -1,7 +1,6 @@
 """Converting an adapter, to a folder or in memory."""
 
 import os
-import shutil
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -16,11 +15,13 @@ from ..adapter.piece import Change
 from ..common import dtypes, limits
 from ..common.errors import FindingKind, LoraBridgeError
 from ..common.lazy import torch
-from ..common.messages import byte_size, operation, option, percent, shell_word
+from ..common.messages import byte_size, operation, option, percent, printable, shell_word
 from ..conversion import marker
 from ..conversion.options import (
     ConvertOptions,
     MergeOptions,
+    OutputOptions,
+    PublishOptions,
     ReadOptions,
     ValueOptions,
     WriteOptions,
@@ -32,12 +33,12 @@ from ..conversion.options import (
 from ..conversion.plan import Plan
 from ..conversion.public import public
 from ..conversion.side_files import has_tokenizer, side_files
-from ..conversion.slots import Fidelity, Kept
+from ..conversion.slots import Fidelity, Kept, least_rank
 from ..sources.opening import AdapterLike, once_for_all_ranks, open_one
+from ..storage.blocks import copy_file
 from ..storage.documents import read_bounded
-from ..storage.file_kinds import CHAT_TEMPLATE
-from ..storage.places import local_path
-from ..storage.staging import Stage, staged, staged_with_base
+from ..storage.file_kinds import CARD, CHAT_TEMPLATE
+from ..storage.staging import Destination, Stage, staged, staged_with_base
 from ..storage.tasks import Progress
 from ..tools.table import FormatName, formats
 from ..tools.tool import Format, ServingConsumer
@@ -45,8 +46,8 @@ from ..weights.identity import require_unmerged
 from ..weights.rounding import RoundingCost
 from ..weights.simplifying import simplified
 from .before_training import training_notes, with_router_biases
+from .cards import adapter_card
 from .display import Shown
-from .measures import least_rank
 from .merge import MergeJob
 from .split import can_split, split
 
@@ -59,7 +60,7 @@ class Conversion(Shown):
 
     Attributes:
         format: The format that it wrote.
-        path: The destination, if there was one.
+        path: The destination, if there was one. A URL is a `str`.
         kept: How much of the whole source the result is.
         changes: What was done to values, besides moving them.
         error: The largest relative error of any one module's update, as `diff` would find it.
@@ -73,7 +74,7 @@ class Conversion(Shown):
     """
 
     format: FormatName
-    path: Path | None
+    path: Path | str | None
     kept: Kept
     changes: tuple[Change, ...]
     error: float
@@ -113,9 +114,9 @@ def convert(
     """Write an adapter in another format. The result is whole or absent, and the source is never changed.
 
     Args:
-        source: A folder, a weights file in one, a hub id, a PeftModel or an open adapter.
-        destination: The folder to write. With none, the result has the `tensors`, which share no memory with the
-            source.
+        source: A folder, a weights file in one, a URL, a hub id, a PeftModel or an open adapter.
+        destination: The folder or the URL to write. With none, the result has the `tensors`, which share no memory
+            with the source.
         to: The format to write.
         force: Replace the destination, if it is an adapter or a model.
         progress: Called with the bytes done and the bytes in all.
@@ -130,85 +131,110 @@ def convert(
     >>> print(lora_bridge.convert("shards", "served", to="vllm").next_step)
     vllm serve .../base --enable-lora --max-lora-rank 8 --lora-modules adapter=.../served
     """
-    reading, writing = pick(ReadOptions, options), pick(WriteOptions, options)
-    require_format_takes(to, writing)
-    consumer = formats()[to].consumer(writing)
-    merge_rest = options.get("merge_rest")
-    merging = without(pick(MergeOptions, options), "dtype")
-    if merge_rest and not (consumer and destination):
-        raise LoraBridgeError(f"{option('merge_rest')} needs a server's or a trainer's format, and a destination")
-    if "rounding" in merging and not merge_rest:
-        raise LoraBridgeError(f"{option('rounding')} has no meaning without {option('merge_rest')}")
+    output = Output.checked(destination, to, force, options)
+    opened = open_one(source, pick(ReadOptions, options))
     if destination is None:
-        return convert_in_memory(open_one(source, reading), to, writing, views=False)
-    path = local_path(destination)
-    new_base = local_path(merge_rest) if merge_rest else None
-    job = partial(_convert_to_folder, open_one(source, reading), path, to, writing, new_base, merging, force, progress)
-    return once_for_all_ranks([source], job)
+        return output.write(opened, progress)
+    return once_for_all_ranks([source], partial(output.write, opened, progress))
 
 
-def _convert_to_folder(
-    opened: Adapter,
-    path: Path,
-    to: FormatName,
-    writing: WriteOptions,
-    new_base: Path | None,
-    merging: MergeOptions,
-    force: bool,
-    progress: Progress | None,
-) -> Conversion:
-    format = formats()[to]
-    consumer, adapter = format.consumer(writing), simplified_for(opened, to, writing)
-    rest = None  # what the consumer cannot apply, and goes into the new base
-    if consumer and new_base:
-        adapter, rest = split(adapter, consumer, new_base)
-    if format.needs_router_biases(writing):
-        adapter = with_router_biases(adapter, opened)
-    sources = [folder for folder in (opened.origin.folder, *opened.origin.other_folders) if folder]
-    keep = [opened.origin.model_folder] if opened.origin.model_folder else []
-    if new_base and rest:
-        job = MergeJob([rest], None, merging)
-        with staged_with_base(path, new_base, force, sources, [*keep, *job.sources]) as (stage, base_stage):
-            plan, done = _write(adapter, to, writing, stage, path, progress)
-            job.output.create(base_stage)
-            job.output.write(base_stage.folder, 0, 1, None, progress)
-            done = _with_merge(done, adapter, job, new_base, merging)
-    else:
-        with staged(path, force, sources, keep) as stage:
-            plan, done = _write(adapter, to, writing, stage, path, progress)
+@dataclass(frozen=True)
+class Output:
+    """What is asked of a result, whatever its source.
+
+    Attributes:
+        to: Its format.
+        destination: None for a state dict.
+        new_base: Where what the consumer cannot apply is merged to, if anywhere.
+        force, writing, merging: As the caller gave them.
+    """
+
+    to: FormatName
+    destination: Destination | None
+    new_base: Destination | None
+    force: bool
+    writing: WriteOptions
+    merging: MergeOptions
+
+    @staticmethod
+    def checked(
+        destination: str | os.PathLike[str] | None, to: FormatName, force: bool, options: OutputOptions
+    ) -> "Output":
+        """Raise if the options do not go together."""
+        writing, merging = pick(WriteOptions, options), without(pick(MergeOptions, options), "dtype")
+        require_format_takes(to, writing)
+        merge_rest, is_public = options.get("merge_rest"), pick(PublishOptions, options).get("public")
+        if merge_rest and not (formats()[to].consumer(writing) and destination):
+            raise LoraBridgeError(f"{option('merge_rest')} needs a server's or a trainer's format, and a destination")
+        if "rounding" in merging and not merge_rest:
+            raise LoraBridgeError(f"{option('rounding')} has no meaning without {option('merge_rest')}")
+        new_base = Destination.of(merge_rest) if merge_rest else None
+        if new_base and new_base.is_on_hub:
+            new_base = replace(new_base, is_public=bool(is_public))
+        where = None if destination is None else Destination.of(destination, is_public)
+        return Output(to, where, new_base, force, writing, merging)
+
+    def write(self, opened: Adapter, progress: Progress | None) -> Conversion:
+        """The result is whole or absent."""
+        destination, new_base, format = self.destination, self.new_base, formats()[self.to]
+        if destination is None:
+            return convert_in_memory(opened, self.to, self.writing, views=False)
+        consumer, adapter = format.consumer(self.writing), simplified_for(opened, self.to, self.writing)
+        rest = None  # what the consumer cannot apply, and goes into the new base
+        if consumer and new_base:
+            adapter, rest = split(adapter, consumer, new_base.full_name)
+        if format.needs_router_biases(self.writing):
+            adapter = with_router_biases(adapter, opened)
+        sources = [folder for folder in (opened.origin.folder, *opened.origin.other_folders) if folder]
+        keep = [opened.origin.model_folder] if opened.origin.model_folder else []
+        if new_base and rest:
+            job = MergeJob([rest], None, self.merging)
+            with staged_with_base(destination, new_base, self.force, sources, [*keep, *job.sources]) as stages:
+                done = self._fill(stages[0], destination, adapter, progress)
+                job.create(stages[1], new_base)
+                job.output.write(stages[1].folder, 0, 1, None, progress)
+                return _with_merge(done, adapter, job, new_base, self.merging)
+        with staged(destination, self.force, sources, keep) as stage:
+            done = self._fill(stage, destination, adapter, progress)
         if new_base:
-            done = replace(done, notes=(*done.notes, f"{to} takes it all, so {new_base} is not written"))
-    next_step = plan.next_step(os.path.abspath(path)) if plan.next_step else None
-    if format.server and next_step:
-        next_step += _tokenizer_flags(format.server, os.path.abspath(path), side_files(opened))
-    return replace(done, path=path, next_step=next_step)
+            done = replace(done, notes=(*done.notes, f"{self.to} takes it all, so {new_base.name} is not written"))
+        return done
+
+    def _fill(self, stage: Stage, destination: Destination, adapter: Adapter, progress: Progress | None) -> Conversion:
+        def save(plan: Plan, fidelity: Fidelity) -> None:
+            stage.clear()
+            plan.save(stage, fidelity, progress)
+
+        plan, fidelity, _ = _carry_out(adapter, self.to, self.writing, save)
+        own_files, folder, server = side_files(adapter), destination.local_folder, formats()[self.to].server
+        for name, file in own_files.items():
+            stage.create(name, read_bounded(file, limits.DOCUMENT_BYTES))
+        next_step = plan.next_step(folder) if plan.next_step else None
+        if next_step and plan.next_step_file:
+            stage.create(plan.next_step_file, f"{next_step}\n".encode())
+        if next_step and server:
+            next_step += _tokenizer_flags(server, folder, own_files)
+        for extra in files_of(plan.adapter):
+            stage.create(extra.name)
+            copy_file(extra.path, stage.folder, extra.name)
+        if (destination.is_on_hub or not stage.has_card) and (card := adapter_card(plan, self.to, destination)):
+            stage.create(CARD, card.encoded())
+        if next_step and isinstance(destination.name, str):
+            next_step = f"# first copy {printable(destination.name)} to {printable(folder)}\n{next_step}"
+        done = _summarise(adapter, plan, fidelity, self.to)  # it may read the source, and so may still fail
+        return replace(done, path=destination.name, next_step=next_step)
 
 
-def _write(
-    adapter: Adapter, to: FormatName, options: WriteOptions, stage: Stage, path: Path, progress: Progress | None
-) -> tuple[Plan, Conversion]:
-    def save(plan: Plan, fidelity: Fidelity) -> None:
-        stage.clear()
-        plan.save(stage, fidelity, progress)
-
-    plan, fidelity, _ = _carry_out(adapter, to, options, save)
-    for name, file in side_files(adapter).items():
-        stage.create(name, read_bounded(file, limits.DOCUMENT_BYTES))
-    if plan.next_step and plan.next_step_file:
-        stage.create(plan.next_step_file, f"{plan.next_step(os.path.abspath(path))}\n".encode())
-    for extra in files_of(plan.adapter):
-        shutil.copyfile(extra.path, stage.create(extra.name))
-    return plan, _summarise(adapter, plan, fidelity, to)  # it may read the source, and so may still fail
-
-
-def _with_merge(done: Conversion, served: Adapter, job: MergeJob, base: Path, options: MergeOptions) -> Conversion:
+def _with_merge(
+    done: Conversion, served: Adapter, job: MergeJob, base: Destination, options: MergeOptions
+) -> Conversion:
     """What stays an adapter is exact, and so counts towards the update that the noise is held against."""
-    merged, exact = job.result(base, job.plan.costs), RoundingCost(squared_norm(served), 0, 0)
+    merged, exact = job.result(base.name, job.plan.costs), RoundingCost(squared_norm(served), 0, 0)
     if must_keep_update(options):
         way_out = f"Merge it all into a wider dtype, with {operation('merge')} and its {option('dtype')}."
         RoundingCost.total([exact, *job.plan.costs.values()]).require_update_above_noise(way_out)
     note = (
-        f"merged {merged.merged:,} tensors into {base}, which keep {merged.share_kept:.1%} of their update, with "
+        f"merged {merged.merged:,} tensors into {base.name}, which keep {merged.share_kept:.1%} of their update, with "
         f"rounding noise of {merged.lost:.2g} times its norm"
     )
     kept: Kept = "lossy" if done.kept == "lossy" or merged.lost > dtypes.tolerance(["bfloat16"]) else "same update"
@@ -256,8 +282,10 @@ def require_format_takes(to: str, options: WriteOptions) -> None:
 
 def simplified_for(adapter: Adapter, to: str, options: WriteOptions) -> Adapter:
     """The adapter with as few edits as this format needs. It raises if the base holds the adapter already."""
-    require_unmerged(adapter)
     adapter = adapter if formats()[to].carries_mtp else without_mtp(adapter)
+    if adapter.is_extracted:
+        return adapter
+    require_unmerged(adapter)
     if not formats()[to].carries_edits:
         return simplified(adapter)
     return simplified(adapter, [*BASE_WEIGHTS, *formats()[to].unheld_edits(adapter, options)], 0)
@@ -281,7 +309,7 @@ def _carry_out(
 def _plan(adapter: Adapter, to: FormatName, options: WriteOptions) -> Plan:
     """The rank is chosen first, and only then held against the target's limit."""
     format, plan = formats()[to], _plan_or_advise(adapter, to, options)
-    if max_error := options.get("max_error"):
+    if (max_error := options.get("max_error")) and (options.get("alpha") or not format.ranks_per_module):
         plan = _at_least_rank(plan, format, options, max_error)
     rank, server = max(slot.rank for slot in plan.outputs), format.server
     if server and rank > server.most_rank:
@@ -303,10 +331,13 @@ def _plan_or_advise(adapter: Adapter, to: FormatName, options: WriteOptions) -> 
 
 
 def _at_least_rank(plan: Plan, format: Format, options: WriteOptions, max_error: float) -> Plan:
-    for rank in range(least_rank(plan, max_error), max(slot.rank for slot in plan.outputs)):
+    def least(plan: Plan) -> int:
+        return max(least_rank(plan.adapter, slot, max_error) for slot in plan.outputs)
+
+    for rank in range(least(plan), max(slot.rank for slot in plan.outputs)):
         with suppress(LoraBridgeError):  # a format may need a multiple of its parallel size
             lower = format.plan(plan.adapter, options | {"rank": rank})
-            if least_rank(lower, max_error) <= rank:  # it may group the modules in another way
+            if least(lower) <= rank:  # it may group the modules in another way
                 return replace(lower, notes=[*lower.notes, f"rank {rank} is the least that meets the bound"])
     return replace(plan, notes=[*plan.notes, "no lower rank meets the bound"])
 

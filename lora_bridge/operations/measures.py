@@ -1,4 +1,4 @@
-"""Measuring an adapter: its size by layer and expert, what each rank would keep, and the least that meets a bound."""
+"""Measuring an adapter: its size by layer and expert, and what each rank would keep."""
 
 from __future__ import annotations
 
@@ -11,10 +11,8 @@ from ..adapter.piece import load_updates
 from ..algebra.lora import regroup
 from ..algebra.measures import lost_at_each_rank, squares_by_rank
 from ..architectures.site import Role
-from ..common import dtypes
 from ..common.errors import LoraBridgeError, explain_os_errors
 from ..common.lazy import torch
-from ..conversion.plan import Plan
 from ..storage.tasks import Progress
 
 
@@ -94,18 +92,3 @@ def _spectrum(name: str, found: list[torch.Tensor]) -> Spectrum:
     squares = torch.cat([torch.nn.functional.pad(spectrum, (0, rank - spectrum.shape[1])) for spectrum in found])
     kept = (1 - lost_at_each_rank(squares.sum(0)).square()).sqrt()
     return Spectrum(name, kept.tolist(), lost_at_each_rank(squares).amax(0).tolist())
-
-
-def least_rank(plan: Plan, max_error: float) -> int:
-    """The least at which no module is further off than this, with the pairs that the plan has."""
-    least = 1
-    for slot in plan.outputs:
-        updates = load_updates(slot.site, plan.adapter.pieces.get(slot.site, ()))
-        if not any(update.layout.overlaps(slot.layout) for update in updates):
-            continue
-        modules = [rows for rows in slot.site.separate.values() if rows.overlaps(slot.layout)]
-        errors = lost_at_each_rank(squares_by_rank(regroup(updates, slot.layout), slot.layout, modules)).amax((0, 1))
-        # New factors are rounded. At its own rank a pair is only moved.
-        too_far = (errors[:-1].square() + dtypes.tolerance([slot.dtype]) ** 2).sqrt() > max_error
-        least = max(least, 1 + int(too_far.sum()))
-    return least

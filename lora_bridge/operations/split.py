@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import replace
-from pathlib import Path
 
 from ..adapter.adapter import Adapter, LeftOut
 from ..adapter.extras import Magnitude
@@ -20,7 +18,7 @@ def can_split(adapter: Adapter, consumer: Consumer) -> bool:
     return all(extra.is_linear for extra in adapter.extras) and bool(_divided(adapter, consumer)[0])
 
 
-def split(adapter: Adapter, consumer: Consumer, base: Path) -> tuple[Adapter, Adapter | None]:
+def split(adapter: Adapter, consumer: Consumer, base: str) -> tuple[Adapter, Adapter | None]:
     """What the consumer applies, as an adapter of `base`; and the rest, if there is any, to merge into that."""
     served, rest = _divided(adapter, consumer)
     if not served:
@@ -29,7 +27,7 @@ def split(adapter: Adapter, consumer: Consumer, base: Path) -> tuple[Adapter, Ad
         )
     if not (rest or consumer.unheld(adapter)):
         return adapter, None
-    config = {**adapter.config, "base_model_name_or_path": os.path.abspath(base), "revision": None}
+    config = {**adapter.config, "base_model_name_or_path": base, "revision": None}
     # A classifier's head goes to both sides: it replaces, and so does not count twice, and it makes the base's class.
     spec = replace(adapter.spec, resized_from=None)
     return (
@@ -39,7 +37,7 @@ def split(adapter: Adapter, consumer: Consumer, base: Path) -> tuple[Adapter, Ad
             pieces=served,
             extras=consumer.holds(adapter),
             config=config,
-            base=os.path.abspath(base),
+            base=base,
             is_base_new=True,
         ),
         replace(adapter, pieces=rest, notes=(), left_out=LeftOut()),

@@ -16,34 +16,36 @@ from ..conversion.steps import read_pointer, step_number
 from ..servers.connection import Connection
 from ..sources.finding import find_adapter
 from ..sources.opening import open_one
+from ..storage.buckets import BucketPlace, parse_url
 from ..storage.file_kinds import CONFIG_FILE
-from ..storage.places import LocalPlace, local_path
+from ..storage.places import LocalPlace, Place, local_path
 from .delivery import Delivery, Route
 from .push import Push
 
 POLL_SECONDS = 2.0
+BUCKET_POLL_SECONDS = 10.0  # its requests cost money
 SETTLE_SECONDS = 1.0  # not every trainer marks a step as whole, so its files must also stay still for this long
 RETRY_SECONDS = 30.0  # after a step has failed to convert or to load, which is too costly to try at each poll
 
 
-_APART = 60 * 10**9  # in nanoseconds. Steps that were copied here together have their times in any order
+_APART = 60  # seconds. Steps that were copied here together have their times in any order
 
 
 class _Saved(NamedTuple):
-    """A step's folder, and the path, size and time of each of its adapter's files."""
+    """A step's folder, and the name, time and stamp of each of its adapter's files."""
 
     folder: Path
-    files: frozenset[tuple[Path, int, int]]
+    files: frozenset[tuple[str, float, object]]
 
     @property
-    def began(self) -> int:
+    def began(self) -> float:
         """When its first file was written."""
-        return min((written for _, _, written in self.files), default=0)
+        return min((written for _, written, _ in self.files), default=0)
 
     @property
-    def ended(self) -> int:
+    def ended(self) -> float:
         """When its last was."""
-        return max((written for _, _, written in self.files), default=0)
+        return max((written for _, written, _ in self.files), default=0)
 
 
 def watch(run: str, route: Route, reading: ReadOptions, writing: WriteOptions) -> Iterator[Push | LoraBridgeError]:
@@ -51,7 +53,7 @@ def watch(run: str, route: Route, reading: ReadOptions, writing: WriteOptions) -
     with Follower(run, route, reading, writing) as follower:
         while True:
             yield from follower.poll()
-            time.sleep(POLL_SECONDS)
+            time.sleep(BUCKET_POLL_SECONDS if parse_url(run) else POLL_SECONDS)
 
 
 class Follower(ExitStack):
@@ -59,7 +61,7 @@ class Follower(ExitStack):
 
     def __init__(self, run: str, route: Route, reading: ReadOptions, writing: WriteOptions) -> None:
         super().__init__()
-        self._run = Path(os.path.abspath(local_path(run)))
+        self._run = BucketPlace(url).path if (url := parse_url(run)) else Path(os.path.abspath(local_path(run)))
         self._route, self._reading, self._writing = route._replace(keeps_trained=True), reading, writing
         self._saved: _Saved | None = None
         self._newest: Delivery | None = None
@@ -115,26 +117,27 @@ class Follower(ExitStack):
 
 
 @explain_os_errors
-def _latest(run: Path) -> _Saved:
-    if not run.exists():
-        raise LoraBridgeError(f"{run} does not exist yet", "Only a folder on this machine can be watched.")
-    saved = _saved_at(run, find_adapter(LocalPlace(run)).place.path)
-    steps = saved.folder.parent
-    if saved.folder == run or read_pointer(LocalPlace(run)) or read_pointer(LocalPlace(steps)):
+def _latest(folder: Path) -> _Saved:
+    url = parse_url(folder)
+    run = BucketPlace(url) if url else LocalPlace(folder)
+    if not (url.status() if url else run.exists()):
+        raise LoraBridgeError(f"{run} does not exist yet", "Only a folder on this machine or a URL can be watched.")
+    step, saved = _saved_at(run, find_adapter(run).place)
+    if step == run or read_pointer(run) or read_pointer(step.parent):
         return saved
     # A new run in a reused folder has lower numbers than the old one, but later files.
-    beside = (step for step in steps.iterdir() if step_number(step) is not None)
-    for step in sorted(beside, key=lambda step: step.stat().st_mtime_ns, reverse=True):
+    beside = (step.parent / name for name in step.parent.names())
+    steps = (one for one in beside if step_number(one) is not None)
+    for newest in sorted(steps, key=lambda one: one.saved_at() or 0, reverse=True):
         with suppress(LoraBridgeError):  # it is still being written
-            other = _saved_at(run, find_adapter(LocalPlace(step)).place.path)
+            _, other = _saved_at(run, find_adapter(newest).place)
             return other if other.began > saved.ended + _APART else saved
     return saved
 
 
-def _saved_at(run: Path, path: Path) -> _Saved:
-    steps = [one for one in (path, *path.parents) if one.is_relative_to(run) and step_number(one) is not None]
-    files = path.iterdir() if path.is_dir() else (path, path.with_name(CONFIG_FILE))
-    statuses = ((file, file.stat()) for file in files if file.is_file())
-    return _Saved(
-        steps[-1] if steps else run, frozenset((file, status.st_size, status.st_mtime_ns) for file, status in statuses)
-    )
+def _saved_at(run: Place, adapter: Place) -> tuple[Place, _Saved]:
+    within = (one for one in adapter.outwards(len(adapter.location.parts)) if one.location.is_relative_to(run.location))
+    step = [run, *(one for one in within if step_number(one) is not None)][-1]
+    files = [adapter / name for name in adapter.names()] or [adapter, adapter.parent / CONFIG_FILE]
+    stamps = frozenset((str(file), file.saved_at() or 0, file.stamp()) for file in files if file.is_file())
+    return step, _Saved(step.path, stamps)

@@ -58,7 +58,7 @@ def read_extra(reading: Reading, tensors: Tensors, settings: PeftSettings, key: 
         return
     name, leaf = _tensor_and_leaf(key)
     module, info = matrix_named(reading.spec, name), tensors.infos[key]
-    common: dict[str, Any] = {"name": key, "tensor": name, "module": module, "info": info}
+    common: dict[str, Any] = {"name": key, "tensor": reading.spec.names.in_whole(name), "module": module, "info": info}
     common |= {"load": partial(_load, tensors, key), "under_lora": key.endswith(f"{INNER}.weight")}
     edit = _edit(reading.spec, settings, leaf, module, common)
     if edit is None and probable_writer(key):

@@ -172,6 +172,7 @@ _WRITERS = {
         "AutoBridge.save_hf_adapter",
     ),
     r"decoder\W+layers\W.*\.linear_\w+\.lora_[AB]": ("ms-swift's Megatron trainer", "--save_safetensors true"),
+    r"^layers\.\d+\.(attention|feed_forward)\.": ("mistral-finetune", "its lora.safetensors, under that name"),
     r"\.[AB]_T$": ("ART", "the adapter_model.safetensors of a step"),
     r"\.lora_[ab]\.weight$": ("torchtune", "the adapter_model.safetensors beside its checkpoint"),
     r"\.lora_[ab]$": ("mlx-lm", None),

@@ -13,7 +13,7 @@ from ..adapter.piece import Form, Piece
 from ..algebra.layout import Layout
 from ..algebra.lora import Lora
 from ..architectures.layers import convolution, other_embedding
-from ..architectures.names import ParsedName, is_expert_list, layer_of, other_tower, with_expert
+from ..architectures.names import is_expert_list, layer_of, other_tower, with_expert
 from ..architectures.parameters import unsettled_under
 from ..architectures.site import Site
 from ..common import dtypes
@@ -26,6 +26,7 @@ from .extras import read_extra, resize_vocabulary
 from .fused import StoredRows, read_fused
 from .names import INNER, Pair, ParsedKeys, in_model, is_embedding_key, parse_keys, probable_writer, unknown_name
 from .settings import PeftSettings, Scaling
+from .wrapped_part import find_wrapped_part
 
 Loader = Callable[[range], Lora]
 Scalings = Mapping[int | None, Scaling]  # by expert
@@ -38,6 +39,7 @@ def read_pairs(
 
     def read(part_reading: Reading, keys: Collection[str]) -> None:
         parsed = parse_keys(keys)
+        find_wrapped_part(part_reading, tensors, settings, parsed.pairs)
         resize_vocabulary(part_reading, tensors, settings, parsed.others)
         _PairReader(part_reading, tensors, settings, stored_rows).read(parsed, marker)
 
@@ -65,7 +67,7 @@ class _PairReader:
         fused = []
         for pair in pairs:
             module = self._spec.names.parse(pair.module)
-            if self._is_placeholder(pair, module) or not self._is_complete(pair):
+            if self._is_placeholder(pair) or not self._is_complete(pair):
                 continue
             if not pair.per_expert and (sites := self._spec.names.experts_under(pair.module.removesuffix(INNER))):
                 fused.append((pair, sites))
@@ -77,11 +79,12 @@ class _PairReader:
                 self._report_unknown(pair)
         read_fused(self._reading, self._tensors, self._settings, self._stored_rows, marker, fused)
 
-    def _is_placeholder(self, pair: Pair, module: ParsedName | None) -> bool:
-        """Tinker saves empty factors for a projection of the experts that it did not train."""
-        if module is None or not module.site.experts or pair.per_expert:
+    def _is_placeholder(self, pair: Pair) -> bool:
+        """Tinker saves empty factors for a projection of the experts that it did not train, or that they lack."""
+        if pair.per_expert or any(self._infos[key].nbytes for key in pair.keys):
             return False
-        return not any(self._infos[key].nbytes for key in pair.keys)
+        parent, _, leaf = pair.module.rpartition(".")
+        return f".{leaf}" != INNER and bool(self._spec.names.experts_under(parent))
 
     def _is_complete(self, pair: Pair) -> bool:
         if pair.a.keys() == pair.b.keys():

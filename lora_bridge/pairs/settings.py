@@ -122,6 +122,7 @@ class PeftSettings:
         rank, alpha, rslora: What holds for a module that no pattern matches.
         ranks, alphas: `rank_pattern` and `alpha_pattern`.
         modules, parameters, saved_modules: `target_modules`, `target_parameters` and `modules_to_save`.
+        part: The prefix of the part of the model that PEFT wrapped, which its patterns never saw.
     """
 
     def __init__(self, document: Mapping[str, Any], alpha: float | None = None, *, zero_alpha: bool = False) -> None:
@@ -152,6 +153,7 @@ class PeftSettings:
         self.parameters = self._names("target_parameters")
         self.modules = self._names("target_modules")
         self.saved_modules = self._names("modules_to_save")
+        self.part = ""
 
     @property
     def patterned(self) -> bool:
@@ -160,6 +162,7 @@ class PeftSettings:
 
     def rank_and_scale(self, name: str) -> Scaling:
         """The rank and scale that PEFT gives the module or parameter of this full name."""
+        name = name.removeprefix(self.part)
         rank_key, alpha_key = self._rank_patterns.first(name), self._alpha_patterns.first(name)
         rank = self.rank if rank_key is None else int(self.ranks[rank_key])
         alpha = self.alpha if alpha_key is None else self.alphas[alpha_key]
@@ -171,6 +174,7 @@ class PeftSettings:
 
     def targets_module(self, name: str) -> bool:
         """Whether PEFT would put an adapter on this module."""
+        name = name.removeprefix(self.part)
         if self._listed("exclude_modules", name):
             return False
         if any(f".{saved}." in f".{name}." for saved in self.saved_modules):

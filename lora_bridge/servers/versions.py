@@ -31,6 +31,7 @@ import msgspec
 from ..adapter.adapter import Adapter
 from ..common.errors import LoraBridgeError
 from ..conversion.steps import STEP_DEPTH, step_number
+from ..storage.buckets import full_name_of
 from ..storage.places import local_path
 from ..storage.staging import only_writer
 
@@ -217,7 +218,7 @@ def source_of(adapter: Adapter) -> str:
     if not around:
         return f"{adapter.base} in the memory of {socket.gethostname()}"
     steps = [folder for folder in around if step_number(folder) is not None]
-    return str(steps[-1].parent if steps else around[0])
+    return full_name_of(steps[-1].parent if steps else around[0])
 
 
 def _folders_around(adapter: Adapter) -> list[Path]:

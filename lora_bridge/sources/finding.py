@@ -21,7 +21,7 @@ from ..conversion.steps import (
     require_finished,
     step_number,
 )
-from ..storage.file_kinds import CONFIG_FILE, MODEL_CONFIG, SIDE_FILES, TENSOR_FILES, is_named
+from ..storage.file_kinds import CARD, CONFIG_FILE, MODEL_CONFIG, SIDE_FILES, TENSOR_FILES, is_named
 from ..storage.places import Place
 from ..tools.table import default_reader, format_readers, run_readers
 from ..tools.tool import Reader
@@ -61,7 +61,7 @@ def fetch_adapter(found: Found) -> None:
     if not found.place.is_remote:
         return
     folder = found.place.folder
-    wanted = {found.place, folder / CONFIG_FILE, *found.reader.files(found.place)}
+    wanted = {found.place, folder / CONFIG_FILE, folder / CARD, *found.reader.files(found.place)}
     wanted.update(folder / name for name in folder.names() if may_be_trained(name))
     for side in side_folders(folder, is_checkpoint=found.place.is_dir()):
         wanted.update(side.glob(*SIDE_FILES, MODEL_CONFIG))

@@ -160,17 +160,21 @@ def copy_of(source: SourceFile, offset: int, stack: Stack) -> Block:
     def compute() -> Iterator[Band]:
         for start in range(0, stack.elements or 1, _COPY_BYTES // size):
             values = empty([min(_COPY_BYTES // size, stack.elements - start)], stack.info.dtype)
-            with source.open() as descriptor:
-                source.read_into(descriptor, bytes_of(values), offset + start * size)
+            source.fill((bytes_of(values), offset + start * size))
             yield Band(stack, start, values)
 
     return Block([stack], compute, (source, offset))
 
 
+def whole_file(source: SourceFile, name: str) -> Block:
+    """A block that makes the file of this name a copy of the source."""
+    return copy_of(source, 0, Stack([name], Info("uint8", (source.size,)), name))
+
+
 def _copy_in_kernel(source: SourceFile, start: int, target: Path, offset: int, size: int) -> Generator[int, None, bool]:
     """A file system that can will share the blocks. Returns False if the kernel does not copy between these files."""
     done = 0
-    while done < size and hasattr(os, "copy_file_range"):
+    while done < size and source.is_local and hasattr(os, "copy_file_range"):
         with source.open() as reading, writing(target) as descriptor:
             try:
                 count = os.copy_file_range(
@@ -195,3 +199,9 @@ def writing(path: Path) -> Iterator[int]:
         yield descriptor
     finally:
         os.close(descriptor)
+
+
+def copy_file(source: Path, folder: Path, name: str) -> None:
+    """Fill a file of the folder, which must exist, with the source's bytes."""
+    block = whole_file(SourceFile(source), name)
+    write_blocks(folder, {block.stacks[0]: 0}, [block], None, threads=1)

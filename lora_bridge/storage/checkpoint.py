@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path, PurePosixPath
 
 from ..common.errors import LoraBridgeError
@@ -30,7 +30,7 @@ class Checkpoint:
             names = sorted(set(listed.values())) or ["model.safetensors"]
             for name in names:
                 if not (folder / name).exists():
-                    raise LoraBridgeError(f"{folder} lacks {name}", "Give the whole base model, saved as safetensors.")
+                    raise LoraBridgeError(f"{folder} lacks {name}", "Give the whole model, saved as safetensors.")
             self.files = [SafetensorsFile(folder / name) for name in names]
         self.infos: dict[str, Info] = {}
         self.file_of: dict[str, SafetensorsFile] = {}
@@ -52,9 +52,11 @@ class Checkpoint:
         return self.file_of[key].read(key, rows)
 
 
-def open_checkpoint(model: str | os.PathLike[str], wanted: _Wanted = None, whole: bool = False) -> Checkpoint:
+def open_checkpoint(
+    model: str | os.PathLike[str], wanted: _Wanted = None, whole: bool = False, what: str = "the model"
+) -> Checkpoint:
     """That of a folder, of a file in one, or of a hub id. With `whole`, the model's other files are fetched too."""
-    folder = locate_existing(model, "the model").folder
+    folder = locate_existing(model, what).folder
     if folder.is_remote:
         _fetch(folder, wanted, whole)
     return Checkpoint(folder.path, wanted)
@@ -65,15 +67,8 @@ def _fetch(folder: Place, wanted: _Wanted, whole: bool) -> None:
     folder.fetch(folder / name for name in (INDEX, MODEL_CONFIG, MERGE_RECORD))
     names: list[str | PurePosixPath] = [*_index(folder.path, wanted).values(), "model.safetensors"]
     if whole:
-        names += files_of_model(list(_files_in(folder)), lambda file: read_config((folder / file).fetched()))
+        names += files_of_model(list(folder.files()), lambda file: read_config((folder / file).fetched()))
     folder.fetch(folder / name for name in names)
-
-
-def _files_in(folder: Place) -> Iterator[PurePosixPath]:
-    for name in folder.names():
-        yield from (
-            (name / inner for inner in _files_in(folder / name)) if (folder / name).is_dir() else [PurePosixPath(name)]
-        )
 
 
 def _index(folder: Path, wanted: _Wanted) -> dict[str, str]:

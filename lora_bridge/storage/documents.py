@@ -10,6 +10,7 @@ import msgspec
 
 from ..common import limits
 from ..common.errors import LoraBridgeError
+from .files import SourceFile
 
 _RESAVE = "The file is damaged or incomplete: copy or save it again."
 
@@ -18,9 +19,10 @@ def read_bounded(path: Path, most: int) -> bytes:
     """The bytes of a regular file of at most this size."""
     if not path.is_file():  # a pipe would block
         raise LoraBridgeError(f"{path} is missing, or is not a file")
-    if path.stat().st_size > most:
+    file = SourceFile(path)
+    if file.size > most:
         raise LoraBridgeError(f"{path} is larger than the limit of {most:,} bytes", _RESAVE)
-    return path.read_bytes()
+    return bytes(file.bytes_at(0, file.size))
 
 
 def parse_json(data: bytes, origin: object, **options: Any) -> dict[str, Any]:
@@ -79,6 +81,11 @@ def read_config(path: Path) -> dict[str, Any]:
 
 
 def read_yaml(path: Path) -> dict[str, Any]:
+    """A file of settings."""
+    return parse_yaml(read_bounded(path, limits.YAML_BYTES), path)
+
+
+def parse_yaml(data: bytes, path: Path) -> dict[str, Any]:
     """Plain data only: a tagged value is never constructed, and reads as null."""
     import yaml
 
@@ -94,7 +101,6 @@ def read_yaml(path: Path) -> dict[str, Any]:
                     raise _twice(path, key.value)
 
     Loader.add_multi_constructor("", lambda *_: None)
-    data = read_bounded(path, limits.YAML_BYTES)
     try:
         depth = 0
         for event in yaml.parse(data, Loader):

@@ -11,7 +11,8 @@ from ..common.errors import LoraBridgeError
 
 CONFIG_FILE = "adapter_config.json"
 WEIGHTS_FILE = "adapter_model.safetensors"
-
+MISTRAL_WEIGHTS = "lora.safetensors"
+CARD = "README.md"
 
 MODEL_CONFIG = "config.json"
 MERGE_RECORD = "lora_bridge_merges.json"

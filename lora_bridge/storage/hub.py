@@ -11,6 +11,8 @@ from functools import cached_property
 from pathlib import Path, PurePath, PurePosixPath
 
 from ..common.errors import LoraBridgeError
+from .buckets import BUCKET_SCHEMES, BucketPlace, parse_url
+from .documents import read_bounded
 from .places import LocalPlace, Place, files_under, local_path
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)((?:/(?!\.\.?(?:[/@]|$))[^/@]+)*)/?(?:@([\w./-]+))?", re.ASCII)
@@ -174,17 +176,36 @@ def locate_existing(name: str | os.PathLike[str], what: str) -> Place:
 
 
 def locate(name: str | os.PathLike[str], what: str) -> Place:
-    """The path itself if it exists, and otherwise the place on the Hub that it names. Nothing is fetched."""
+    """The place that a URL or a path names, or else a hub id. Nothing is fetched."""
+    if url := parse_url(name):
+        if isinstance(name, RecordedName) and url.scheme not in BUCKET_SCHEMES:
+            raise LoraBridgeError(f"{what} is at {url}, and only a bucket's URL is followed from a file")
+        if url.status() is None:
+            raise LoraBridgeError(f"{what} {url} does not exist", "Check the URL, and the credentials for it.")
+        return BucketPlace(url)
     path = local_path(name)
     if os.path.exists(path):
-        return LocalPlace(path)
+        return LocalPlace(_snapshot_in(path) or path)
     if isinstance(name, RecordedName) and (bare := _WITHOUT_OWNER.fullmatch(name)):
         return HubPlace(Repository(f"{what} {name}", bare[1], bare[2]), PurePosixPath())
     match = _HUB_ID.fullmatch(name) if isinstance(name, str) else None
     if not match or os.path.isdir(path.parts[0]):  # a mistyped local path is not sent to the Hub
-        advice = "Give a folder, a file, or a hub id (owner/name, or owner/name/subfolder)."
+        advice = "Give a folder, a file, a URL or a hub id (owner/name, or owner/name/subfolder)."
         raise LoraBridgeError(f"{what} {name} does not exist", advice)
     return HubPlace(Repository(f"{what} {name}", match[1], match[3]), PurePosixPath(match[2].lstrip("/")))
+
+
+def _snapshot_in(root: Path) -> Path | None:
+    """If this is a repository's root in the Hub's cache: the folder of its main branch, or else its only one."""
+    if not (root.absolute().name.startswith("models--") and (root / "snapshots").is_dir()):
+        return None
+    main, snapshots = root / "refs" / "main", sorted((root / "snapshots").iterdir())
+    commit = read_bounded(main, 4096).decode(errors="replace").strip() if main.is_file() else None
+    snapshots = [folder for folder in snapshots if folder.name == commit] or snapshots
+    if len(snapshots) > 1:
+        problem = f"{root} has {len(snapshots)} revisions, and none is marked as the main one"
+        raise LoraBridgeError(problem, f"Name one, such as {snapshots[0]}.")
+    return snapshots[0] if snapshots else None
 
 
 def locate_file(name: str | os.PathLike[str], file: str, what: str, also: str) -> Path:
@@ -192,7 +213,7 @@ def locate_file(name: str | os.PathLike[str], file: str, what: str, also: str) -
     place = locate(name, what)
     wanted = place if place.is_file() else place / file
     if place.is_remote and not wanted.is_file():
-        raise LoraBridgeError(f"{what} {name} has no {file} on the Hub", "Check the subfolder, or give a local folder.")
+        raise LoraBridgeError(f"{what} {name} has no {file}", "Check the subfolder, or give a local folder.")
     place.fetch([wanted, place / also])
     return wanted.path
 

@@ -6,7 +6,7 @@ import fnmatch
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePath, PurePosixPath
 from typing import ClassVar
 
@@ -60,6 +60,10 @@ class Place(ABC):
         """When it was last written, if its storage keeps that."""
         return None
 
+    def stamp(self) -> object:
+        """Something that differs once this file has been written again."""
+        return self.saved_at()
+
     def link_target(self) -> str | None:
         """The name that it leads to, if it is a link to anything but a file."""
         return None
@@ -99,6 +103,12 @@ class Place(ABC):
             matches = [self.parent] if first == ".." else [self / name for name in fnmatch.filter(self.names(), first)]
             found += [inner for match in matches for inner in match.glob(rest)] if rest else matches
         return found
+
+    def files(self) -> Iterator[PurePosixPath]:
+        """Those in it and in its folders, relative to it."""
+        for name in self.names():
+            inner = self / name
+            yield from (name / file for file in inner.files()) if inner.is_dir() else [PurePosixPath(name)]
 
     def matching(self, pattern: re.Pattern[str]) -> dict[Place, re.Match[str]]:
         """The entries whose whole names match, in order."""
@@ -152,20 +162,25 @@ class LocalPlace(Place):
         """In seconds."""
         return self._path.stat().st_mtime
 
+    def stamp(self) -> object:
+        """Its size and its time."""
+        status = self._path.stat()
+        return status.st_size, status.st_mtime_ns
+
     def link_target(self) -> str | None:
         """It may lead nowhere."""
         return self._path.readlink().name if os.path.islink(self._path) and not self.is_file() else None
 
 
-_URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+):/")  # a Path has already made one slash of the two
+URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+):(?=/|:\w+:/)")  # a Path has already made one slash of the two
 
 
 def local_path(name: str | os.PathLike[str]) -> Path:
     """The path that a user means. A URL is refused, or it would become a folder called `s3:`."""
-    if url := _URL.match(os.fspath(name)):
+    if url := URL.match(os.fspath(name)):
         raise LoraBridgeError(  # the rest of it may hold a password
-            f"{url[1]}://... is a URL, and only files on this machine can be read or written",
-            "Give a local folder, and copy from it or to it with the storage's own tool.",
+            f"{url[1]}://... is a URL, where a path on this machine is needed",
+            "Give a local one, and copy from it or to it with the storage's own tool.",
         )
     return Path(os.path.expanduser(name))
 

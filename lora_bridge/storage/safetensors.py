@@ -53,8 +53,6 @@ class Header:
 
     def _header(self) -> tuple[dict[str, msgspec.Raw], int]:
         start = self._bytes_at(0, min(self._size, 8))
-        if start == b"version ":
-            raise LoraBridgeError(f"{self._name} is a Git LFS pointer, not the weights", "Run git lfs pull.")
         length = int.from_bytes(start, "little")
         if length > limits.HEADER_BYTES:
             raise self._damaged(f"its header claims {length:,} bytes, above the limit of {limits.HEADER_BYTES:,}")
@@ -119,11 +117,12 @@ class SafetensorsFile(Header):
     def fill(self, buffer: memoryview, keys: Sequence[str]) -> None:
         """Read tensors of one size one after the other, with one call for each run that is adjacent in the file."""
         size, offsets, first = self.infos[keys[0]].nbytes, [self.offsets[key] for key in keys], 0
-        with self.file.open() as descriptor:
-            for end in range(1, len(keys) + 1):
-                if end == len(keys) or offsets[end] != offsets[end - 1] + size:
-                    self.file.read_into(descriptor, buffer[first * size : end * size], offsets[first])
-                    first = end
+        runs = []
+        for end in range(1, len(keys) + 1):
+            if end == len(keys) or offsets[end] != offsets[end - 1] + size:
+                runs.append((buffer[first * size : end * size], offsets[first]))
+                first = end
+        self.file.fill(*runs)
 
     def read(self, key: str, rows: range | None = None) -> torch.Tensor:
         """One tensor, or a run of its first axis."""
@@ -136,8 +135,7 @@ class SafetensorsFile(Header):
 
     def _fill_rows(self, buffer: memoryview, key: str, rows: range) -> None:
         dtype, shape = self.infos[key]
-        with self.file.open() as descriptor:
-            self.file.read_into(descriptor, buffer, self.offsets[key] + rows.start * Info(dtype, shape[1:]).nbytes)
+        self.file.fill((buffer, self.offsets[key] + rows.start * Info(dtype, shape[1:]).nbytes))
 
 
 def _describe(entry: _HeaderEntry) -> tuple[Info, int]:

@@ -148,12 +148,13 @@ _SLOWEST_COPY = 10**7  # bytes in a second
 
 def find_stale(paths: Collection[Path]) -> tuple[Path, Path, float] | None:
     """The oldest file, the newest and the seconds between them, if that is longer than saving or copying them takes."""
-    statuses = {path: path.stat() for path in paths if not _is_downloaded(path)}
-    by_age = sorted(statuses, key=lambda path: statuses[path].st_mtime)
+    files = [SourceFile(path) for path in paths if not _is_downloaded(path)]
+    times = {file.path: file.saved_at for file in files if file.saved_at is not None}
+    by_age = sorted(times, key=times.__getitem__)
     if not by_age:
         return None
-    seconds = statuses[by_age[-1]].st_mtime - statuses[by_age[0]].st_mtime
-    most = _SECONDS_OF_A_SAVE + sum(status.st_size for status in statuses.values()) / _SLOWEST_COPY
+    seconds = times[by_age[-1]] - times[by_age[0]]
+    most = _SECONDS_OF_A_SAVE + sum(file.size for file in files) / _SLOWEST_COPY
     return (by_age[0], by_age[-1], seconds) if seconds > most else None
 
 

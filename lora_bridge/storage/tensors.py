@@ -12,6 +12,7 @@ from ..common import dtypes, limits
 from ..common.arrays import Array, new_like
 from ..common.errors import LoraBridgeError
 from ..common.lazy import torch
+from .files import SourceFile
 
 
 class Info(NamedTuple):
@@ -96,10 +97,12 @@ def _info_of(key: str, value: torch.Tensor) -> Info:
 
 def read_pickled(path: Path) -> MemoryTensors:
     """A `torch.save` file, of which only tensors are unpickled."""
-    if not path.is_file():  # a pipe would block
-        raise LoraBridgeError(f"{path} is not a regular file")
+    file = SourceFile(path)
     try:
-        loaded = torch.load(path, map_location="cpu", weights_only=True)
+        with file.stream() as stream:
+            loaded = torch.load(stream, map_location="cpu", weights_only=True)
+    except LoraBridgeError:
+        raise
     except pickle.UnpicklingError:
         raise LoraBridgeError(
             f"{path} is damaged, or holds Python objects besides tensors, which are never unpickled",

@@ -139,8 +139,7 @@ class TorchDist:
         shape = (*chunk.sizes[:axis], box[axis].stop - box[axis].start, *chunk.sizes[axis + 1 :])
         buffer = target if target.shape == shape and arrays.is_contiguous(target) else arrays.new_like(target, shape)
         skipped = box[axis].start * info.nbytes // chunk.sizes[axis]
-        with chunk.file.open() as descriptor:
-            chunk.file.read_into(descriptor, arrays.bytes_of(buffer), start + skipped)
+        chunk.file.fill((arrays.bytes_of(buffer), start + skipped))
         if buffer is not target:
             target[...] = buffer[(*box[:axis], slice(None), *box[axis + 1 :])]
 

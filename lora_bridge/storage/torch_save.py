@@ -110,9 +110,8 @@ class StoredTensor(NamedTuple):
 
     def read(self) -> torch.Tensor:
         """Its values. Of a storage that it shares with others, only its own span is read."""
-        values, file, start = empty([self.span], self.info.dtype), self.member.file, self.start()
-        with file.open() as descriptor:
-            file.read_into(descriptor, bytes_of(values), start)
+        values = empty([self.span], self.info.dtype)
+        self.member.file.fill((bytes_of(values), self.start()))
         return values.as_strided(self.info.shape, self.strides).contiguous()
 
     def as_slice(self, offsets: tuple[int, ...], sizes: tuple[int, ...] | None = None) -> Slice:
@@ -137,9 +136,7 @@ class TorchSaveFile:
     def __init__(self, path: Path, allowed: Collection[str] = ()) -> None:
         """`allowed` has the full names of the classes to accept besides those that any tensor needs."""
         self.path, self.file = path, SourceFile(path)
-        with self.file.open() as descriptor, open(descriptor, "rb", closefd=False) as stream:
-            if stream.read(8) == b"version ":
-                raise LoraBridgeError(f"{path} is a Git LFS pointer, not the weights", "Run git lfs pull.")
+        with self.file.stream() as stream:
             members = _members(self.file, range(self.file.size), stream)
         self.contents: Any = _contents(self.file, members, allowed)
 
@@ -153,6 +150,8 @@ def _members(file: SourceFile, span: range, archive: IO[bytes]) -> dict[str, _Me
     """By their names within the archive's one folder. `span` is where the archive lies in the file."""
     try:
         entries = zipfile.ZipFile(archive).infolist()
+    except LoraBridgeError:
+        raise
     except Exception:  # zipfile raises whatever its parser stumbles into
         raise _damaged(file, "it is truncated, or is no zip archive") from None
     if any(entry.compress_type != zipfile.ZIP_STORED for entry in entries):

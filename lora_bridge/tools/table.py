@@ -7,7 +7,7 @@ from ..conversion.options import ConfigLike
 from ..megatron.live.lora_modules import LiveLora
 from ..servers.connection import Connection
 from ..servers.server import Server, list_models
-from . import art, bridge, gguf, miles, mlx, nemo, peft, sglang, shards, skyrl, swift, trainer, verl, vllm
+from . import art, bridge, gguf, miles, mistral, mlx, nemo, peft, sglang, shards, skyrl, swift, trainer, verl, vllm
 from .peft import READER
 from .tool import Format, MemoryReader, Reader, Tool
 
@@ -24,6 +24,7 @@ TOOLS: dict[str, Tool] = {
     "miles": miles.TOOL,
     "nemo": nemo.TOOL,
     "swift": swift.TOOL,
+    "mistral": mistral.TOOL,
     "vllm": vllm.TOOL,
     "sglang": sglang.TOOL,
     "gguf": gguf.TOOL,

@@ -83,7 +83,9 @@ class Format:
         trainer: Given the options, which name a release and a layout, returns the trainer that loads it.
         needs_router_biases: With these options, its consumer loads each router's bias from the checkpoint.
         support: How far it goes on the model type of this name.
-        older_support: The same for its older releases, by their names, where those have other types.
+        card_lines: For a model card: the lines that load the adapter from a folder. By default, the next step.
+        ranks_per_module: Its plan gives each module the least rank that meets `max_error`.
+        older_support: As `support`, for its older releases, by their names, where those have other types.
     """
 
     plan: Callable[[Adapter, WriteOptions], Plan]
@@ -98,6 +100,8 @@ class Format:
     trainer: Callable[[WriteOptions], Consumer] | None = None
     needs_router_biases: Callable[[WriteOptions], bool] = lambda _: False
     support: Callable[[str], Support] = lambda _: "unproved"
+    card_lines: Callable[[Adapter, str], Sequence[str]] | None = None
+    ranks_per_module: bool = False
     older_support: Mapping[str, Callable[[str], Support]] = field(default_factory=dict)
 
     def consumer(self, options: WriteOptions) -> Consumer | None:

@@ -15,10 +15,10 @@ from ..architectures.site import Site
 from ..common.errors import LoraBridgeError
 from ..common.messages import listing
 from ..conversion.side_files import laid_over, side_files
-from ..storage.blocks import Block, Stack, copy_of, write_blocks, writing
+from ..storage.blocks import Block, Stack, whole_file, write_blocks, writing
 from ..storage.checkpoint import INDEX, Checkpoint
 from ..storage.documents import read_config, read_table, to_json
-from ..storage.file_kinds import GENERATION_CONFIG, MERGE_RECORD, TOKENIZER_CONFIG, files_of_model
+from ..storage.file_kinds import CARD, GENERATION_CONFIG, MERGE_RECORD, TOKENIZER_CONFIG, files_of_model
 from ..storage.files import SourceFile
 from ..storage.places import files_under
 from ..storage.safetensors import SafetensorsFile, lay_out
@@ -64,6 +64,11 @@ class MergedFolder:
         written = [*(file.path.name for file in self._files), *self._copied, *self._documents]
         self._documents[MERGE_RECORD] = merge_record(base.folder, adapters, written)
 
+    def replace_card(self, card: bytes) -> None:
+        """Write this model card in the place of the base's."""
+        self._copied.pop(CARD, None)
+        self._documents[CARD] = card
+
     def create(self, stage: Stage) -> None:
         """Make every file. Those that the writers fill are empty."""
         for name in (*(file.path.name for file in self._files), *self._copied):
@@ -74,14 +79,16 @@ class MergedFolder:
     def write(self, folder: Path, writer: int, writers: int, jobs: int | None, progress: Progress | None) -> None:
         """Fill the share of the files that falls to this one of several writers."""
         if not folder.is_dir():
-            raise LoraBridgeError(f"this rank cannot see {folder}", "The ranks must share a file system.")
+            raise LoraBridgeError(
+                f"this rank cannot see {folder}", "The ranks must share a file system. For a URL, that is TMPDIR."
+            )
         files, starts = self._files[writer::writers], dict[str, int]()
         for file in files:
             header, in_file = self._header(file)
             starts |= in_file
             with writing(folder / file.path.name) as descriptor, open(descriptor, "wb", closefd=False) as stream:
                 stream.write(header)
-        verbatim = [_whole(name, SourceFile(path)) for name, path in self._copied.items()] if writer == 0 else []
+        verbatim = [whole_file(SourceFile(path), name) for name, path in self._copied.items()] if writer == 0 else []
         # One thread takes a whole site, so that its block of the adapter is loaded once.
         together, others = dict[Site, list[Block]](), list[Block]()
         for key, outputs in self._plan.outputs.items():
@@ -109,10 +116,6 @@ class MergedFolder:
             return bytes(file.file.bytes_at(0, file.data_start)), file.offsets
         header, placed = lay_out([Stack([key], info) for key, info in infos.items()], file.metadata or {"format": "pt"})
         return header, {stack.names[0]: len(header) + offset for stack, offset in placed.items()}
-
-
-def _whole(name: str, file: SourceFile) -> Block:
-    return copy_of(file, 0, Stack([name], Info("uint8", (file.size,)), name))
 
 
 def _index(before: Path, tensors: Mapping[str, Mapping[str, Info]]) -> bytes:

@@ -18,7 +18,7 @@ from ..common import dtypes
 from ..common.arrays import all_finite, as_torch
 from ..common.errors import LoraBridgeError
 from ..common.lazy import torch
-from ..common.messages import option
+from ..common.messages import operation, option
 from ..conversion.options import Rounding
 from ..storage.blocks import AxisPosition, Band, Block, Stack, copy_of
 from ..storage.checkpoint import Checkpoint
@@ -121,6 +121,9 @@ class WeightPlan:
         is_8_bit = info.dtype not in dtypes.EPSILON and len(info.shape) > 1 and "8" in info.dtype
         if key in self.model.changed or (self._dtype and (is_quantised or is_8_bit)):
             weights.codec(self._start(key))  # raises if it is unusable
+        if key in weights.only_decoded and key in self.model.changed and not self._dtype:
+            problem = f"the base's {key} is quantised with bitsandbytes, whose codes cannot hold an update"
+            raise LoraBridgeError(problem, f"Write a plain model with {operation('merge')}, or serve the adapter.")
         if is_quantised and not self._dtype:
             if info != weights.infos.get(key):
                 problem = f"{key} is quantised in the base, and so cannot be resized or untied as it is"

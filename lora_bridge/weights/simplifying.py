@@ -19,7 +19,9 @@ from ..common.errors import LoraBridgeError
 from ..common.lazy import torch
 from ..common.messages import listing
 from ..conversion.base_model import has_weights
+from ..storage.buckets import BUCKET_SCHEMES
 from ..storage.checkpoint import open_checkpoint
+from ..storage.hub import locate
 from .base import BaseWeights
 from .edited import EditedMatrix
 from .matrices import Matrix
@@ -95,7 +97,7 @@ def base_at_hand(adapter: Adapter, may_fetch: bool) -> BaseWeights | None:
     """The base's weights, if they are in a folder or on the Hub. From there, only the files that are needed come."""
     name = adapter.base
     is_local = name is not None and os.path.isdir(name)
-    if name is None or not (has_weights(Path(name)) if is_local else may_fetch):
+    if name is None or not (has_weights(Path(name)) if is_local else may_fetch or _has_ranges(name)):
         return None
     edits = edits_of(adapter)
     is_decomposed = any(extra.kind is ExtraKind.DECOMPOSING_INIT for extra in adapter.extras)
@@ -107,6 +109,12 @@ def base_at_hand(adapter: Adapter, may_fetch: bool) -> BaseWeights | None:
         return is_decomposed or not needed.isdisjoint(key.split("."))
 
     return BaseWeights(open_checkpoint(name, None if is_local else is_needed), adapter.spec.as_published)
+
+
+def _has_ranges(name: str) -> bool:
+    """From a bucket, a few tensors cost no more than their own size."""
+    is_in_bucket = name.partition(":")[0] in BUCKET_SCHEMES
+    return is_in_bucket and bool(locate(name, "the model").glob("model*.safetensors"))
 
 
 def without_edits(adapter: Adapter, base: BaseWeights, kinds: Collection[ExtraKind], most_rows: int) -> Adapter:

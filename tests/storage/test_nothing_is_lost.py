@@ -90,7 +90,9 @@ def test_a_merge_of_the_rest_is_held_against_the_whole_update(tmp_path):
         lora_bridge.convert(run.adapter, tmp_path / "served", **options)
 
 
-@pytest.mark.parametrize("url", ["s3://key:secret@bucket/run", Path("gs://bucket/run")], ids=str)
+@pytest.mark.parametrize(
+    "url", ["s3://key:secret@bucket/run", Path("gs://bucket/run?secret"), "zip::s3://secret"], ids=str
+)
 def test_a_url_is_never_a_local_folder(url, tmp_path, monkeypatch, cli):
     monkeypatch.chdir(tmp_path)
     for command in (
@@ -102,5 +104,5 @@ def test_a_url_is_never_a_local_folder(url, tmp_path, monkeypatch, cli):
         ["inspect", url],
     ):
         done = cli(*command, "--model", QWEN.base)
-        assert done.status == 1 and "is a URL" in done.err and "secret" not in done.err
+        assert done.status == 1 and "URL" in done.err and "secret" not in done.err
     assert os.listdir(tmp_path) == []

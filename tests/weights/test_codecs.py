@@ -183,7 +183,7 @@ def test_transformers_decodes_a_merge_into_gpt_oss(tmp_path):
     )
 
 
-@pytest.mark.parametrize(("method", "key"), [("bitsandbytes", "weight"), ("gptq", "qweight")])
+@pytest.mark.parametrize(("method", "key"), [("quanto", "weight"), ("gptq", "qweight")])
 def test_an_undecoded_base_is_copied_where_it_can_be_and_else_names_the_way_out(method, key, run, tmp_path):
     tensors = load_checkpoint(run.base)
     module = "model.layers.0.self_attn.o_proj"

@@ -87,11 +87,16 @@ def _read_one_input(weights: Mapping[str, Weight]) -> bool:
 
 
 def _experts(parent: Parent) -> Iterator[Site]:
-    for weight in (weight for weight in parent.weights.values() if weight.experts):
+    """Tinker calls the two matrices of experts that have no gate `w1` and `w2`."""
+    weights = [weight for weight in parent.weights.values() if weight.experts]
+    is_ungated = any(weight.gate == "none" for weight in weights)
+    for weight in weights:
         if weight.gate is None:
-            yield _alone(Role.EXPERTS_OUT, weight, Layout.of(down=weight.outputs))
+            site = _alone(Role.EXPERTS_OUT, weight, Layout.of(down=weight.outputs))
+            yield replace(site, aliases={"w2": site.outputs}) if is_ungated else site
         elif weight.gate == "none":
-            yield _alone(Role.EXPERTS_IN, weight, Layout.of(up=weight.outputs))
+            site = _alone(Role.EXPERTS_IN, weight, Layout.of(up=weight.outputs))
+            yield replace(site, aliases={"w1": site.outputs})
         else:
             width = weight.outputs // 2
             rows = Layout.of(gate=width, up=width).interleaved(width if weight.gate == "alternating" else 1)
@@ -139,7 +144,8 @@ def _mamba(parent: Parent) -> Iterator[Site]:
     state = (convolution[0] - out.inputs) // 2
     rows = Layout.of(z=out.inputs, x=out.inputs, B=state, C=state, dt=heads[0])
     if state > 0 and rows.rows == first.outputs:
-        yield _alone(Role.MAMBA_IN, first, rows)
+        as_in_tinker = {"gate_proj": rows.only(["z"]), "x_proj": rows.only(["x"])}
+        yield replace(_alone(Role.MAMBA_IN, first, rows), aliases=as_in_tinker)
         yield _alone(Role.MAMBA_OUT, out)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath
 
 from ...common.errors import LoraBridgeError
 from ...common.messages import option
+from ..buckets import full_name_of
 from ..documents import read_config, read_yaml
 from ..file_kinds import MERGE_RECORD, RECIPE_LINES, SIDE_FILES, TENSOR_FILES, VALUE_HEADS, VERL_OVERRIDES, is_named
 from ..places import files_under
@@ -63,11 +64,18 @@ def refuse_overlap(destination: Path, sources: Iterable[Path], keep: Iterable[Pa
     ]
     for path in (*sources, *(Path(os.path.realpath(path)) for path in (*keep, *linked))):
         if path.is_relative_to(destination) or (path in sources and destination.is_relative_to(path)):
-            raise LoraBridgeError(f"{destination} overlaps the input {path}", "Choose a destination outside it.")
+            raise LoraBridgeError(
+                f"{full_name_of(destination)} overlaps the input {full_name_of(path)}",
+                "Choose a destination outside it.",
+            )
 
 
-def require_replaceable(destination: Path, force: bool) -> None:
-    """Raise unless the destination is absent or empty, or `force` allows replacing what it holds."""
+def require_replaceable(destination: Path, force: bool, label: object = None) -> None:
+    """Raise unless the destination is absent or empty, or `force` allows replacing what it holds.
+
+    `label` is what messages call it, if it is only the outline of a folder elsewhere.
+    """
+    label = label or destination
     if destination.is_dir() and not is_writable(destination):
         raise _read_only(destination)
     if not is_occupied(destination):
@@ -78,12 +86,12 @@ def require_replaceable(destination: Path, force: bool) -> None:
             if force
             else "Choose another destination."
         )
-        raise LoraBridgeError(f"{destination} already exists, and {obstacle}", advice)
+        raise LoraBridgeError(f"{label} already exists, and {obstacle}", advice)
     if not force and _holds_model(destination):
-        raise LoraBridgeError(f"{destination} already exists, and holds a whole model", "Choose another destination.")
+        raise LoraBridgeError(f"{label} already exists, and holds a whole model", "Choose another destination.")
     if not force:
         raise LoraBridgeError(
-            f"{destination} already exists", f"Choose another destination, or pass {option('force', True)}."
+            f"{label} already exists", f"Choose another destination, or pass {option('force', True)}."
         )
     for folder in (path for path in contents(destination) if path.is_dir() and not path.is_symlink()):
         if not is_writable(folder):

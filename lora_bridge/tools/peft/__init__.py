@@ -8,7 +8,7 @@ from ...pairs.read import find_weights, read_file
 from ..tool import Format, MemoryReader, Reader, Tool
 from .live import read_peft_model
 from .predict import predict
-from .write import plan, unheld_edits
+from .write import card_lines, plan, unheld_edits
 
 READER = Reader(find_weights, read_file, "adapter_model.safetensors or .bin")
 TOOL = Tool(
@@ -19,6 +19,8 @@ TOOL = Tool(
         carries_edits=True,
         unheld_edits=unheld_edits,
         support=support,
+        card_lines=card_lines,
+        ranks_per_module=True,
     ),
     reader=READER,
     in_memory=MemoryReader(lambda source, config: is_peft_model(source), read_peft_model),

@@ -23,7 +23,7 @@ from ...common.versions import Version, installed_transformers, installed_versio
 from ...conversion import marker
 from ...conversion.options import WriteOptions
 from ...conversion.plan import Plan
-from ...conversion.slots import Slot, alpha_of, at_one_rank, slots_of
+from ...conversion.slots import Slot, alpha_of, at_one_rank, least_rank, slots_of
 from ...pairs.fused import CURRENT, CURRENT_VERSION, orientation_of
 from ...pairs.model_types import facts_of, is_misnamed, keeps_stored_name
 from ...pairs.names import INNER, PREFIX, ambiguous_targets
@@ -85,6 +85,8 @@ def _plan_for(adapter: Adapter, options: WriteOptions, transformers: int) -> Pla
     slots = slots_of(adapter, lambda site: site.separate if separate else site.modules, options)
     if options.get("rank") or options.get("alpha"):
         slots = at_one_rank(slots, options).slots
+    elif max_error := options.get("max_error"):
+        slots = [replace(slot, rank=least_rank(adapter, slot, max_error)) for slot in slots]
     _refuse_what_it_would_lose(adapter, spec, slots, version)
     nested, outputs = nested_slots(slots), {}
     for slot in slots:
@@ -116,6 +118,11 @@ def _default_stamp(transformers: int) -> str:
     if stamp is None or version is None:
         return CURRENT if transformers == 5 else "0.18.1"
     return CURRENT if version >= CURRENT_VERSION else stamp
+
+
+def card_lines(adapter: Adapter, folder: str) -> list[str]:
+    """For a model card."""
+    return ["from peft import PeftModel", f"model = PeftModel.from_pretrained(base_model, {folder!r})"]
 
 
 def forbids_lora_bias(adapter: Adapter) -> bool:
@@ -184,7 +191,7 @@ def _carried_settings(adapter: Adapter, options: WriteOptions, renamed: bool, fu
         if extra.kind is ExtraKind.BASE_WEIGHT:
             continue
         depends_on_pairs = extra.exclude is None or extra.kind is ExtraKind.LORA_BIAS
-        rescaled = bool(options.get("rank") or options.get("alpha")) and extra.kind not in (
+        rescaled = any(map(options.get, ("rank", "alpha", "max_error"))) and extra.kind not in (
             ExtraKind.DORA,
             ExtraKind.DORA_MAGNITUDE,
         )

@@ -119,7 +119,7 @@ def wraps_a_layer(spec: ModelSpec, targets: Collection[str]) -> bool:
         if site.layer is not None and site.role not in sglang_model(spec).never_wrapped:
             names.update(site.name_in_layer(site.leaf).split(".")[:-1])
             if not site.experts:
-                names.update(map(target_of, (*site.modules, *site.aliases)))
+                names.update(map(target_of, (*site.modules, *(() if site.role is Role.MAMBA_IN else site.aliases))))
     return wraps_experts(spec, targets) or not names.isdisjoint(targets)
 
 

@@ -89,6 +89,7 @@ def power_of_two_of_at_least(values: torch.Tensor) -> torch.Tensor:
 
 
 _DECODED = (
+    "bitsandbytes",
     "fp8",
     "fbgemm_fp8",
     "mxfp8",
@@ -100,7 +101,7 @@ _DECODED = (
     "quark",
 )
 # Where these leave a tensor unquantised, it is as in the model that was trained. Others rescale or rotate it.
-_LEAVE_THE_REST = ("bitsandbytes", "gptq", "hqq", "quanto", "torchao", "eetq")
+_LEAVE_THE_REST = ("gptq", "hqq", "quanto", "torchao", "eetq")
 _MODELOPT_BLOCK = (128, 128)
 
 
