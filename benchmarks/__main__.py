@@ -96,7 +96,7 @@ def extract():
         flags = ["--model", tuned, "--base-model", base, "--out-path", folder / "other", "--max-rank", "64", "--quiet"]
         rivals = {"mergekit": python("-m", "mergekit.scripts.extract_lora", *flags)}
         costs = measure(folder, ["extract", tuned, None, "--model", base, "--to", "peft"], rivals, False, repeats=1)
-        yield row("`extract` of one layer of Llama 2 7B, at rank 64", costs, [faster("mergekit", 10)])
+        yield row("`extract` of seven 4,096 × 4,096 matrices, at rank 64", costs, [faster("mergekit", 10)])
     with inputs("sparse pair") as folder:
         ours = ["extract", folder / "tuned", None, "--model", folder / "base", "--to", "peft", "--rank", "16"]
         yield row("`extract` of a 10 GB MoE pair, at rank 16", measure(folder, ours, copy=False, repeats=1), [], 1500)

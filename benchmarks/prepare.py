@@ -14,7 +14,7 @@ WIDE_LLAMA = {
     "dtype": "bfloat16",
     "vocab_size": 8000,
     "hidden_size": 4096,
-    "intermediate_size": 11008,
+    "intermediate_size": 4096,
     "num_attention_heads": 32,
     "num_hidden_layers": 1,
 }

@@ -41,7 +41,9 @@ def with_url(code, server):
 def examples():
     """The package's docstrings that have `>>>` lines, by name."""
     names = [module.name for module in pkgutil.walk_packages(lora_bridge.__path__, "lora_bridge.")]
-    modules = [importlib.import_module(name) for name in names if not name.endswith("__main__")]
+    modules = [
+        importlib.import_module(name) for name in names if not name.endswith("__main__") and "vllm_plugin" not in name
+    ]
     return {test.name: test for module in modules for test in doctest.DocTestFinder().find(module) if test.examples}
 
 

@@ -18,7 +18,7 @@ def test_a_task_runs_every_file():
 def test_the_samples_of_some_commits_cover_a_sweep():
     mark = SimpleNamespace(args=["always"])
     names = [*map(str, range(19)), "always"]
-    items = [SimpleNamespace(name=name, function="sweep", get_closest_marker=lambda _: mark) for name in names]
+    items = [SimpleNamespace(name=name, function="sweep", get_closest_marker={"sweep": mark}.get) for name in names]
     samples = [{item.name for item in suites.sample(items, str(commit))} for commit in range(30)]
     assert all("always" in sample and len(sample) <= 5 for sample in samples)
     assert set.union(*samples) == set(names)

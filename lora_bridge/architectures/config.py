@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..common import limits
-from ..common.errors import LoraBridgeError
+from ..common.errors import BaseModelError, LimitError, LoraBridgeError
 from ..common.messages import option
 
 
@@ -30,7 +30,7 @@ class Config:
         if not given and default is not None:
             return default
         if not given:
-            raise LoraBridgeError(
+            raise BaseModelError(
                 f"the model config has no {' or '.join(names)}", f"Pass the full config as {option('model')}."
             )
         name, value = given[0]
@@ -66,7 +66,7 @@ class Config:
     def invalid(self, name: str, expected: str) -> LoraBridgeError:
         """The error for a field with a wrong value."""
         value = self.fields.get(name, self.document.get(name))
-        return LoraBridgeError(
+        return BaseModelError(
             f"the model config's {name} is {value!r}, but must be {expected}", f"Check {option('model')}."
         )
 
@@ -102,7 +102,7 @@ def require_few_enough_experts(layers: int, experts: int) -> None:
     """Raise if a model with so many is past the limit."""
     if experts * layers > limits.EXPERTS_IN_ALL:
         problem = f"{layers} layers of {experts} experts are more than the limit of {limits.EXPERTS_IN_ALL:,}"
-        raise LoraBridgeError(problem, f"Check {option('model')}.")
+        raise LimitError(problem, f"Check {option('model')}.")
 
 
 _IMPLIED_METHODS = {"load_in_4bit": "bitsandbytes", "load_in_8bit": "bitsandbytes", "quant_algo": "modelopt"}

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from ..adapter.adapter import Adapter
-from ..common.errors import LoraBridgeError
+from ..common.errors import UsageError
 from ..common.lazy import torch
 from ..common.messages import option
 from ..common.ranks import Ranks
@@ -30,9 +30,9 @@ class PushFromBridge(PushCallback):
     def on_train_start(self, context: Any) -> None:
         """Push what training starts or resumes from."""
         if unused := without(self._reading, *_READING_OPTIONS):
-            raise LoraBridgeError(f"{option(next(iter(unused)))} has no meaning for a live Megatron model")
+            raise UsageError(f"{option(next(iter(unused)))} has no meaning for a live Megatron model")
         if self._verifies and context.state.cfg.model.context_parallel_size > 1:
-            raise LoraBridgeError(f"{option('verify')} cannot run a model with context parallelism", "Leave it out.")
+            raise UsageError(f"{option('verify')} cannot run a model with context parallelism", "Leave it out.")
         self._begun = None
         self._wrapped_chunks = context.model  # at a save, Bridge passes them without their DDP
         self._push_and_wait(context, context.state.train_state.step)

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any, Literal, Unpack
 
 from ..adapter.adapter import Adapter, without_mtp
-from ..common.errors import Finding, LoraBridgeError, explain_os_errors
+from ..common.errors import Finding, LoraBridgeError, UsageError, explain_os_errors
 from ..common.lazy import torch
 from ..common.messages import option
 from ..common.notes import log_notes, logging_once, skip_notes
@@ -73,7 +73,7 @@ class PushCallback(ABC):
             **options: Those of `PushOptions`.
         """
         if every != "save" and not (type(every) is int and every > 0):
-            raise LoraBridgeError(f'{option("every")} must be a number of steps or "save", not {every!r}')
+            raise UsageError(f'{option("every")} must be a number of steps or "save", not {every!r}')
         if unknown := options.keys() - declarations(PushOptions).keys():
             raise TypeError(f"{type(self).__name__}() got an unexpected keyword argument {min(unknown)!r}")
         self._route = Route.checked(url, name, through, same_base, timeout)
@@ -176,7 +176,12 @@ class PushCallback(ABC):
             lines.append(f"step {ended.step}: K3 between the servers and the trainer is {ended.k3:.2g}")
         if ended.findings and not self._keeps_training:
             advice = f"To train on with stale samplers all the same, pass {option('keep_training', True)}."
-            raise LoraBridgeError([*ended.findings, Finding(f"the push of step {ended.step} failed", (advice,))])
+            raise LoraBridgeError(
+                [
+                    *ended.findings,
+                    Finding(f"the push of step {ended.step} failed", (advice,), kind=ended.findings[0].kind),
+                ]
+            )
         lines += [f"the push of step {ended.step} failed: {finding.problem}" for finding in ended.findings]
         if ranks.index == 0:
             log_notes(lines)

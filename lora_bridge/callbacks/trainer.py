@@ -8,7 +8,7 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from ..adapter.adapter import Adapter
-from ..common.errors import LoraBridgeError
+from ..common.errors import LiveModelError
 from ..common.lazy import torch
 from ..common.ranks import Ranks
 from ..conversion.options import base_config_of, is_peft_model
@@ -32,7 +32,7 @@ class PushFromTrainer(PushCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
         """Push what training starts or resumes from."""
         if not is_peft_model(model):
-            raise LoraBridgeError("the trainer's model has no adapter to push", "Give the trainer a LoraConfig.")
+            raise LiveModelError("the trainer's model has no adapter to push", "Give the trainer a LoraConfig.")
         self._begun = None
         self._push_and_wait(_Context(model, state), state.global_step)
 

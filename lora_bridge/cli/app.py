@@ -1,17 +1,30 @@
 """typer's program: the commands, with flags that are made from the options that the library declares."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from enum import Enum
 from inspect import Parameter, Signature, signature
-from typing import Annotated, Any
+from itertools import takewhile
+from typing import Annotated, Any, get_args
 
 import typer
 from typer.core import TyperCommand, TyperGroup
+from typer.models import ArgumentInfo
 
 from .. import __version__
+from ..common.errors import UsageError
 from ..common.messages import flag, lacking
-from ..conversion.options import Declaration, ReadOptions, ReleaseOptions, declarations
+from ..conversion.options import (
+    Declaration,
+    ExtractOptions,
+    MergeOptions,
+    ParallelOptions,
+    PeftOptions,
+    ReadOptions,
+    ReleaseOptions,
+    declarations,
+)
 from ..conversion.public import options_of, owners_for
 from ..operations.check import check
 from ..operations.combine import combine
@@ -35,9 +48,19 @@ from .commands import (
     push_command,
     verify_command,
 )
-from .terminal import say
+from .terminal import as_refusal, say, show_json
 
-_PANELS = {ReadOptions: "Reading", ReleaseOptions: "The other tool's release"}
+_AS_JSON = "lora_bridge.as_json"
+_WrongUsage: Any = typer.BadParameter.__base__  # click's UsageError, which typer does not export
+_METAVARS = {int: "N", float: "X"}
+_COMMON = ("model", "exclude", "rank", "max_error", "lossy", "dtype", "merge_rest")
+# The other flags follow those, in this order.
+_PANELS = {
+    "Parallel layout, for a Megatron format": declarations(ParallelOptions),
+    "The release that is to load the result": {**declarations(ReleaseOptions), **declarations(PeftOptions)},
+    "Less common": {**declarations(ExtractOptions), **declarations(MergeOptions)},
+    "Reading an unusual source (a refusal names the one that you need)": declarations(ReadOptions),
+}
 
 
 def _with_plain_switches(parameters: list[Any]) -> list[Any]:
@@ -57,11 +80,32 @@ class _Command(TyperCommand):
 
 
 class _Group(TyperGroup):
-    """Shows switches plainly."""
+    """Shows switches plainly, and with --json reports wrong usage as any other refusal."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Look for --json before anything can fail."""
+        ctx.meta[_AS_JSON] = "--json" in takewhile("--".__ne__, args)
+        with _usage_as_json(ctx):
+            return super().parse_args(ctx, args)
+
+    def invoke(self, ctx: Any) -> Any:
+        """This parses the command's own arguments too."""
+        with _usage_as_json(ctx):
+            return super().invoke(ctx)
 
     def get_params(self, ctx: Any) -> list[Any]:
         """The parameters, with `--help` among them."""
         return _with_plain_switches(super().get_params(ctx))
+
+
+@contextmanager
+def _usage_as_json(ctx: Any) -> Iterator[None]:
+    try:
+        yield
+    except _WrongUsage as error:
+        if ctx.meta[_AS_JSON]:
+            show_json(as_refusal(UsageError(error.format_message())))
+        raise
 
 
 def _print_version(asked: bool) -> None:
@@ -110,16 +154,21 @@ def build_app() -> typer.Typer:
 
 def choice_of(keyword: str, help: str, choices: Sequence[str], required: bool = False) -> Parameter:
     """A flag whose values only the table of tools knows."""
-    return _parameter(
-        keyword, _enum(keyword, choices), typer.Option(flag(keyword), help=help, show_default=False), required
+    shown = typer.Option(
+        flag(keyword), help=f"{help} One of: {', '.join(choices)}.", metavar="TOOL", show_default=False
     )
+    return _parameter(keyword, _enum(keyword, choices), shown, required)
 
 
 def with_flags(
     command: Callable[..., None], function: Callable[..., object], *others: Parameter
 ) -> Callable[..., None]:
     """The command, with a flag for each option of the function that it calls in the place of its `**options`."""
-    flags = [*others, *(_flag_for(keyword, declared) for keyword, declared in options_of(function).items())]
+    options = options_of(function)
+    in_order = dict.fromkeys(
+        keyword for group in (_COMMON, *_PANELS.values()) for keyword in group if keyword in options
+    )
+    flags = [*others, *(_flag_for(keyword, options[keyword]) for keyword in in_order)]
 
     def run(**arguments: Any) -> None:
         for keyword in (parameter.name for parameter in flags):
@@ -131,7 +180,11 @@ def with_flags(
             command(**arguments)
 
     named = [p for p in signature(command).parameters.values() if p.kind is not p.VAR_KEYWORD]
-    run.__signature__ = Signature([*named, *flags])  # type: ignore[attr-defined]
+    arguments = [p for p in named if isinstance(get_args(p.annotation)[1], ArgumentInfo)]
+    own = [p.replace(kind=p.KEYWORD_ONLY) for p in named if p not in arguments]
+    last = [p for p in own if p.name in ("force", "as_json")]
+    first = [*others, *(p for p in own if p not in last)]
+    run.__signature__ = Signature([*arguments, *first, *flags[len(others) :], *last])  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in (*named, *flags)}
     run.__doc__ = command.__doc__
     return run
@@ -142,9 +195,16 @@ def _flag_for(keyword: str, declared: Declaration) -> Parameter:
     if declared.choices and kind is str:
         kind = _enum(keyword, declared.choices)
     help = re.sub(r"`(\w+)`", lambda named: flag(named[1]), declared.option.help) + " Repeatable." * declared.is_list
-    panel = next((title for group, title in _PANELS.items() if keyword in declarations(group)), "Writing")
+    panel = None if keyword in _COMMON else next(title for title, group in _PANELS.items() if keyword in group)
+    metavar = declared.option.metavar
+    if declared.choices:  # in the column of values, they would leave the help no room
+        metavar, help = "WORD", f"{help} One of: {', '.join(map(str, declared.choices))}."
     shown = typer.Option(
-        flag(keyword), help=help, metavar=declared.option.metavar, rich_help_panel=panel, show_default=False
+        flag(keyword),
+        help=help,
+        metavar=metavar or _METAVARS.get(declared.kind),
+        rich_help_panel=panel,
+        show_default=False,
     )
     return _parameter(keyword, list[kind] if declared.is_list else kind, shown, required=False)
 

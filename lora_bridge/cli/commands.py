@@ -15,7 +15,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ..common.errors import LoraBridgeError
+from ..common.errors import LoraBridgeError, RanksError
 from ..common.lazy import torch
 from ..conversion.options import ReadOptions, WriteOptions, pick
 from ..operations.check import check
@@ -132,7 +132,7 @@ def diff_command(
     with json_errors(as_json), progress_bar("comparing", "sites") as progress:
         difference = diff(first, second, tolerance=tolerance, progress=progress, **options)
     if as_json:
-        show_json(difference)
+        show_json(asdict(difference) | ({} if difference.same else {"kind": "different"}))
     else:
         say(*difference.summary())
     raise typer.Exit(0 if difference.same else 1)
@@ -184,7 +184,7 @@ def _torchrun() -> Iterator[Any]:
     try:  # a rank with few files waits long for the others
         torch.distributed.init_process_group("gloo", timeout=timedelta(hours=6))
     except (RuntimeError, ValueError) as error:
-        raise LoraBridgeError(f"the ranks could not meet: {error}") from error
+        raise RanksError(f"the ranks could not meet: {error}") from error
     try:
         yield torch.distributed.group.WORLD
     finally:

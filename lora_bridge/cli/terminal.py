@@ -39,6 +39,8 @@ def show_findings(findings: Iterable[Finding], stream: TextIO) -> None:
 def show_json(result: Any, indent: int | None = 2) -> None:
     """A result, or a dict. With no indent it takes one line."""
     fields = result if isinstance(result, dict) else asdict(result)
+    if findings := fields.get("findings"):
+        fields = {"kind": findings[0]["kind"], **fields}
     print(json.dumps({key: value for key, value in fields.items() if key != "tensors"}, indent=indent, default=str))
 
 

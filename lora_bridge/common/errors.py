@@ -1,10 +1,10 @@
-"""The one exception that users see, and the findings that it carries."""
+"""The exception that users see, and the findings that it carries."""
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
-from typing import Literal, ParamSpec, TypeVar
+from typing import ClassVar, Literal, ParamSpec, TypeVar, overload
 
 from .messages import option, printable
 
@@ -28,7 +28,17 @@ Allowance = Literal[
 class FindingKind(StrEnum):
     """What sort of problem a finding is."""
 
-    OTHER = ""
+    # The broad kinds, each with an error class below. docs/commands.md explains them.
+    USAGE = "usage"
+    FILE = "file"
+    LIMIT = "limit"
+    ADAPTER = "adapter"
+    TARGET = "target"
+    DESTINATION = "destination"
+    SERVER = "server"
+    RANKS = "ranks"
+    LIVE_MODEL = "live model"
+    UNREACHABLE = "unreachable"  # a server
     RELEASE = "release"  # of another tool, which nothing tells
     # A tensor that does not fit the model.
     SHAPE = "shape"
@@ -93,7 +103,7 @@ class Finding:
     problem: str
     advice: tuple[str, ...] = ()
     count: int = 1
-    kind: FindingKind = FindingKind.OTHER
+    kind: FindingKind = field(kw_only=True)
 
     def __str__(self) -> str:
         more = [f"{self.count - 1} more have the same problem."] if self.count > 1 else []
@@ -103,12 +113,88 @@ class Finding:
 class LoraBridgeError(Exception):
     """Input that cannot be converted correctly. Its `findings` name each cause and its way out."""
 
-    def __init__(self, problem: str | Sequence[Finding], *advice: str, kind: FindingKind = FindingKind.OTHER) -> None:
+    @overload
+    def __init__(self, problem: str, *advice: str, kind: FindingKind) -> None: ...
+
+    @overload
+    def __init__(self, problem: Sequence[Finding]) -> None: ...
+
+    def __init__(self, problem: str | Sequence[Finding], *advice: str, kind: FindingKind = FindingKind.USAGE) -> None:
         self.findings = (Finding(problem, advice, kind=kind),) if isinstance(problem, str) else tuple(problem)
         super().__init__(self.findings)
 
     def __str__(self) -> str:
         return "\n".join(map(str, self.findings))
+
+
+class ErrorOfOneKind(LoraBridgeError):
+    """A short way to raise one. Users go by the findings' kinds, which also cross processes, and not by the class."""
+
+    kind: ClassVar[FindingKind]
+
+    def __init__(self, problem: str, *advice: str) -> None:
+        super().__init__(problem, *advice, kind=self.kind)
+        self.args = (problem, *advice)
+
+
+class UsageError(ErrorOfOneKind):
+    """An argument or an option is wrong, or does not go with the others."""
+
+    kind = FindingKind.USAGE
+
+
+class FileError(ErrorOfOneKind):
+    """A file or a folder is missing, damaged, unfinished or cannot be used."""
+
+    kind = FindingKind.FILE
+
+
+class LimitError(ErrorOfOneKind):
+    """Input or output is past one of `limits`."""
+
+    kind = FindingKind.LIMIT
+
+
+class BaseModelError(ErrorOfOneKind):
+    """The base model is not known, cannot be read, or is not the adapter's."""
+
+    kind = FindingKind.BASE
+
+
+class AdapterError(ErrorOfOneKind):
+    """The adapter's settings are missing, or mean what cannot be converted."""
+
+    kind = FindingKind.ADAPTER
+
+
+class TargetError(ErrorOfOneKind):
+    """The target cannot hold the adapter with these options."""
+
+    kind = FindingKind.TARGET
+
+
+class DestinationError(ErrorOfOneKind):
+    """The destination may not be written."""
+
+    kind = FindingKind.DESTINATION
+
+
+class ServerError(ErrorOfOneKind):
+    """A server answers, but refuses or is not fit for the adapter."""
+
+    kind = FindingKind.SERVER
+
+
+class RanksError(ErrorOfOneKind):
+    """The processes of a distributed job have failed to work together."""
+
+    kind = FindingKind.RANKS
+
+
+class LiveModelError(ErrorOfOneKind):
+    """A model in memory does not fit the adapter, or cannot be read."""
+
+    kind = FindingKind.LIVE_MODEL
 
 
 class Findings:
@@ -158,7 +244,7 @@ def explain_os_errors(function: Callable[P, R]) -> Callable[P, R]:
             return function(*args, **kwargs)
         except OSError as error:
             where = f"{error.filename}: " if error.filename else ""
-            raise LoraBridgeError(
+            raise FileError(
                 f"{where}{error.strerror or error}", "Check the path, its permissions and the free space."
             ) from error
 

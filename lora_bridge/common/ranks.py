@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, TypeVar
 
-from .errors import Finding, LoraBridgeError, explain_os_errors
+from .errors import Finding, FindingKind, LoraBridgeError, RanksError, explain_os_errors
 from .lazy import torch
 from .messages import listing
 from .notes import log_notes
@@ -86,10 +86,13 @@ class Ranks:
         try:
             yield
         except StepFailed as failure:
-            summary = Finding(f"This failed on rank {listing(failure.ranks)} of {len(self.members)}. {consequence}")
+            summary = Finding(
+                f"This failed on rank {listing(failure.ranks)} of {len(self.members)}. {consequence}",
+                kind=failure.findings[0].kind,
+            )
             raise LoraBridgeError([*failure.findings, summary]) from failure.__cause__
         except RankLost as lost:
-            raise LoraBridgeError(f"a rank stopped answering: {lost}", consequence) from lost.__cause__
+            raise RanksError(f"a rank stopped answering: {lost}", consequence) from lost.__cause__
 
     def broadcast_object(self, value: T, source: int) -> T:
         """The value of the global rank `source`."""
@@ -189,7 +192,7 @@ def wait_for_every_rank(reason: str) -> None:
         waited = time.monotonic() - began
         if waited > WAITING_SECONDS:
             store.add(_ARRIVALS, -1)
-            raise LoraBridgeError(problem, "Call it on all of them. Only the first writes or sends.")
+            raise RanksError(problem, "Call it on all of them. Only the first writes or sends.")
         if waited > _QUIET_SECONDS and not has_spoken:
             log_notes([f"waiting for the other ranks: {problem}"])
             has_spoken = True
@@ -197,7 +200,11 @@ def wait_for_every_rank(reason: str) -> None:
 
 
 def _findings_of(error: Exception) -> tuple[Finding, ...]:
-    return error.findings if isinstance(error, LoraBridgeError) else (Finding(f"{type(error).__name__}: {error}"),)
+    return (
+        error.findings
+        if isinstance(error, LoraBridgeError)
+        else (Finding(f"{type(error).__name__}: {error}", kind=FindingKind.RANKS),)
+    )
 
 
 def _unpickled(data: torch.Tensor) -> Any:

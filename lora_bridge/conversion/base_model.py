@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ..adapter.adapter import Adapter
 from ..architectures.derived import spec_of
 from ..architectures.spec import ModelSpec
-from ..common.errors import FindingKind, LoraBridgeError
+from ..common.errors import BaseModelError, FindingKind, LoraBridgeError, UsageError
 from ..common.messages import is_printable, listing, option, shell_word
 from ..storage.buckets import HUB, BucketPlace, full_name_of, is_plain_url, parse_url, url_of
 from ..storage.checkpoint import Checkpoint, open_checkpoint
@@ -45,12 +45,12 @@ def find_base(model: Any, config: Mapping[str, Any] | None = None, beside: Path 
     if model is not None:
         file = locate_file(model, MODEL_CONFIG, "the model", also=MERGE_RECORD)
     elif recorded is None:
-        raise LoraBridgeError("the adapter does not name its base model", advice)
+        raise BaseModelError("the adapter does not name its base model", advice)
     else:
         try:
             file = locate_file(recorded, MODEL_CONFIG, "the adapter's base model", also=MERGE_RECORD)
         except LoraBridgeError as error:
-            raise LoraBridgeError(error.findings[0].problem, advice, *error.findings[0].advice[1:]) from None
+            raise BaseModelError(error.findings[0].problem, advice, *error.findings[0].advice[1:]) from None
     spec = spec_of(read_config(file), lambda: _shapes(file.parent, model or recorded))
     name = location = recorded
     if model is not None and (url := parse_url(model)):
@@ -129,7 +129,7 @@ def as_dict(config: Any) -> dict[str, Any]:
     """The fields of a dict, or of a config object of PEFT or transformers."""
     fields = config.to_dict() if hasattr(config, "to_dict") else config
     if not isinstance(fields, Mapping):
-        raise LoraBridgeError(f"a {type(config).__name__} is no config", "Pass a dict, or an object with to_dict().")
+        raise UsageError(f"a {type(config).__name__} is no config", "Pass a dict, or an object with to_dict().")
     return dict(fields)
 
 

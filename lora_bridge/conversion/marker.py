@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..adapter.permutations import ROTARY_HALVES, SWAPPED_QUARTERS, Permutation
-from ..common.errors import LoraBridgeError
+from ..common.errors import FindingKind, LoraBridgeError
 from ..storage.documents import parse_json
 
 KEY = "lora_bridge"
@@ -35,7 +35,9 @@ def permutation_in(marker: Mapping[str, Any], family: str) -> Permutation | None
         if all(marker.get(name) == value for name, value in fields.items() if name != "version"):
             return permutation
     if stated := marker.get("permutation") or marker.get("expert_rows"):
-        raise LoraBridgeError(f"{NAME} gives the unknown permutation {stated!r}", "Upgrade lora-bridge.")
+        raise LoraBridgeError(
+            f"{NAME} gives the unknown permutation {stated!r}", "Upgrade lora-bridge.", kind=FindingKind.RELEASE
+        )
     return _UNSTATED.get((str(marker.get("format")), family))
 
 
@@ -53,9 +55,15 @@ def read(holder: Mapping[str, Any], origin: object) -> dict[str, Any]:
         marker = parse_json(marker.encode(errors="replace"), f"the marker in {origin}")
     version = marker.get("version") if isinstance(marker, dict) else None
     if type(version) is not int or version < 1:
-        raise LoraBridgeError(f"{origin} has the marker {marker!r}, which gives no version", "Copy or save it again.")
+        raise LoraBridgeError(
+            f"{origin} has the marker {marker!r}, which gives no version",
+            "Copy or save it again.",
+            kind=FindingKind.RELEASE,
+        )
     if version > VERSION:
         raise LoraBridgeError(
-            f"{origin} has format version {version}, and this release reads up to {VERSION}", "Upgrade lora-bridge."
+            f"{origin} has format version {version}, and this release reads up to {VERSION}",
+            "Upgrade lora-bridge.",
+            kind=FindingKind.RELEASE,
         )
     return dict(marker)

@@ -28,7 +28,7 @@ from typing import (
 
 from ..adapter.adapter import ExpertPacking, LayerNumbering, Orientation, RowOrder
 from ..common import dtypes, limits
-from ..common.errors import Allowance, LoraBridgeError
+from ..common.errors import Allowance, UsageError
 from ..common.messages import option
 from ..common.versions import parse_version
 
@@ -370,7 +370,7 @@ def pick(group: type[_Group], keywords: Mapping[str, object]) -> _Group:
         if declaration.is_list and isinstance(value, Iterable):  # a generator would be empty for a second adapter
             value = (value,) if isinstance(value, str) else tuple(value)
         if not declaration.accepts(value):
-            raise LoraBridgeError(f"{option(keyword)} must be {declaration.expected}, not {value!r}")
+            raise UsageError(f"{option(keyword)} must be {declaration.expected}, not {value!r}")
         picked[keyword] = value
     return typing.cast(_Group, picked)
 
@@ -397,6 +397,6 @@ def device_of(options: DeviceOptions) -> "torch.device":
     device = torch.device(options.get("device") or "cpu")
     count = 1 if device.type == "cpu" else torch.get_device_module(device).device_count()
     if (device.index or 0) >= count:
-        raise LoraBridgeError(f"torch finds no device {device} here", f"Leave out {option('device')}, for the CPU.")
+        raise UsageError(f"torch finds no device {device} here", f"Leave out {option('device')}, for the CPU.")
     is_open = device.index is None and device.type != "cpu"
     return torch.device(device.type, int(os.environ.get("LOCAL_RANK", 0)) % count) if is_open else device

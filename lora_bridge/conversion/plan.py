@@ -12,7 +12,7 @@ from ..adapter.adapter import Adapter
 from ..algebra.lora import Lora, Update
 from ..common import limits
 from ..common.arrays import Array, as_torch, contiguous, copied, is_numpy
-from ..common.errors import LoraBridgeError
+from ..common.errors import LimitError, UsageError
 from ..common.lazy import torch
 from ..common.messages import option
 from ..storage.blocks import Block, Stack
@@ -59,7 +59,7 @@ class SafetensorsFolder:
         """The marker goes into each file's header."""
         config = to_json(plan.config)
         if len(config) > limits.CONFIG_BYTES:
-            raise LoraBridgeError(
+            raise LimitError(
                 f"its config would be larger than the limit of {limits.CONFIG_BYTES:,} bytes",
                 f"Pass {option('rank')} and {option('alpha')}, so that it need not list each module's own.",
             )
@@ -116,7 +116,7 @@ class Plan:
         """The tensors, by key. Without `views` they are contiguous copies, since a server may scale them."""
         if not self.container.is_whole:
             advice = "For a live model, see load_into_megatron."
-            raise LoraBridgeError("shards and checkpoints need a destination", advice)
+            raise UsageError("shards and checkpoints need a destination", advice)
         tensors: dict[str, torch.Tensor] = {}
         for block in self.blocks(fidelity):
             for stack, values in block.tensors():

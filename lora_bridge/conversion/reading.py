@@ -17,7 +17,7 @@ from ..adapter.piece import Change, Piece, in_model_order
 from ..architectures.site import Site
 from ..common import dtypes
 from ..common.arrays import Array, all_finite
-from ..common.errors import Allowance, FindingKind, Findings, LoraBridgeError
+from ..common.errors import AdapterError, Allowance, FileError, FindingKind, Findings, LoraBridgeError
 from ..common.messages import flag, listing, option
 from ..common.notes import NamedOption, Note
 from ..storage.documents import read_config
@@ -238,7 +238,7 @@ class Reading:
         }
         pieces = in_model_order(self.spec, selected)
         if not pieces:
-            raise LoraBridgeError(
+            raise AdapterError(
                 "the adapter has no LoRA pair",
                 *(f"It has {extra.name}, which is {extra.kind.value}." for extra in self.extras[:1]),
                 *self.selection.notes(),
@@ -321,7 +321,7 @@ class Source:
         path = self.folder / CONFIG_FILE
         if self.config is None and not path.exists():
             advice = "It holds the rank and alpha, which are never guessed. Copy it from the training run."
-            raise LoraBridgeError(f"{self.folder} has no {CONFIG_FILE}", advice)
+            raise FileError(f"{self.folder} has no {CONFIG_FILE}", advice)
         with unchanged(path):
             yield read_config(path) if self.config is None else as_dict(self.config)
 

@@ -17,7 +17,7 @@ from ..algebra.measures import lost_at_each_rank, relative_error, squares_by_ran
 from ..architectures.site import Site
 from ..common import arrays, dtypes, limits
 from ..common.arrays import all_finite
-from ..common.errors import LoraBridgeError
+from ..common.errors import LimitError, TargetError
 from ..common.lazy import torch
 from ..common.messages import option
 from .options import WriteOptions
@@ -76,7 +76,7 @@ def slots_of(
                 continue
             rank, alike = sum(piece.rank for piece in touching), touching or [first_piece]
             if rank > limits.RANK and not options.get("rank"):
-                raise LoraBridgeError(
+                raise LimitError(
                     f"{site.name(leaf)} needs rank {rank}, which is above the limit of {limits.RANK}",
                     f"Merge it, or pass {option('rank')} with {option('lossy', True)}.",
                 )
@@ -91,9 +91,9 @@ def at_one_rank(slots: Sequence[Slot], options: WriteOptions, multiple_of: int =
     rank = options.get("rank") or math.ceil(largest.rank / multiple_of) * multiple_of
     if rank % multiple_of:
         problem = f"{option('rank', rank)} cannot be cut {multiple_of} ways"
-        raise LoraBridgeError(problem, f"Choose a multiple of {multiple_of}.")
+        raise TargetError(problem, f"Choose a multiple of {multiple_of}.")
     if rank < largest.rank and not options.get("lossy"):
-        raise LoraBridgeError(
+        raise TargetError(
             f"{largest.name} needs rank {largest.rank} in this format, which is more than {option('rank', rank)}",
             f"Raise the rank, or pass {option('lossy', True)} to keep the best approximation and see its error.",
         )
@@ -233,7 +233,7 @@ def _measure(
     """Module by module, as `diff` would: in a fused matrix, a large module would hide a small one's error."""
     for slot, result in zip(slots, results, strict=True):
         if not (all_finite(result.lora.a) and all_finite(result.lora.b)):
-            raise LoraBridgeError(
+            raise TargetError(
                 f"{slot.name} overflows {slot.dtype}",
                 f"Pass {option('dtype', 'float32')}, or a larger {option('alpha')}.",
             )
@@ -244,7 +244,7 @@ def _measure(
             continue
         error = float(relative_error(updates, results, rows.only(written)).max())
         if not loss_was_asked_for and error > 2 * tolerance:
-            raise LoraBridgeError(
+            raise TargetError(
                 f"rescaling {site.name(leaf)} underflows {slots[0].dtype}: the error would be {error:.1%}",
                 f"Pass {option('dtype', 'float32')}, or a smaller {option('alpha')}.",
             )

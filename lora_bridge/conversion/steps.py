@@ -6,7 +6,7 @@ import re
 from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 
-from ..common.errors import LoraBridgeError
+from ..common.errors import FileError, LoraBridgeError
 from ..storage.documents import read_bounded, read_table
 from ..storage.files import have_same_bytes
 from ..storage.places import Place
@@ -115,7 +115,7 @@ def latest_step(run: Place) -> Step | None:
             problem = (
                 f"{pointer.name} in {run} says {pointer.target!r}, which is {'ambiguous' if named else 'not there'}"
             )
-            raise LoraBridgeError(problem, "Name a step's folder.")
+            raise FileError(problem, "Name a step's folder.")
         name, why = named[0], f"{pointer.name} names"
     others = numbers.keys() - {name}
     if unfinished:
@@ -149,4 +149,4 @@ def _record_in(folder: Place) -> dict[str, Any]:
 
 def _unfinished(step: object, sign: str) -> LoraBridgeError:
     advice = f"{sign} Wait, or name an earlier step's folder."
-    return LoraBridgeError(f"{step} is still being written, or its save was cut short", advice)
+    return FileError(f"{step} is still being written, or its save was cut short", advice)

@@ -16,7 +16,7 @@ from ..architectures.site import Role, Site
 from ..architectures.spec import MTP
 from ..common import limits
 from ..common.arrays import Array, as_torch, cast
-from ..common.errors import FindingKind, LoraBridgeError, wrong_model
+from ..common.errors import AdapterError, FindingKind, LoraBridgeError, wrong_model
 from ..common.lazy import torch
 from ..common.messages import listing, option
 from ..conversion import marker
@@ -84,7 +84,7 @@ def start_reading_run(source: Source, run: RunSettings) -> Reading:
     method = str(run.peft.get("_target_", "LoRA")).rpartition(".")[2]
     if method not in _PLAIN_LORA_CLASSES:
         advice = "Only LoRA and CanonicalLoRA can be converted."
-        raise LoraBridgeError(f"the checkpoint was trained with {method}", advice)
+        raise AdapterError(f"the checkpoint was trained with {method}", advice)
     refuse_interleaved(run.model.get)
     return reading
 
@@ -96,7 +96,7 @@ def read_checkpoint(reading: Reading, saved: SavedTensors, run: RunSettings) -> 
     if run.saves_base:
         pairs = {key: pair for key, pair in pairs.items() if pair or ".adapter." in key or key.endswith(EXPERT_BIAS)}
     if not any(pairs.values()):
-        raise LoraBridgeError(
+        raise AdapterError(
             "the checkpoint has no LoRA pair" + (f", only {listing(pairs, 2)}" if pairs else ""),
             "Was the run trained without LoRA, or is this step still being written?",
         )
@@ -148,7 +148,7 @@ def _alpha(reading: Reading, run: RunSettings) -> float:
         return alpha
     found = "has no alpha" if run.peft_file.exists() else "is missing, and nothing else records alpha"
     problem = f"{run.peft_file} {found if alpha is None else f'gives alpha as {alpha!r}'}"
-    raise LoraBridgeError(problem, f"Pass {option('source_alpha')}: it is never guessed.")
+    raise AdapterError(problem, f"Pass {option('source_alpha')}: it is never guessed.")
 
 
 class _CheckpointReader:

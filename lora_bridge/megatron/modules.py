@@ -12,7 +12,7 @@ from ..algebra.layout import Layout
 from ..algebra.lora import Lora, TorchLora
 from ..architectures.site import Role, Site
 from ..architectures.spec import ModelSpec
-from ..common.errors import Allowance, FindingKind, LoraBridgeError
+from ..common.errors import Allowance, FindingKind, LiveModelError, LoraBridgeError
 from ..common.lazy import torch
 from ..common.messages import option
 from ..conversion.options import ExpertFc2
@@ -28,7 +28,7 @@ def refuse_interleaved(setting: Callable[[str], Any]) -> None:
     """Refuse a model whose gate and up rows are interleaved. `setting` gives a field of Megatron's config."""
     for name in ("moe_mlp_glu_interleave_size", "moe_shared_expert_glu_interleave_size"):
         if setting(name):
-            raise LoraBridgeError(f"the model sets {name}, which reorders the rows of gate and up", "Train without it.")
+            raise LiveModelError(f"the model sets {name}, which reorders the rows of gate and up", "Train without it.")
 
 
 def rows_of(module: MegatronModule, part: str | None, ranks: int) -> Layout:

@@ -16,7 +16,7 @@ from ..architectures.config import Config
 from ..architectures.names import ROUTER_BIAS, ROUTER_STATISTICS
 from ..architectures.site import MAMBA, Role, Site
 from ..architectures.spec import MTP, ModelSpec, in_mtp_layer, name_in_mtp_layer
-from ..common.errors import FindingKind, LoraBridgeError
+from ..common.errors import FindingKind, LoraBridgeError, TargetError
 from ..common.messages import operation, option
 from .model_types import MatrixRule, Split, kind_of, megatron_model, table
 
@@ -131,7 +131,7 @@ class MegatronNames:
         self.modules = [module for site in spec.sites if (module := find_module(spec, site))]
         self._sites = {(self.position(module.site), module.name): module.site for module in self.modules}
         if not self.modules or len(self._sites) < len(self.modules):
-            raise LoraBridgeError(
+            raise TargetError(
                 f"how Megatron's own modules hold {spec.family} is not established",
                 f"See {operation('models')} for the types that each release of Megatron-Bridge has.",
                 f"Use {option('to', 'megatron')} for plain shards.",

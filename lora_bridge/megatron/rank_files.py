@@ -13,7 +13,7 @@ from ..adapter.adapter import Adapter, Evidence
 from ..architectures.site import Role, Site
 from ..architectures.spec import ModelSpec
 from ..common.arrays import Array, bytes_of
-from ..common.errors import FindingKind, LoraBridgeError, wrong_model
+from ..common.errors import AdapterError, FileError, FindingKind, LoraBridgeError, wrong_model
 from ..conversion.reading import Reading
 from ..storage.documents import read_config
 from ..storage.files import SourceFile
@@ -86,7 +86,7 @@ class RankState:
         if not isinstance(tensors, dict) or not all(
             isinstance(key, str) and isinstance(tensor, StoredTensor) for key, tensor in tensors.items()
         ):
-            raise LoraBridgeError(f"{path} holds no state dict of plain tensors", "Copy it from the run again.")
+            raise FileError(f"{path} holds no state dict of plain tensors", "Copy it from the run again.")
         for key, tensor in tensors.items():
             if factor := _parse(key, tensors, sites):
                 self.slices.append(factor)
@@ -172,7 +172,7 @@ def with_layout(run: RunSettings, folder: Path) -> RunSettings:
     if LAYERS_PER_STAGE in document:
         lengths = document[LAYERS_PER_STAGE]
         if not isinstance(lengths, list) or not all(type(length) is int and length >= 0 for length in lengths):
-            raise LoraBridgeError(f"{path} does not give {LAYERS_PER_STAGE} as a list of counts, such as [12, 12]")
+            raise FileError(f"{path} does not give {LAYERS_PER_STAGE} as a list of counts, such as [12, 12]")
         stated |= {LAYERS_PER_STAGE: lengths, SIZE_FIELDS["pp"]: len(lengths)}
     return replace(run, model={**run.model, **stated}, model_file=LAYOUT_FILE)
 
@@ -182,7 +182,7 @@ def read_rank_files(
 ) -> Adapter:
     """The adapter in these files."""
     if run.model.get("virtual_pipeline_model_parallel_size") not in (None, 1):
-        raise LoraBridgeError(
+        raise AdapterError(
             "the run had virtual pipeline stages, and each rank's file holds only one of its chunks",
             "The other layers were never saved. Use from_megatron in the running job.",
         )

@@ -13,7 +13,7 @@ from ..algebra.layout import Layout
 from ..architectures.site import Site
 from ..common import arrays, dtypes
 from ..common.arrays import Array, as_torch, bytes_of
-from ..common.errors import FindingKind, LoraBridgeError, wrong_model
+from ..common.errors import FileError, FindingKind, LoraBridgeError, wrong_model
 from ..common.lazy import torch
 from ..conversion.options import CheckpointOptions, LayoutOptions
 from ..conversion.reading import Reading, Source
@@ -126,13 +126,13 @@ class JoinedShards:
         """Whole tensors of one shape, along a new first axis."""
         if self.infos[keys[0]].dtype in dtypes.EPSILON:
             return as_torch(self.arrays(keys))
-        raise LoraBridgeError(f"{keys[0]} has dtype {self.infos[keys[0]].dtype}, and shards hold only floats")
+        raise FileError(f"{keys[0]} has dtype {self.infos[keys[0]].dtype}, and shards hold only floats")
 
     def arrays(self, keys: Sequence[str], rows: range | None = None) -> Array:
         """The same in numpy, or a run of the first axis of each. Replicas must agree."""
         slicing = self.slicing_of(keys[0])
         if any(self.slicing_of(key) != slicing for key in keys):
-            raise LoraBridgeError(f"{keys[0]} is not cut as the same factor of the other experts is", _MISMATCH)
+            raise FileError(f"{keys[0]} is not cut as the same factor of the other experts is", _MISMATCH)
         try:
             whole = self._stacked(keys).read()
         except LoraBridgeError:

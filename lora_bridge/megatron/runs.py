@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from ..adapter.adapter import Adapter
 from ..architectures.spec import ModelSpec
 from ..common import limits
-from ..common.errors import FindingKind, LoraBridgeError
+from ..common.errors import FileError, FindingKind, LoraBridgeError
 from ..common.messages import option
 from ..conversion import marker
 from ..conversion.options import ModelLike, without
@@ -69,7 +69,7 @@ class RunSettings:
             for name in _SWITCHES:
                 if fields.get(name, False) not in (True, False):
                     problem = f"{file} gives {name} as {fields[name]!r}"
-                    raise LoraBridgeError(problem, "Write true or false, with no quotes.")
+                    raise FileError(problem, "Write true or false, with no quotes.")
 
     @property
     def layers(self) -> Mapping[str, Any]:

@@ -16,7 +16,7 @@ from ..architectures.names import EXPERTS, Prefixes, TransformersNames
 from ..architectures.site import EMBEDDINGS, INDEXER, Role, Site
 from ..architectures.spec import ModelSpec
 from ..common import limits
-from ..common.errors import LoraBridgeError
+from ..common.errors import FileError, FindingKind, LimitError, LoraBridgeError
 from ..common.messages import listing
 from ..conversion import marker
 from ..storage.documents import read_bounded, split_entries
@@ -193,14 +193,18 @@ def open_shards(folder: Path) -> tuple[list[Shard], dict[str, Any]]:
         if manifest is not None and manifest.keys() != infos.keys():
             key = min(manifest.keys() ^ infos.keys())
             problem = f"{manifests[index].name} does not match {path.name}: only one of them has {key}"
-            raise LoraBridgeError(problem, _STALE)
+            raise FileError(problem, _STALE)
         tensors += len(infos)
         if tensors > limits.TENSORS_IN_ALL:
-            raise LoraBridgeError(f"the shards hold more than the limit of {limits.TENSORS_IN_ALL:,} tensors")
+            raise LimitError(f"the shards hold more than the limit of {limits.TENSORS_IN_ALL:,} tensors")
     markers = [marker.read(shard.file.metadata, shard.file.path) for shard in shards]
     for path, other in zip(weights, markers, strict=True):
         if other != markers[0]:
-            raise LoraBridgeError(f"{path.name} and {weights[0].name} are from different saves: one is stale", _STALE)
+            raise LoraBridgeError(
+                f"{path.name} and {weights[0].name} are from different saves: one is stale",
+                _STALE,
+                kind=FindingKind.STALE,
+            )
     return shards, markers[0]
 
 
@@ -219,14 +223,18 @@ def _list(folder: Path) -> tuple[list[Path], list[Path]]:
             )
             counts.setdefault(count, path.name)
             if len(counts) > 1:
-                raise LoraBridgeError(f"{' and '.join(counts.values())} are from different saves: one is stale", _STALE)
+                raise LoraBridgeError(
+                    f"{' and '.join(counts.values())} are from different saves: one is stale",
+                    _STALE,
+                    kind=FindingKind.STALE,
+                )
             if not 1 <= number <= count <= limits.SHARDS or found.setdefault(number, path) != path:
-                raise LoraBridgeError(f"{path.name} has a rank number that is repeated or out of range", _STALE)
+                raise FileError(f"{path.name} has a rank number that is repeated or out of range", _STALE)
     (count,) = counts
     missing = [file_names(index, count).weights for index in range(count) if index + 1 not in weights]
     missing += [file_names(index, count).manifest for index in range(count) if manifests and index + 1 not in manifests]
     if missing:
-        raise LoraBridgeError(
+        raise FileError(
             f"{folder} lacks {listing(missing)}",
             "Every rank's files are needed. Wait for the save to end, or copy them from the other nodes.",
         )

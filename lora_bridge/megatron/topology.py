@@ -10,7 +10,7 @@ from ..algebra.layout import Layout
 from ..architectures.site import Site
 from ..architectures.spec import ModelSpec
 from ..common import limits
-from ..common.errors import LoraBridgeError
+from ..common.errors import LimitError, TargetError
 from ..common.messages import option
 from ..conversion.options import ParallelOptions, WriteOptions, declarations
 from .model_types import Split
@@ -37,10 +37,10 @@ class Topology:
         _require_divisor("pp", topology.pp, spec.layers, "layers")
         if not spec.experts and topology.ep * topology.etp > 1:
             problem = f"{option('ep')} and {option('etp')} need experts, and this {spec.family} model has none"
-            raise LoraBridgeError(problem)
+            raise TargetError(problem)
         _require_divisor("ep", topology.ep, spec.experts, "experts")
         if topology.world > limits.SHARDS:
-            raise LoraBridgeError(f"{topology.world} ranks are more than the limit of {limits.SHARDS}")
+            raise LimitError(f"{topology.world} ranks are more than the limit of {limits.SHARDS}")
         return topology
 
     @property
@@ -71,7 +71,7 @@ class Topology:
 
 def _require_divisor(keyword: str, count: int, size: int, what: str) -> None:
     if size % count:
-        raise LoraBridgeError(f"{option(keyword, count)} does not divide the {size} {what}", "Choose a divisor.")
+        raise TargetError(f"{option(keyword, count)} does not divide the {size} {what}", "Choose a divisor.")
 
 
 SIZE_FIELDS = {

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -11,10 +11,9 @@ from ..adapter.extras import RouterBias
 from ..algebra.layout import Layout
 from ..architectures.site import Role, Site
 from ..architectures.spec import MTP, ModelSpec
-from ..common.errors import LoraBridgeError
-from ..common.messages import listing, operation, option
+from ..common.errors import BaseModelError
+from ..common.messages import listing, option
 from ..conversion.plan import Plan
-from ..conversion.slots import Slot
 from ..megatron.model_types import has_router_biases
 from ..megatron.modules import router_bias
 from ..megatron.names import MegatronNames
@@ -30,7 +29,7 @@ def with_router_biases(adapter: Adapter, source: Adapter) -> Adapter:
     for router in (site for site in adapter.spec.sites if site.role is Role.ROUTER and not site.tower):
         name = names.bias_in_transformers(router)
         if base is None or (key := base.key_of(name)) is None:
-            raise LoraBridgeError(
+            raise BaseModelError(
                 f"this trainer needs the base's {name} in the checkpoint",
                 f"Pass the folder of the base's weights as {option('model')}.",
             )
@@ -41,40 +40,20 @@ def with_router_biases(adapter: Adapter, source: Adapter) -> Adapter:
 def training_notes(plan: Plan) -> list[str]:
     """Notes on a plan that a trainer is to start from."""
     trained = [(slot.site, slot.layout) for slot in plan.outputs]
-    return [*serving_notes(plan.adapter.spec, trained), *_rank_notes(plan.adapter, plan.outputs.keys())]
+    return list(serving_notes(plan.adapter.spec, trained))
 
 
 def serving_notes(spec: ModelSpec, trained: Iterable[tuple[Site, Layout]]) -> Iterator[str]:
-    """A note for each server that could not apply some of these rows, once they are trained."""
+    """A note, if a server could not apply some of these rows once they are trained."""
     modules = {
         site.pattern(leaf): (site, leaf) for site, rows in trained if site.tower != MTP for leaf in site.leaves(rows)
     }
-    for server in (format.server for format in formats().values()):
-        if server is None or spec.family not in server.families:
-            continue
-        if lost := [name for name, (site, leaf) in modules.items() if server.unsupported(spec, site, leaf)]:
-            yield (
-                f"{server.name} cannot apply an adapter on {listing(lost)}: "
-                f"once trained, that is served whole only as merged weights ({operation('merge')})"
-            )
-
-
-def _rank_notes(adapter: Adapter, slots: Collection[Slot]) -> Iterator[str]:
-    pieces = {
-        slot: [piece for piece in adapter.pieces.get(slot.site, ()) if piece.layout.overlaps(slot.layout)]
-        for slot in slots
+    servers = (
+        format.server for format in formats().values() if format.server and spec.family in format.server.families
+    )
+    lost = {
+        server.name: [name for name, (site, leaf) in modules.items() if server.unsupported(spec, site, leaf)]
+        for server in servers
     }
-    fused = max(slots, key=lambda slot: sum(piece.rank for piece in pieces[slot]))
-    before = max(piece.rank for _, piece in adapter.each_piece())
-    if sum(piece.rank for piece in pieces[fused]) > before:
-        yield (
-            f"rank {before} became {fused.rank}{_on_experts(slots, fused)}: {fused.site.name_in_layer(fused.leaf)} "
-            f"is one matrix there, and the ranks of its {len(pieces[fused])} pairs add up"
-        )
-
-
-def _on_experts(slots: Collection[Slot], fused: Slot) -> str:
-    rank = max((slot.rank for slot in slots if slot.site.experts), default=0)
-    if rank == fused.rank:
-        return ", on the experts too"
-    return f", and {rank} on the experts" if rank else ""
+    if problems := [f"{name} cannot apply an adapter on {listing(found, 4)}" for name, found in lost.items() if found]:
+        yield f"{'; '.join(problems)}: once trained, that is served whole only as merged weights"

@@ -15,7 +15,7 @@ from ..algebra.lora import TorchLora, Update
 from ..architectures.site import Site
 from ..common import dtypes
 from ..common.arrays import bytes_of, contiguous
-from ..common.errors import Finding, FindingKind, Findings, LoraBridgeError, explain_os_errors
+from ..common.errors import Finding, FindingKind, Findings, LoraBridgeError, UsageError, explain_os_errors
 from ..common.lazy import torch
 from ..common.messages import flag, listing, option, shell_line
 from ..conversion import marker
@@ -108,7 +108,7 @@ def check(
     ('refused', 'lora-bridge convert .../adapter .../adapter-vllm --to vllm')
     """
     if consumer is not None and consumer not in consumers():
-        raise LoraBridgeError(f"{consumer!r} is no consumer that we know", f"Choose from {', '.join(consumers())}.")
+        raise UsageError(f"{consumer!r} is no consumer that we know", f"Choose from {', '.join(consumers())}.")
     release = pick(WriteOptions, options)
     _require_taken_by(consumer, release)
     predict, verdict = formats()[consumer].predict if consumer else None, None
@@ -169,7 +169,7 @@ def _require_taken_by(consumer: str | None, release: WriteOptions) -> None:
     for keyword in release:
         takers = [name for name, format in formats().items() if keyword in format.write_options]
         if consumer not in takers:
-            raise LoraBridgeError(f"{option(keyword)} has no meaning without {option('consumer', takers[0])}")
+            raise UsageError(f"{option(keyword)} has no meaning without {option('consumer', takers[0])}")
 
 
 def _verdict_on_invalid(consumer: str, error: LoraBridgeError) -> Outcome | Literal["invalid"]:

@@ -17,7 +17,7 @@ from ..algebra.lora import Lora, Update, regroup
 from ..architectures.site import Site
 from ..common import arrays, dtypes
 from ..common.arrays import as_torch
-from ..common.errors import LoraBridgeError
+from ..common.errors import BaseModelError, UsageError
 from ..common.lazy import torch
 from ..common.messages import option
 from ..common.notes import log_notes
@@ -95,15 +95,15 @@ def _on_one_base(total: Adapter, terms: Sequence[Adapter], model: ModelLike | No
 
 def _checked(weights: Sequence[float] | None, count: int) -> list[float]:
     if not count:
-        raise LoraBridgeError("there is no adapter to combine")
+        raise UsageError("there is no adapter to combine")
     listed = [1 / count] * count if weights is None else list(weights)
     if len(listed) != count:
         problem = f"there are {count} adapters and {len(listed)} weights"
-        raise LoraBridgeError(problem, f"Give {option('weights')} one for each, or none for the mean.")
+        raise UsageError(problem, f"Give {option('weights')} one for each, or none for the mean.")
     if not all(isinstance(weight, Real) and (not weight or is_alpha(float(weight))) for weight in listed) or not any(
         listed
     ):
-        raise LoraBridgeError(f"the weights must be finite numbers, and not all 0, but are {listed}")
+        raise UsageError(f"the weights must be finite numbers, and not all 0, but are {listed}")
     return list(map(float, listed))
 
 
@@ -112,7 +112,7 @@ def _require_alike(adapters: Sequence[Adapter]) -> None:
         if not adapter.spec.is_same_model(adapters[0].spec):
             names = (f"{one.origin.given or 'an adapter'} ({one.spec.family})" for one in (adapters[0], adapter))
             problem = f"{' and '.join(names)} are for different models"
-            raise LoraBridgeError(problem, f"Leave out adapter {number}, or check {option('model')}.")
+            raise BaseModelError(problem, f"Leave out adapter {number}, or check {option('model')}.")
         refuse_extras(adapter.extras, "a sum of updates")
 
 

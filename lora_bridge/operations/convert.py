@@ -13,7 +13,7 @@ from ..adapter.compact import SampleMisled, compact
 from ..adapter.extras import BASE_WEIGHTS, refuse_extras
 from ..adapter.piece import Change
 from ..common import dtypes, limits
-from ..common.errors import FindingKind, LoraBridgeError
+from ..common.errors import FindingKind, LoraBridgeError, TargetError, UsageError
 from ..common.lazy import torch
 from ..common.messages import byte_size, operation, option, percent, printable, shell_word
 from ..conversion import marker
@@ -71,6 +71,8 @@ class Conversion(Shown):
         config: The result's config.
         tensors: The result's tensors, if there was no destination.
         left_out: The share of the update's norm that exclusions left out, from 0 to 1.
+        rank: The highest in the result. Where the target has one matrix for several modules, their ranks add up.
+        source_rank: The highest that the source needs.
     """
 
     format: FormatName
@@ -85,12 +87,16 @@ class Conversion(Shown):
     config: dict[str, Any]
     tensors: dict[str, "torch.Tensor"] = field(default_factory=dict, repr=False)
     left_out: float = 0.0
+    rank: int = 0
+    source_rank: int = 0
 
     def summary(self) -> Iterator[str]:
         """What was written, what was kept, and what to do next."""
         amount = f"{self.tensor_count:,} tensors, {byte_size(self.nbytes)}"
         yield f"wrote {self.path or 'to memory'} ({self.format}): {amount}"
         details: list[str] = [*self.changes]
+        if self.rank != self.source_rank:
+            details.append(f"rank {self.source_rank} became {self.rank}")
         if self.error:
             details.append(f"largest relative error {self.error:.2g}")
         if self.left_out:
@@ -165,9 +171,9 @@ class Output:
         require_format_takes(to, writing)
         merge_rest, is_public = options.get("merge_rest"), pick(PublishOptions, options).get("public")
         if merge_rest and not (formats()[to].consumer(writing) and destination):
-            raise LoraBridgeError(f"{option('merge_rest')} needs a server's or a trainer's format, and a destination")
+            raise UsageError(f"{option('merge_rest')} needs a server's or a trainer's format, and a destination")
         if "rounding" in merging and not merge_rest:
-            raise LoraBridgeError(f"{option('rounding')} has no meaning without {option('merge_rest')}")
+            raise UsageError(f"{option('rounding')} has no meaning without {option('merge_rest')}")
         new_base = Destination.of(merge_rest) if merge_rest else None
         if new_base and new_base.is_on_hub:
             new_base = replace(new_base, is_public=bool(is_public))
@@ -271,13 +277,13 @@ def convert_in_memory(
 def require_format_takes(to: str, options: WriteOptions) -> None:
     """Raise unless this is a format, and it has a use for every option that is given."""
     if to not in formats():
-        raise LoraBridgeError(f"{to!r} is no format that can be written", f"Choose from {', '.join(formats())}.")
+        raise UsageError(f"{to!r} is no format that can be written", f"Choose from {', '.join(formats())}.")
     if options.get("max_error") and (options.get("rank") or not options.get("lossy")):
-        raise LoraBridgeError(f"{option('max_error')} needs {option('lossy', True)}, and no {option('rank')}")
+        raise UsageError(f"{option('max_error')} needs {option('lossy', True)}, and no {option('rank')}")
     for keyword in options:
         if keyword not in (*declarations(ValueOptions), *formats()[to].write_options):
             takers = " or ".join(name for name, format in formats().items() if keyword in format.write_options)
-            raise LoraBridgeError(f"{option(keyword)} has no meaning for {option('to', to)}", f"It goes with {takers}.")
+            raise UsageError(f"{option(keyword)} has no meaning for {option('to', to)}", f"It goes with {takers}.")
 
 
 def simplified_for(adapter: Adapter, to: str, options: WriteOptions) -> Adapter:
@@ -314,7 +320,7 @@ def _plan(adapter: Adapter, to: FormatName, options: WriteOptions) -> Plan:
     rank, server = max(slot.rank for slot in plan.outputs), format.server
     if server and rank > server.most_rank:
         advice = f"Merge, or pass {option('rank', server.most_rank)} with {option('lossy', True)}."
-        raise LoraBridgeError(f"this needs rank {rank}, and {server.name} stops at {server.most_rank}", advice)
+        raise TargetError(f"this needs rank {rank}, and {server.name} stops at {server.most_rank}", advice)
     return replace(plan, seeds_spare_rank=format.for_training)
 
 
@@ -362,4 +368,6 @@ def _summarise(source: Adapter, plan: Plan, fidelity: Fidelity, to: FormatName) 
         next_step=None,
         config=plan.config,
         left_out=omission.fraction,
+        rank=max(slot.rank for slot in plan.outputs),
+        source_rank=max(piece.rank for _, piece in plan.adapter.each_piece()),
     )

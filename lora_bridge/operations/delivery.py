@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import NamedTuple, Self
 
 from ..adapter.adapter import Adapter
-from ..common.errors import Finding, LoraBridgeError, explain_os_errors
+from ..common.errors import AdapterError, Finding, LoraBridgeError, ServerError, explain_os_errors
 from ..common.messages import option
 from ..common.notes import log_notes
 from ..conversion.options import WriteOptions
@@ -149,7 +149,7 @@ class Delivery:
         return self
 
     def __exit__(self, *error: object) -> None:
-        self._exports.clear()  # an upload's tensors
+        self._exports = {path: export for path, export in self._exports.items() if export.tensors is None}
         for ledger in self._untaken.values():
             with suppress(OSError):
                 ledger.release(self.version)
@@ -197,7 +197,7 @@ class Delivery:
             adapters = server.adapters()
             visit.folder = adapters.get(self.name)
             if self.name in server.base_names:
-                raise LoraBridgeError(f"{server} calls its base {self.name}", "Give the adapter another name.")
+                raise ServerError(f"{server} calls its base {self.name}", "Give the adapter another name.")
             if not self._has_it(visit):
                 if server.takes_uploads(has_shared_folder=self._route.through is not None):
                     visit.ledger = server.receipts
@@ -209,14 +209,14 @@ class Delivery:
     def _require_replaceable(self, server: Server, ledger: Ledger, adapters: Mapping[str, str]) -> None:
         name, previous = self.name, adapters.get(self.name)
         if previous is not None and not (self._route.is_named or is_from(previous, self._source)):
-            raise LoraBridgeError(
+            raise ServerError(
                 f"{server} has an adapter called {name}, from {version_in(previous)}, that was not pushed from here",
                 f"To replace it, pass {option('name', name)}. To keep it, pass another name.",
             )
         if (previous is not None or name in ledger.known(adapters).names) and server.caches_by_name():
             placeholder = VERSION_PLACEHOLDER if STEP_PLACEHOLDER in self._route.name else STEP_PLACEHOLDER
             pattern = f"{self._route.name}-{placeholder}"
-            raise LoraBridgeError(
+            raise ServerError(
                 f"{server} keys its prefix cache by name, so cached prompts would keep the earlier {name}",
                 f"Give each version a name of its own, with {option('name', pattern)}.",
                 "Or start it with --no-enable-prefix-caching, or upgrade to vLLM 0.31.",
@@ -224,7 +224,7 @@ class Delivery:
         has_others = any(is_one_of(other, self._route.name) for other in adapters)
         if self._route.keeps_trained and has_others and not self._is_trained:
             problem = f"every B of {self.version} is zero, so it does not replace the adapter that {server} has"
-            raise LoraBridgeError(problem, "A later step will. To serve this one, push it without following the run.")
+            raise AdapterError(problem, "A later step will. To serve this one, push it without following the run.")
 
     @cached_property
     def _is_trained(self) -> bool:
@@ -269,7 +269,7 @@ class Delivery:
         try:
             server.load(self.name, export, previous)
         except NoAnswer as error:
-            raise LoraBridgeError(error.findings[0].problem, *error.findings[0].advice, _MAY_YET_LOAD) from None
+            raise NoAnswer(error.findings[0].problem, *error.findings[0].advice, _MAY_YET_LOAD) from None
         except LoraBridgeError as error:
             visit.findings = error.findings
 
@@ -284,7 +284,7 @@ class Delivery:
             self._untaken[server.url] = visit.ledger
         else:
             problem = f"{server} took {export.path}, but does not list it as {self.name}"
-            raise LoraBridgeError(problem, "If several servers share this URL, give the URL of each.")
+            raise ServerError(problem, "If several servers share this URL, give the URL of each.")
 
     @explain_os_errors
     def _prove(self, server: Server, export: Export, ledger: Ledger, known: Known) -> None:
@@ -325,5 +325,5 @@ def _listed_by_all(server: Server, name: str) -> dict[str, str]:
     listings = [server.adapters() for _ in range(_LISTINGS)]
     if len({adapters.get(name) for adapters in listings}) > 1:
         problem = f"several servers answer at {server.url}, and a load reaches only one of them"
-        raise LoraBridgeError(problem, "Give the URL of each replica.")
+        raise ServerError(problem, "Give the URL of each replica.")
     return listings[-1]

@@ -12,7 +12,7 @@ from ..algebra.lora import Update
 from ..algebra.measures import explained_rounding, relative_error
 from ..architectures.site import Site
 from ..common import dtypes
-from ..common.errors import LoraBridgeError
+from ..common.errors import BaseModelError, UsageError
 from ..common.lazy import torch
 from ..common.messages import option
 from ..conversion.options import ReadOptions, pick
@@ -106,10 +106,10 @@ def diff(
     """
     reading = pick(ReadOptions, options)
     if tolerance is not None and not 0 <= tolerance < 1:
-        raise LoraBridgeError(f"{option('tolerance')} must be at least 0 and below 1, not {tolerance}")
+        raise UsageError(f"{option('tolerance')} must be at least 0 and below 1, not {tolerance}")
     one, other = open_several([first, second], reading)
     if not one.spec.is_same_model(other.spec):
-        raise LoraBridgeError("the two adapters are for different models", f"Pass one {option('model')} for both.")
+        raise BaseModelError("the two adapters are for different models", f"Pass one {option('model')} for both.")
     if not (adapts_mtp(one) and adapts_mtp(other)):
         one, other = without_mtp(one), without_mtp(other)
     if _edits_by_name(one).keys() != _edits_by_name(other).keys() or _settings(one) != _settings(other):

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from ..common.errors import LoraBridgeError, explain_os_errors
+from ..common.errors import UsageError, explain_os_errors
 from ..common.messages import listing, number_runs, printable
 from .measures import Spectrum, UpdateSizes
 
@@ -70,9 +70,9 @@ def save_heatmap(sizes: UpdateSizes, path: Path) -> None:
     try:
         from PIL import Image, ImageDraw, ImageFont
     except ImportError:
-        raise LoraBridgeError("an image needs Pillow", "Install it: pip install pillow") from None
+        raise UsageError("an image needs Pillow", "Install it: pip install pillow") from None
     if path.suffix.lower() != ".png":
-        raise LoraBridgeError(f"{path} is not a .png file")
+        raise UsageError(f"{path} is not a .png file")
     count, layers, top = len(sizes.columns), len(sizes.rows), largest_size(sizes)
     wide, high = max(1024 // count, 2), min(max(560 // layers, 6), 40)
     left, upper = 64, 44

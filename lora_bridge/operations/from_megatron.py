@@ -16,7 +16,7 @@ from ..architectures.site import Site
 from ..architectures.spec import MTP, ModelSpec
 from ..common import dtypes
 from ..common.arrays import bytes_of
-from ..common.errors import Allowance, LoraBridgeError
+from ..common.errors import Allowance, LiveModelError, UsageError
 from ..common.lazy import torch
 from ..common.messages import listing, option
 from ..common.notes import Note
@@ -103,7 +103,7 @@ def gather(
     """As `from_megatron`. The result lies in `buffers`, which a later call then fills again without allocating."""
     with torch.no_grad(), ranks.explaining("Nothing was gathered."):
         if dst not in ranks.members:
-            raise LoraBridgeError(f"dst is {dst}, which is no rank of the group")
+            raise UsageError(f"dst is {dst}, which is no rank of the group")
         found = ranks.each(lambda: _find_base(chunks, model))
         options = ranks.each(lambda: pick(ReadOptions, stated))
         inventory, values = ranks.each(lambda: _take_inventory(chunks, found.spec, options))
@@ -132,7 +132,7 @@ def _find_base(chunks: Any, model: ModelLike | None) -> BaseModel:
         model or recorded_base(getattr(chunk, "config", None)) or recorded_base(getattr(chunk, "model_config", None))
     )
     if model is None:
-        raise LoraBridgeError(
+        raise LiveModelError(
             "the model does not name its base", f"Pass {option('model')}: a folder, a hub id or a config."
         )
     return find_base(model)
@@ -152,12 +152,12 @@ def _take_inventory(
     modules, foreign = find_lora_modules(local, live_loras(), options.get("expert_fc2"))
     if foreign := [name for name in foreign if not excluded(name)]:
         advice = f"Naming it in {option('exclude')} gathers the rest, but loses what was trained there."
-        raise LoraBridgeError(f"{listing(foreign, 3)}: LoRA on a module that lora-bridge does not know", advice)
+        raise LiveModelError(f"{listing(foreign, 3)}: LoRA on a module that lora-bridge does not know", advice)
     slices, values = {}, {}
     for module in (module for module in modules if not excluded(module.name)):
         if (fault := module.signature.fault) and fault.allowance not in (options.get("allow") or ()):
             way_out = [f"To take it as B A, pass {option('allow', fault.allowance)}."] if fault.allowance else []
-            raise LoraBridgeError(fault.problem, fault.advice, *way_out)
+            raise LiveModelError(fault.problem, fault.advice, *way_out)
         factors: dict[FactorName, Any] = {"A": module.a, "B": module.b}
         for name, factor in factors.items():
             experts = None if factor.shared else module.experts
@@ -194,7 +194,7 @@ def _require_whole_pipeline(spec: ModelSpec, shares: Sequence[PipelineShare]) ->
     if not any(share.has_head for share in shares):
         missing.append("the head")
     if missing:
-        raise LoraBridgeError(
+        raise LiveModelError(
             f"this is only part of the model: no rank has {listing(missing)}",
             "Pass the list of all pipeline chunks, on every rank, with a group that spans all stages.",
         )
@@ -207,12 +207,12 @@ def _senders(inventories: Mapping[int, _Inventory], dst: int) -> dict[_FactorSli
         for factor_slice, replica in inventories[rank].slices.items():
             first = senders.setdefault(factor_slice, rank)
             if inventories[first].slices[factor_slice].checksum != replica.checksum:
-                raise LoraBridgeError(
+                raise LiveModelError(
                     f"the replicas of {replica.name} on ranks {first} and {rank} disagree",
                     "Finish the optimizer step and its parameter sync first.",
                 )
     if not senders:
-        raise LoraBridgeError("the model has no LoRA modules")
+        raise LiveModelError("the model has no LoRA modules")
     return senders
 
 
@@ -229,7 +229,7 @@ def _allocate(slices: Sequence[_FactorSlice], buffers: Wholes) -> Wholes:
             != experts * first.slice.count
         ):
             problem = f"the ranks do not hold all of {site.name(site.leaf)}, or hold it at different ranks or scales"
-            raise LoraBridgeError(problem, "Call this on every rank of the model.")
+            raise LiveModelError(problem, "Call this on every rank of the model.")
         shape = (module.rank, site.inputs) if factor == "A" else (module.rows, module.rank)
         if (module, factor) not in buffers:
             buffers[module, factor] = empty((experts, *shape), first.dtype)

@@ -12,7 +12,7 @@ from ..adapter.adapter import Adapter, Omission, files_of, measure_omission, wit
 from ..adapter.compact import compact, compact_site
 from ..adapter.extras import ExtraKind, RouterBias, refuse_extras
 from ..architectures.site import Site
-from ..common.errors import FindingKind, Findings, LoraBridgeError
+from ..common.errors import FindingKind, Findings, LiveModelError
 from ..common.lazy import torch
 from ..common.messages import listing, option
 from ..common.notes import log_notes, skip_notes
@@ -147,7 +147,7 @@ def _plan(
     adapter = _without_router_biases(adapter)
     modules, foreign = find_lora_modules(local, live_loras(), options.get("expert_fc2"))
     if merging and (modules or foreign):
-        raise LoraBridgeError("the model has LoRA modules, and fold=True would go around them", "Drop fold=True.")
+        raise LiveModelError("the model has LoRA modules, and fold=True would go around them", "Drop fold=True.")
     return Folding(adapter, local, rounding_of(merging)) if merging else plan_fill(adapter, modules), foreign
 
 
@@ -176,7 +176,7 @@ def _require_a_place_for_all(adapter: Adapter, reports: Sequence[RankReport], fo
             everyone.add_place(site, [part], experts)
     if not everyone.places and not fold:
         advice = "Apply Bridge's or ART's LoRA first, or pass fold=True to add the update to the base weights."
-        raise LoraBridgeError("the model has no LoRA modules", advice)
+        raise LiveModelError("the model has no LoRA modules", advice)
     for site, pieces in adapter.pieces.items():
         homeless = {part for part in site.outputs.parts if len(everyone.places.get((site, part), ())) < site.batch}
         # Zeros that only fill a gap need no place, and compacting drops them.

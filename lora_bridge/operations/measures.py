@@ -11,7 +11,7 @@ from ..adapter.piece import load_updates
 from ..algebra.lora import regroup
 from ..algebra.measures import lost_at_each_rank, squares_by_rank
 from ..architectures.site import Role
-from ..common.errors import LoraBridgeError, explain_os_errors
+from ..common.errors import AdapterError, explain_os_errors
 from ..common.lazy import torch
 from ..storage.tasks import Progress
 
@@ -49,7 +49,7 @@ def update_sizes(adapter: Adapter, progress: Progress | None = None) -> UpdateSi
         if progress:
             progress(done, len(sites))
     if not names:
-        raise LoraBridgeError("the adapter changes no layer, so there is nothing to plot")
+        raise AdapterError("the adapter changes no layer, so there is nothing to plot")
     rows = [
         [squares[layer, column] ** 0.5 if (layer, column) in squares else None for column in names]
         for layer in range(spec.layers)

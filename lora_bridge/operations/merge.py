@@ -10,7 +10,7 @@ from typing import Any, Unpack
 from ..adapter.adapter import Adapter, measure_omission
 from ..adapter.extras import BASE_WEIGHTS
 from ..common import dtypes
-from ..common.errors import LoraBridgeError
+from ..common.errors import BaseModelError, UsageError
 from ..common.messages import option
 from ..common.notes import skip_notes
 from ..common.ranks import Ranks
@@ -20,6 +20,7 @@ from ..conversion.options import (
     ModelLike,
     PublishOptions,
     ReadOptions,
+    device_of,
     must_keep_update,
     pick,
     rounding_of,
@@ -137,7 +138,7 @@ class MergeJob:
         for adapter in adapters:
             require_unmerged(adapter, base.folder)
         adapters = [without_edits(for_this_base(one, weights), weights, BASE_WEIGHTS, 0) for one in adapters]
-        self.plan = WeightPlan(weights, adapters, rounding_of(options), dtype)
+        self.plan = WeightPlan(weights, adapters, rounding_of(options), dtype, device_of(options))
         self.output = MergedFolder(base, self.plan, adapters, dtype)
         self.sources = [base.folder, *filter(None, (one.origin.folder for one in adapters))]
         self.is_quantised = any(len(self.plan.outputs[key]) > 1 for key in self.plan.model.changed)
@@ -167,10 +168,8 @@ class MergeJob:
 
 def _open_base(adapters: Sequence[Adapter], model: ModelLike | None) -> Checkpoint:
     if not adapters:
-        raise LoraBridgeError("there is no adapter to merge")
+        raise UsageError("there is no adapter to merge")
     model = model or common_base(adapters)
     if not isinstance(model, str | os.PathLike):
-        raise LoraBridgeError(
-            "a merge needs the base model's weights", f"Pass {option('model')}: a folder or a hub id."
-        )
+        raise BaseModelError("a merge needs the base model's weights", f"Pass {option('model')}: a folder or a hub id.")
     return open_checkpoint(model, whole=True)

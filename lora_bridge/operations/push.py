@@ -101,7 +101,9 @@ def try_push(
 def require_complete(done: Push) -> Push:
     """Raise unless every server has the new version."""
     if findings := findings_of(done):
-        raise LoraBridgeError([*findings, Finding("the push is not complete", tuple(done.summary()))])
+        raise LoraBridgeError(
+            [*findings, Finding("the push is not complete", tuple(done.summary()), kind=findings[0].kind)]
+        )
     return done
 
 

@@ -8,7 +8,7 @@ from ..adapter.adapter import Adapter, LeftOut
 from ..adapter.extras import Magnitude
 from ..adapter.piece import Piece
 from ..architectures.site import Site
-from ..common.errors import LoraBridgeError
+from ..common.errors import TargetError
 from ..common.messages import operation
 from ..conversion.verdict import Consumer
 
@@ -22,9 +22,7 @@ def split(adapter: Adapter, consumer: Consumer, base: str) -> tuple[Adapter, Ada
     """What the consumer applies, as an adapter of `base`; and the rest, if there is any, to merge into that."""
     served, rest = _divided(adapter, consumer)
     if not served:
-        raise LoraBridgeError(
-            f"{consumer.name} can apply no part of this adapter", f"Merge it all ({operation('merge')})."
-        )
+        raise TargetError(f"{consumer.name} can apply no part of this adapter", f"Merge it all ({operation('merge')}).")
     if not (rest or consumer.unheld(adapter)):
         return adapter, None
     config = {**adapter.config, "base_model_name_or_path": base, "revision": None}

@@ -10,7 +10,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from ..common.errors import Finding, LoraBridgeError, explain_os_errors
+from ..common.errors import FileError, Finding, LoraBridgeError, explain_os_errors
 from ..conversion.options import ReadOptions, WriteOptions
 from ..conversion.steps import read_pointer, step_number
 from ..servers.connection import Connection
@@ -121,7 +121,7 @@ def _latest(folder: Path) -> _Saved:
     url = parse_url(folder)
     run = BucketPlace(url) if url else LocalPlace(folder)
     if not (url.status() if url else run.exists()):
-        raise LoraBridgeError(f"{run} does not exist yet", "Only a folder on this machine or a URL can be watched.")
+        raise FileError(f"{run} does not exist yet", "Only a folder on this machine or a URL can be watched.")
     step, saved = _saved_at(run, find_adapter(run).place)
     if step == run or read_pointer(run) or read_pointer(step.parent):
         return saved

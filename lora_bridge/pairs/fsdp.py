@@ -16,7 +16,7 @@ from typing import Any
 from ..adapter.adapter import Adapter
 from ..architectures.site import Role
 from ..common import limits
-from ..common.errors import LoraBridgeError
+from ..common.errors import AdapterError, FileError, LoraBridgeError
 from ..common.messages import listing, option
 from ..common.notes import NamedOption
 from ..conversion.base_model import recorded_base
@@ -56,7 +56,7 @@ def peft_config(source: Source, folders: Sequence[Path]) -> Iterator[dict[str, A
 def require_lora(tensors: Tensors, folder: Path) -> None:
     """Refuse the checkpoint of a run that trained no adapter."""
     if not tensors.infos:
-        raise LoraBridgeError(f"{folder} has no LoRA tensors", "It is a whole model, from training without an adapter.")
+        raise AdapterError(f"{folder} has no LoRA tensors", "It is a whole model, from training without an adapter.")
 
 
 def read_with_config(reading: Reading, tensors: Tensors, config: Mapping[str, Any]) -> Adapter:
@@ -80,14 +80,14 @@ def read_without_config(
     alpha = reading.alpha(None, "the config")
     if not is_alpha(alpha):
         problem = f"nothing in {folder} gives alpha: {no_alpha}"
-        raise LoraBridgeError(problem, f"{way_out}, or pass {option('source_alpha')}.")
+        raise AdapterError(problem, f"{way_out}, or pass {option('source_alpha')}.")
     plain, fused_gate_up = _ranks(reading, tensors)
     config = {"r": min(plain or fused_gate_up or {1}), **recorded}
     rank = PeftSettings(config, alpha).rank
     is_doubled = fused_gate_up == {2 * rank}
     if others := (plain if is_doubled else plain | fused_gate_up) - {rank}:
         problem = f"modules in {folder} have rank {listing(sorted(others))}, where {rank} was expected of them all"
-        raise LoraBridgeError(problem, f"Their scales are in rank_pattern and alpha_pattern. {way_out}.")
+        raise AdapterError(problem, f"Their scales are in rank_pattern and alpha_pattern. {way_out}.")
     if "r" not in recorded:
         reading.note(f"with no {CONFIG_FILE}, every scale is taken as {alpha:g} / {rank}: no rsLoRA or alpha_pattern")
     return read_tensors(reading, tensors, config, {}, _doubled(rank, alpha) if is_doubled else {})
@@ -149,10 +149,10 @@ def _rank_files(place: Place) -> list[Path]:
     if type(world_size) is not int or world_size not in sizes or world_size > limits.SHARDS:
         stated = f"{FSDP_CONFIG} says {world_size!r}" if world_size else f"no {FSDP_CONFIG} says which is meant"
         problem = f"the rank files in {folder} are of world size {listing(sorted(sizes))}, but {stated}"
-        raise LoraBridgeError(problem, "They are from different saves. Copy the step again, or name another.")
+        raise FileError(problem, "They are from different saves. Copy the step again, or name another.")
     files = [folder / f"model_world_size_{world_size}_rank_{rank}.pt" for rank in range(world_size)]
     if missing := [file.name for file in files if not file.exists()]:
-        raise LoraBridgeError(
+        raise FileError(
             f"{folder} lacks {listing(missing, 4)}",
             "If the step is still being written, wait, or name an earlier one. Otherwise copy every node's files here.",
         )

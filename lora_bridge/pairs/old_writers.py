@@ -50,7 +50,7 @@ def undo_old_embedding_scale(reading: Reading, settings: PeftSettings) -> None:
             continue
         if reading.spec.family not in _GEMMAS and not any(version) and "lora_bias" not in settings.fields:
             reading.findings.add(  # PEFT has written that field since 0.14, which is later than transformers 4.41
-                FindingKind.OTHER,
+                FindingKind.ADAPTER,
                 f"nothing settles whether {pieces[0].key} was added before or after the embedding's scale",
                 'In adapter_config.json, set peft_version to "0.17" if it was trained on transformers 4.41 or later, '
                 'and otherwise to "0.18".',

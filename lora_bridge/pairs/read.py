@@ -10,7 +10,7 @@ from ..adapter.adapter import Adapter, Evidence, Origin
 from ..algebra.layout import Layout
 from ..architectures.names import is_expert_list
 from ..architectures.site import Site
-from ..common.errors import FindingKind, LoraBridgeError
+from ..common.errors import FindingKind, UsageError
 from ..common.lazy import torch
 from ..common.messages import listing, option
 from ..conversion import marker as markers
@@ -130,7 +130,7 @@ def read_state_dict(
     """Read tensors in memory as an adapter, without copying them. Another writer's have their own `read`."""
     if config is None:
         advice = "Give open_adapter the state dict and a LoraConfig, or a dict with r and lora_alpha."
-        raise LoraBridgeError("a state dict needs its adapter config", advice)
+        raise UsageError("a state dict needs its adapter config", advice)
     fields, in_memory = as_dict(config), MemoryTensors(tensors)
     base = find_base(options.get("model"), fields)
     device = next((value.device for value in tensors.values()), None)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from ..adapter.extras import ExtraKind, ExtraSetting
 from ..common import limits
-from ..common.errors import LoraBridgeError
+from ..common.errors import AdapterError, LoraBridgeError
 from ..common.messages import option
 from ..conversion.options import is_alpha
 
@@ -82,7 +82,7 @@ class Patterns:
             raise self._refusal(pattern, f"takes longer than the limit of {limits.PATTERN_SECONDS:g} seconds")
 
     def _refusal(self, pattern: str, why: str) -> LoraBridgeError:
-        return LoraBridgeError(f"{self._field} has {pattern!r}, which {why}", "Mend it in adapter_config.json.")
+        return AdapterError(f"{self._field} has {pattern!r}, which {why}", "Mend it in adapter_config.json.")
 
 
 # Fields that make an adapter compute something other than `scale · B · A`.
@@ -137,10 +137,10 @@ class PeftSettings:
             self.fields["lora_alpha"] = alpha
         kind = self.fields.get("peft_type", "LORA")
         if str(getattr(kind, "value", kind)).upper() != "LORA":
-            raise LoraBridgeError(f"the adapter's peft_type is {kind!r}", "Only LORA adapters can be converted.")
+            raise AdapterError(f"the adapter's peft_type is {kind!r}", "Only LORA adapters can be converted.")
         if self.fields.get("layer_replication"):
             advice = "Merge it with PEFT, which saves the deeper model."
-            raise LoraBridgeError("the adapter uses layer_replication, and so has other layers than its base", advice)
+            raise AdapterError("the adapter uses layer_replication, and so has other layers than its base", advice)
         self.rank = int(self._checked("r", _is_rank, f"a whole number from 1 to {limits.RANK}"))
         self.alpha: float = self._checked(
             "lora_alpha", is_valid_alpha, f"a number other than 0 (or pass {option('source_alpha')})"
@@ -239,7 +239,7 @@ class PeftSettings:
         value = self.fields.get(field, default)
         if not valid(value):
             found = "missing" if value is None else repr(value)
-            raise LoraBridgeError(
+            raise AdapterError(
                 f"{field} in the adapter's config is {found}, but must be {expected}",
                 "Set the value that training used: it is never guessed.",
             )

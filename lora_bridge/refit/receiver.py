@@ -14,7 +14,7 @@ from einops import rearrange
 from ..architectures.site import Site
 from ..common import dtypes
 from ..common.arrays import as_torch
-from ..common.errors import FindingKind, Findings, LoraBridgeError
+from ..common.errors import FindingKind, Findings, LiveModelError
 from ..common.lazy import torch
 from ..conversion.base_model import find_base
 from ..conversion.options import ModelLike
@@ -48,7 +48,7 @@ class Packing(ABC):
     def check(self, packed: torch.Tensor) -> None:
         """Raise unless this can be the packed weight."""
         if packed.numel() != math.prod(self.shape):
-            raise LoraBridgeError(
+            raise LiveModelError(
                 f"a tensor of shape {list(packed.shape)} has {packed.numel():,} elements, "
                 f"but the plain shape {list(self.shape)} has {math.prod(self.shape):,}"
             )
@@ -82,19 +82,19 @@ class BlockMajorK(Packing):
     ) -> None:
         super().__init__(shape)
         if len(self.shape) < 2:
-            raise LoraBridgeError(f"the plain shape {list(self.shape)} is no matrix")
+            raise LiveModelError(f"the plain shape {list(self.shape)} is no matrix")
         self._block_bytes, self._rows = block_bytes, None if rows is None else torch.as_tensor(rows).cpu().clone()
         if self._rows is not None and (
             self._rows.dtype not in (torch.int32, torch.int64)
             or self._rows.ndim != 1
             or sorted(self._rows.tolist()) != list(range(self.shape[-2]))
         ):
-            raise LoraBridgeError(f"rows is no bijection: it must hold each of 0 to {self.shape[-2] - 1} once")
+            raise LiveModelError(f"rows is no bijection: it must hold each of 0 to {self.shape[-2] - 1} once")
 
     def _packed_shape(self, like: torch.Tensor) -> tuple[int, ...]:
         block, rest = divmod(self._block_bytes, like.element_size())
         if rest or block < 1 or self.shape[-1] % block:
-            raise LoraBridgeError(
+            raise LiveModelError(
                 f"rows of {self.shape[-1]} {like.dtype} values do not fill {self._block_bytes}-byte blocks"
             )
         return (*self.shape[:-2], self.shape[-1] // block, self.shape[-2], block)
@@ -103,12 +103,12 @@ class BlockMajorK(Packing):
         """Raise unless this has the packed shape."""
         super().check(packed)
         if tuple(packed.shape) != self._packed_shape(packed):
-            raise LoraBridgeError(f"the packed shape is {list(self._packed_shape(packed))}, not {list(packed.shape)}")
+            raise LiveModelError(f"the packed shape is {list(self._packed_shape(packed))}, not {list(packed.shape)}")
 
     def pack(self, plain: torch.Tensor) -> torch.Tensor:
         """A contiguous tensor, `[..., blocks, rows, block]`."""
         if tuple(plain.shape) != self.shape:
-            raise LoraBridgeError(f"the plain shape is {list(self.shape)}, not {list(plain.shape)}")
+            raise LiveModelError(f"the plain shape is {list(self.shape)}, not {list(plain.shape)}")
         ordered = plain if self._rows is None else plain[..., self._rows, :]
         return rearrange(ordered, f"{_PLAIN} -> {_PACKED}", block=self._packed_shape(plain)[-1]).contiguous()
 
@@ -160,7 +160,7 @@ class LiveWeights:
         self._parameters, self._packings = dict(parameters), dict(packings or {})
         for name, packing in self._packings.items():
             if name not in self._parameters:
-                raise LoraBridgeError(f"{name} has a packing, but is no parameter")
+                raise LiveModelError(f"{name} has a packing, but is no parameter")
             packing.check(self._parameters[name])
         self._infos = {
             name: Info(
@@ -253,7 +253,7 @@ class LiveWeights:
         scheme = scheme_of(self._spec.config if self._spec else {})
         scales = find_scales(matrix.key, self._infos, scheme, matrix.stacked, matrix.transposed)
         if scales is None:
-            raise LoraBridgeError(f"{matrix.key} has no scales here")
+            raise LiveModelError(f"{matrix.key} has no scales here")
         return scales
 
 
@@ -268,7 +268,7 @@ def _scales_of_expert(matrix: Matrix, scales: Scales, expert: int, part: str) ->
     """One projection's share of a stacked parameter's scales."""
     parts = matrix.layout.parts
     if not scales.parts_have_their_own(matrix.layout, matrix.transposed):
-        raise LoraBridgeError(
+        raise LiveModelError(
             f"gate and up share a scale of {scales.key} here, but each arrives with its own",
             "Send from a base whose experts are stacked, with keep_stacked=True.",
         )

@@ -11,7 +11,7 @@ from itertools import product
 from typing import Any
 
 from ..common import dtypes
-from ..common.errors import LoraBridgeError
+from ..common.errors import LoraBridgeError, ServerError, UsageError
 from ..common.lazy import torch
 from ..common.messages import option
 from ..common.notes import log_notes
@@ -41,7 +41,7 @@ def vllm_source(stream: WeightStream, *, device: str | torch.device | None = Non
     try:
         from vllm.distributed.weight_transfer import ParamMeta, WeightSource
     except ImportError as error:
-        raise LoraBridgeError(f"vLLM's weight transfer cannot be imported: {error}", "Install vLLM 0.36.") from None
+        raise UsageError(f"vLLM's weight transfer cannot be imported: {error}", "Install vLLM 0.36.") from None
 
     class StreamSource(WeightSource):  # type: ignore[misc]
         @cached_property
@@ -112,7 +112,7 @@ def _require_names_fit(stream: WeightStream) -> None:
     served = stream._served
     for keyword in ("lora_enabled", "keep_stacked"):
         if getattr(served, keyword):
-            raise LoraBridgeError(f"{option(keyword)} gives names that only vLLM takes", "Make the stream without it.")
+            raise UsageError(f"{option(keyword)} gives names that only vLLM takes", "Make the stream without it.")
     if support_of(served.spec.family) != "proved":
         log_notes(
             [f"no forward pass has proved that SGLang takes the weights of {served.spec.family} under these names"]
@@ -121,7 +121,7 @@ def _require_names_fit(stream: WeightStream) -> None:
 
 def _sglang(server: object) -> SglangServer:
     if not isinstance(server, SglangServer):
-        raise LoraBridgeError(f"{server} is not SGLang", "For vLLM, see refit.vllm_source.")
+        raise ServerError(f"{server} is not SGLang", "For vLLM, see refit.vllm_source.")
     server.require_takes_weights()
     return server
 

@@ -12,16 +12,19 @@ from typing import NamedTuple
 from ..adapter.adapter import Adapter, files_of, measure_omission
 from ..adapter.extras import refuse_extras
 from ..common import dtypes
-from ..common.errors import LoraBridgeError, explain_os_errors
+from ..common.errors import AdapterError, TargetError, UsageError, explain_os_errors
 from ..common.lazy import torch
 from ..common.notes import log_notes
 from ..conversion.base_model import find_base
 from ..conversion.options import (
+    DeviceLike,
+    DeviceOptions,
     ModelLike,
     ReadOptions,
     Rounding,
     RoundingOptions,
     base_config_of,
+    device_of,
     is_peft_model,
     pick,
     rounding_of,
@@ -66,6 +69,7 @@ class WeightStream:
         only_changed: Send only the modules that an adapter changes. What vLLM holds as one module is sent whole.
         lora_enabled: Use the names that vLLM wants when it runs with `--enable-lora`.
         rounding: As for `merge`. A stream is never refused for its noise, since every run starts with a small update.
+        device: Where to compute the tensors that change, which then stay there. By default, where the base is.
 
     Attributes:
         metadata: Of every tensor, in order. Making it reads no weight.
@@ -92,12 +96,14 @@ class WeightStream:
         only_changed: bool = False,
         lora_enabled: bool = False,
         rounding: Rounding = "dithered",
+        device: DeviceLike | None = None,
     ) -> None:
         self._sources = [] if adapter is None else list(as_list(adapter))
         self._rounding = rounding_of(pick(RoundingOptions, {"rounding": rounding}))
+        self._device = None if device is None else device_of(pick(DeviceOptions, {"device": device}))
         self._switches = keep_stacked, only_changed, lora_enabled
         if bucket_bytes < 1 or (only_changed and not self._sources):
-            raise LoraBridgeError("bucket_bytes must be positive, and only_changed needs an adapter")
+            raise UsageError("bucket_bytes must be positive, and only_changed needs an adapter")
         self._base: Mapping[str, torch.Tensor] | Path
         if isinstance(base, Mapping):
             self._base, model = base, model or _config_in(self._sources)
@@ -105,9 +111,7 @@ class WeightStream:
             self._base = open_checkpoint(weights).folder.absolute()
             model = model or self._base
         else:
-            raise LoraBridgeError(
-                "a stream needs the base's weights", "Pass `base`: a folder, a hub id or a state dict."
-            )
+            raise UsageError("a stream needs the base's weights", "Pass `base`: a folder, a hub id or a state dict.")
         self._model = find_base(model)
         self._served, self._first_adapters = self._open()
         self.metadata = _metadata(self._served.blocks())
@@ -123,7 +127,7 @@ class WeightStream:
             problem = (
                 f"the stream's sources have changed, and {min(info.name for info in differing)} is not as announced"
             )
-            raise LoraBridgeError(problem, "Make a new stream, and give the receivers its metadata.")
+            raise AdapterError(problem, "Make a new stream, and give the receivers its metadata.")
         place = {info.name: number for number, info in enumerate(self.metadata)}
         blocks.sort(key=lambda block: place[block.stacks[0].names[0]])
         for block in blocks:
@@ -155,10 +159,10 @@ class WeightStream:
             require_unmerged(adapter, self._base if isinstance(self._base, Path) else self._model.folder)
             refuse_extras(files_of(adapter), "a stream")
         spec = self._model.spec.with_towers_of(adapter.spec for adapter in adapters)
-        plan = WeightPlan(BaseWeights(tensors, spec), adapters, self._rounding)
+        plan = WeightPlan(BaseWeights(tensors, spec), adapters, self._rounding, device=self._device)
         if plan.model.is_untied:  # a server with tied weights would pass over the head in silence
             problem = "the adapter changes only one side of a model that ties its head to its embedding"
-            raise LoraBridgeError(problem, "Untie them in the base, and start the samplers from that.")
+            raise TargetError(problem, "Untie them in the base, and start the samplers from that.")
         return ServedWeights(plan, spec, *self._switches), adapters
 
     def _forget_pass(self) -> None:
@@ -197,7 +201,7 @@ def _config_in(sources: Sequence[AdapterLike]) -> ModelLike:
         if is_peft_model(source):
             config: ModelLike = base_config_of(source)
             return config
-    raise LoraBridgeError("a state dict needs its model's config", "Pass model=.")
+    raise UsageError("a state dict needs its model's config", "Pass model=.")
 
 
 def _bucket_lengths(metadata: Sequence[TensorInfo], bucket_bytes: int) -> list[int]:

@@ -8,7 +8,7 @@ from functools import partial
 from itertools import islice
 from typing import Any, Literal
 
-from ..common.errors import LoraBridgeError
+from ..common.errors import FindingKind, LoraBridgeError, RanksError
 from ..common.lazy import torch
 from ..common.ranks import RankLost, Ranks, StepFailed, is_distributed
 from .receiver import Receiver
@@ -29,7 +29,7 @@ class RefitError(LoraBridgeError):
 
     def __init__(self, problem: str, state: State = "stale") -> None:
         advice = "Send again before sampling." if state == "stale" else "Do not sample until a whole update arrives."
-        super().__init__(problem, f"The receivers' weights are {state}. {advice}")
+        super().__init__(problem, f"The receivers' weights are {state}. {advice}", kind=FindingKind.RANKS)
         self.state, self.args = state, (problem, state)
 
 
@@ -91,12 +91,12 @@ class _Transfer:
     def __init__(self, src: int | None, group: Any, timeout: float) -> None:
         """`src` is None on the sender."""
         if not is_distributed():
-            raise LoraBridgeError("this process is no rank", "Call torch.distributed.init_process_group first.")
+            raise RanksError("this process is no rank", "Call torch.distributed.init_process_group first.")
         self.ranks, self._timeout = Ranks.group_or_world(group, timeout), timeout
         self._src = self.ranks.this_rank if src is None else src
         self._state: State = "stale"
         if self._src not in self.ranks.members:
-            raise LoraBridgeError(f"src is {src}, which is no rank of the group")
+            raise RanksError(f"src is {src}, which is no rank of the group")
 
     @contextmanager
     def explaining_failures(self) -> Iterator[None]:
@@ -150,4 +150,4 @@ def _refuse_false(method: Callable[[Any], object], argument: Any) -> None:
     """Some servers' loaders report failure as False, or as (False, why)."""
     result = method(argument)
     if result is False or (isinstance(result, tuple) and result and result[0] is False):
-        raise LoraBridgeError(f"the receiver returned {result!r}")
+        raise RanksError(f"the receiver returned {result!r}")

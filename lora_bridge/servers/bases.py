@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ..adapter.adapter import Adapter
 from ..common import limits
-from ..common.errors import FindingKind, LoraBridgeError
+from ..common.errors import FindingKind, LoraBridgeError, ServerError
 from ..common.messages import option, shell_word
 from ..conversion.base_model import find_base, has_weights, naming_here
 from ..conversion.side_files import side_files
@@ -33,9 +33,7 @@ def require_same_base(server: Server, adapter: Adapter, same_base: bool) -> list
     served, trained_on = server.base(), naming_here(adapter)["base_model_name_or_path"]
     restart = f"Start it with {server.base_flag} {shell_word(str(trained_on or 'BASE'))}."
     if _has_other_matrices(served, adapter):
-        raise LoraBridgeError(
-            f"{server} serves {served.path}, whose matrices are not those of the adapter's base", restart
-        )
+        raise ServerError(f"{server} serves {served.path}, whose matrices are not those of the adapter's base", restart)
     if same_base:
         return []
     if (is_same := _have_same_weights(served.path, trained_on)) is False:
@@ -48,7 +46,7 @@ def require_same_base(server: Server, adapter: Adapter, same_base: bool) -> list
         return [f"the adapter does not name its base, so nothing shows that {served.path} at {server.url} is that one"]
     names = {_short_name(str(name)) for name in (trained_on, adapter.config.get("base_model_name_or_path"))}
     if names.isdisjoint(map(_short_name, (served.path, *server.base_names))):
-        raise LoraBridgeError(
+        raise ServerError(
             f"{server} serves {served.path}, but the adapter is for {trained_on}",
             restart,
             f"If that is the same model, renamed or quantised, pass {option('same_base', True)}.",
@@ -93,7 +91,7 @@ def require_same_template(server: Server, adapter: Adapter) -> None:
     served = next(filter(None, map(_template_in, places)), None)
     if served != of_adapter:
         path = shell_word(str(side_files(adapter).get(CHAT_TEMPLATE, "FILE")))
-        raise LoraBridgeError(
+        raise ServerError(
             f"the adapter was saved with a chat template that {server} is not known to use",
             f"Start it with --chat-template {path}.",
             f"If it has that template, or its clients send tokens, pass {option('allow', 'other-template')}.",

@@ -16,7 +16,7 @@ from urllib.parse import urlsplit
 
 import msgspec
 
-from ..common.errors import LoraBridgeError
+from ..common.errors import ErrorOfOneKind, FindingKind, ServerError, UsageError
 from ..common.messages import option
 
 if TYPE_CHECKING:
@@ -32,8 +32,10 @@ _LONGEST_TIMEOUT = 86_400
 _LONGEST_QUOTE = 600
 
 
-class NoAnswer(LoraBridgeError):
+class NoAnswer(ErrorOfOneKind):
     """The server did not answer, so what it did with the request is unknown."""
+
+    kind = FindingKind.UNREACHABLE
 
 
 @dataclass(frozen=True)
@@ -53,11 +55,11 @@ class Answer:
         """The body as JSON of this shape."""
         advice = "Give the server's own URL. These routes are those of vLLM 0.24 to 0.36 and SGLang 1.0."
         if not self.ok:
-            raise LoraBridgeError(f"{self.url} answered {self.reason}", advice)
+            raise ServerError(f"{self.url} answered {self.reason}", advice)
         try:
             return msgspec.json.decode(self.body, type=shape)
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-            raise LoraBridgeError(
+            raise ServerError(
                 f"{self.url} did not answer as vLLM or SGLang would: {_without_keys(str(error))}", advice
             ) from None
 
@@ -88,7 +90,7 @@ class Connection:
 
     def __init__(self, url: str, timeout: float) -> None:
         if type(timeout) not in (int, float) or not (math.isfinite(timeout) and 0 < timeout <= _LONGEST_TIMEOUT):
-            raise LoraBridgeError(f"{option('timeout')} must be seconds, up to {_LONGEST_TIMEOUT}, not {timeout!r}")
+            raise UsageError(f"{option('timeout')} must be seconds, up to {_LONGEST_TIMEOUT}, not {timeout!r}")
         self.url, self.timeout = _root(url), timeout
 
     def get(self, route: str) -> Answer:
@@ -132,7 +134,7 @@ class Connection:
         if response.status_code in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
             problem = f"{url} refused {f'the key in {variable}' if key else 'a request with no key'}"
             flag = "--admin-api-key" if variable == ADMIN_KEY else "--api-key"
-            raise LoraBridgeError(
+            raise ServerError(
                 f"{problem} ({response.status_code})", f"Start the server with {flag}, and set {variable} to that key."
             )
         return Answer(url, response.status_code, bytes(received))
@@ -142,7 +144,7 @@ def connections_to(url: str | Sequence[str], timeout: float) -> list[Connection]
     """One for each of one or several URLs. One that is given twice counts once."""
     urls = url if isinstance(url, Sequence) and not isinstance(url, str) else [url]
     if not urls:
-        raise LoraBridgeError("the list of servers is empty", "Give at least one URL.")
+        raise UsageError("the list of servers is empty", "Give at least one URL.")
     return list({one.url: one for one in (Connection(given, timeout) for given in urls)}.values())
 
 
@@ -158,21 +160,21 @@ def _root(url: object) -> str:
     """The URL without the `/v1` that OpenAI's clients are given. A bad one is not quoted, as it may hold a key."""
     advice = f"Give one such as http://localhost:8000. A key goes in {API_KEY}."
     if not isinstance(url, str) or not re.fullmatch(r"https?://[^\s@?#]+", url) or not url.isprintable():
-        raise LoraBridgeError("a server's URL starts with http:// or https://, and has no user or query", advice)
+        raise UsageError("a server's URL starts with http:// or https://, and has no user or query", advice)
     try:
         parts = urlsplit(url)
         is_whole = parts.hostname and parts.port != 0
     except ValueError:
         is_whole = False
     if not is_whole:
-        raise LoraBridgeError(f"{url} has no valid host and port", advice)
+        raise UsageError(f"{url} has no valid host and port", advice)
     return f"{parts.scheme}://{parts.netloc}{parts.path.rstrip('/').removesuffix('/v1')}"
 
 
 def _key(variable: str) -> str:
     key = os.environ.get(variable, "").strip()
     if not (key.isascii() and key.isprintable()):
-        raise LoraBridgeError(f"{variable} has a character that no HTTP header can carry", "Set it to the key alone.")
+        raise UsageError(f"{variable} has a character that no HTTP header can carry", "Set it to the key alone.")
     return key
 
 

@@ -18,7 +18,7 @@ from typing import Annotated, Any, ClassVar, NamedTuple, Self
 import msgspec
 
 from ..adapter.adapter import Adapter
-from ..common.errors import Finding, LoraBridgeError
+from ..common.errors import Finding, FindingKind, LoraBridgeError, ServerError, UsageError
 from ..common.lazy import torch
 from ..common.messages import option
 from ..common.notes import log_notes
@@ -199,7 +199,7 @@ class Server(ABC):
             except LoraBridgeError as error:
                 reason = error.findings[0].problem
         problem = f"{self} did not load {previous} back either. {reason}"
-        return Finding(problem, ("Do not sample from this adapter until a push succeeds.",))
+        return Finding(problem, ("Do not sample from this adapter until a push succeeds.",), kind=FindingKind.SERVER)
 
     def _swap(self, name: str, export: Export) -> Answer:
         """Unload the name, and load the export under it."""
@@ -277,7 +277,7 @@ class Server(ABC):
         self.receipts.keep(name, export.path, on_disk=is_from_disk and not name.startswith(TEMPORARY))
 
     def _not_scored(self, answer: Answer, *advice: str) -> LoraBridgeError:
-        return LoraBridgeError(f"{self} gave no log-probabilities for a prompt. It answered {answer.reason}", *advice)
+        return ServerError(f"{self} gave no log-probabilities for a prompt. It answered {answer.reason}", *advice)
 
 
 def is_abandoned(name: str) -> bool:
@@ -294,4 +294,4 @@ def share_a_folder() -> str:
 def require_name(name: object) -> None:
     """Raise unless an adapter can have this name."""
     if not isinstance(name, str) or not name or not name.isprintable():
-        raise LoraBridgeError(f"{option('name')} must be printable text, not {name!r}")
+        raise UsageError(f"{option('name')} must be printable text, not {name!r}")

@@ -29,7 +29,7 @@ from urllib.parse import urlsplit
 import msgspec
 
 from ..adapter.adapter import Adapter
-from ..common.errors import LoraBridgeError
+from ..common.errors import LoraBridgeError, ServerError
 from ..conversion.steps import STEP_DEPTH, step_number
 from ..storage.buckets import full_name_of
 from ..storage.places import local_path
@@ -178,7 +178,7 @@ class Claims(Ledger):
             try:
                 held.enter_context(only_writer(lock_file, lock_file))
             except LoraBridgeError:
-                raise LoraBridgeError(f"another push to {self._holder} is under way", "Wait for it.") from None
+                raise ServerError(f"another push to {self._holder} is under way", "Wait for it.") from None
             yield
 
     def add(self, version: str) -> None:

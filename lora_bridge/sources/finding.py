@@ -6,7 +6,7 @@ The walk is the same on a disk and on the Hub. Only what it ends at is fetched.
 import os
 from typing import NamedTuple
 
-from ..common.errors import LoraBridgeError
+from ..common.errors import FileError, LoraBridgeError
 from ..common.messages import listing
 from ..conversion.side_files import side_folders
 from ..conversion.steps import (
@@ -50,7 +50,7 @@ def find_adapter(given: Place) -> Found:
     if found:
         return found
     if place.name.endswith(".gguf") or place.glob("*.gguf"):
-        raise LoraBridgeError(f"{place}: GGUF is written, but not read", "Give the adapter that it was made from.")
+        raise FileError(f"{place}: GGUF is written, but not read", "Give the adapter that it was made from.")
     if place.is_dir():
         raise _nothing_in(place)
     return Found(default_reader(), place)
@@ -84,7 +84,7 @@ def _within(place: Place, depth: int = 0) -> Found | None:
         return _within(place / STEPS_FOLDER, depth + 1) if (place / STEPS_FOLDER).is_dir() else None
     found = _within(place / step.name, depth + 1)
     if found is None:
-        raise LoraBridgeError(
+        raise FileError(
             f"{place / step.name} is the run's latest step, but holds no adapter",
             "If it is still being written, wait, or name an earlier step's folder.",
         )
@@ -126,7 +126,7 @@ def _of_a_format(place: Place) -> Found | None:
     matches = [Found(reader, found) for reader in format_readers() if (found := reader.detect(place))]
     if len(matches) > 1:
         one, other = (match.place for match in matches[:2])
-        raise LoraBridgeError(
+        raise FileError(
             f"{place} has both {one.name} and {other.name}, which may be from different steps",
             f"Name the one to read: {one} or {other}.",
         )
@@ -154,9 +154,9 @@ def _nothing_in(place: Place) -> LoraBridgeError:
     holders = {sign.parent for sign in place.glob(*(f"*/{name}" for name in signs))}
     if inner := sorted(holders, key=lambda folder: (len(folder.name), folder.name)):
         names = listing(folder.name for folder in reversed(inner))
-        return LoraBridgeError(f"{place} is no adapter, but holds some: {names}", f"Choose one, such as {inner[-1]}.")
+        return FileError(f"{place} is no adapter, but holds some: {names}", f"Choose one, such as {inner[-1]}.")
     expected = "; or ".join(reader.description for reader in format_readers())
     advice = [f"Expected {expected}; or a run: see docs/trainers.md."]
     if any(step_number(folder) is not None for folder in as_far_as_step(place)):
         advice.append("If this step is still being written, wait, or name an earlier one.")
-    return LoraBridgeError(f"{place} holds no adapter", *advice)
+    return FileError(f"{place} holds no adapter", *advice)

@@ -9,7 +9,7 @@ from functools import partial
 from typing import TypeAlias, TypeVar, cast
 
 from ..adapter.adapter import Adapter
-from ..common.errors import Allowance, LoraBridgeError, explain_os_errors
+from ..common.errors import Allowance, FindingKind, LoraBridgeError, UsageError, explain_os_errors
 from ..common.lazy import torch
 from ..common.messages import option
 from ..common.notes import log_notes, skip_notes
@@ -54,10 +54,10 @@ def open_one(
         adapter = read_state_dict(source, config, options)
     else:
         advice = "Give a path, a hub id, a PeftModel, or a state dict with its config."
-        raise LoraBridgeError(f"a {type(source).__name__} is no adapter", advice)
+        raise UsageError(f"a {type(source).__name__} is no adapter", advice)
     if adapter.format not in formats():
         problem = f"{marker.NAME} gives the format {adapter.format!r}, which this release does not know"
-        raise LoraBridgeError(problem, "Upgrade lora-bridge.")
+        raise LoraBridgeError(problem, "Upgrade lora-bridge.", kind=FindingKind.RELEASE)
     reopen = partial(open_one, source, options, config, one_of_several)
     log_notes(adapter.notes)
     return replace(adapter, reopen=reopen)
@@ -107,7 +107,7 @@ def _require_no_effect(adapter: Adapter, options: ReadOptions) -> None:
     if options.get("model") is not None and find_base(options.get("model")).spec.is_same_model(adapter.spec):
         options = without(options, "model")
     if given := without(options, "allow"):
-        raise LoraBridgeError(
+        raise UsageError(
             f"the adapter is already open, so {option(next(iter(given)))} has no effect",
             "Give it where the adapter was made: to open_adapter with the adapter's source, or to from_megatron.",
         )

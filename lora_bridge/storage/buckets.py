@@ -16,7 +16,7 @@ from datetime import datetime
 from pathlib import Path, PosixPath, PurePath, PurePosixPath
 from typing import Any, NamedTuple
 
-from ..common.errors import FindingKind, LoraBridgeError
+from ..common.errors import FindingKind, LoraBridgeError, UsageError
 from .places import URL, Place
 
 HUB = "hf"
@@ -69,11 +69,9 @@ class Url(NamedTuple):
             fsspec.get_filesystem_class(self.scheme)
         except ImportError as error:
             advice = "Install lora-bridge with its extra `remote`, which has those for s3:// and gs://."
-            raise LoraBridgeError(
-                f"{self.scheme}:// needs a package that is not installed", advice, str(error)
-            ) from None
+            raise UsageError(f"{self.scheme}:// needs a package that is not installed", advice, str(error)) from None
         except ValueError:
-            raise LoraBridgeError(f"{self.scheme}:// is no kind of storage that fsspec knows") from None
+            raise UsageError(f"{self.scheme}:// is no kind of storage that fsspec knows") from None
         with self.explaining_failures():
             return fsspec.filesystem(self.scheme)
 
@@ -127,12 +125,12 @@ def parse_url(name: str | os.PathLike[str]) -> Url | None:
         return url_of(Path(text))
     scheme, key = match[1].lower(), PurePosixPath(text[match.end() :].lstrip("/"))
     if not is_plain_url(text):
-        raise LoraBridgeError(
-            f"the URL {scheme}://... has a user, a query or a chain in it, which may hold a secret",
+        raise UsageError(
+            f"the URL {scheme}://... has a user, a query or a chain in it, which may hold a password",
             "Give the plain URL, and set the credentials as for the storage's own tools.",
         )
     if not key.parts or os.pardir in key.parts:
-        raise LoraBridgeError(f"{text} names no folder or file plainly", "Give the bucket and the path, with no `..`.")
+        raise UsageError(f"{text} names no folder or file plainly", "Give the bucket and the path, with no `..`.")
     return Url(scheme, key)
 
 

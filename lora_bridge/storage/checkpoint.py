@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path, PurePosixPath
 
-from ..common.errors import LoraBridgeError
+from ..common.errors import FileError
 from ..common.lazy import torch
 from .documents import read_config, read_table
 from .file_kinds import MERGE_RECORD, MODEL_CONFIG, files_of_model
@@ -30,18 +30,18 @@ class Checkpoint:
             names = sorted(set(listed.values())) or ["model.safetensors"]
             for name in names:
                 if not (folder / name).exists():
-                    raise LoraBridgeError(f"{folder} lacks {name}", "Give the whole model, saved as safetensors.")
+                    raise FileError(f"{folder} lacks {name}", "Give the whole model, saved as safetensors.")
             self.files = [SafetensorsFile(folder / name) for name in names]
         self.infos: dict[str, Info] = {}
         self.file_of: dict[str, SafetensorsFile] = {}
         for file in self.files:
             for key in sorted(file.infos, key=file.offsets.__getitem__):
                 if self.file_of.setdefault(key, file) is not file:
-                    raise LoraBridgeError(f"{key} is in both {self.file_of[key].path} and {file.path.name}")
+                    raise FileError(f"{key} is in both {self.file_of[key].path} and {file.path.name}")
                 self.infos[key] = file.infos[key]
         if missing := listed.keys() - self.infos.keys():
             key = min(missing)
-            raise LoraBridgeError(f"{INDEX} puts {key} in {listed[key]}, which lacks it", "Download the model again.")
+            raise FileError(f"{INDEX} puts {key} in {listed[key]}, which lacks it", "Download the model again.")
 
     def stack(self, keys: Sequence[str]) -> torch.Tensor:
         """Tensors of one shape and dtype, along a new first axis."""
@@ -78,9 +78,7 @@ def _index(folder: Path, wanted: _Wanted) -> dict[str, str]:
     if not isinstance(listed, dict) or not all(
         isinstance(name, str) and name.isprintable() and Path(name).name == name for name in listed.values()
     ):
-        raise LoraBridgeError(f"the weight_map of {folder / INDEX} must give each tensor a file in that folder")
+        raise FileError(f"the weight_map of {folder / INDEX} must give each tensor a file in that folder")
     if (folder / "model.safetensors").exists() and "model.safetensors" not in listed.values():
-        raise LoraBridgeError(
-            f"{folder} has both model.safetensors and an index of other files", "Remove the stale one."
-        )
+        raise FileError(f"{folder} has both model.safetensors and an index of other files", "Remove the stale one.")
     return {key: name for key, name in listed.items() if wanted is None or wanted(key)}

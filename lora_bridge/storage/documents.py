@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from ..common import limits
-from ..common.errors import LoraBridgeError
+from ..common.errors import FileError, LimitError, LoraBridgeError
 from .files import SourceFile
 
 _RESAVE = "The file is damaged or incomplete: copy or save it again."
@@ -18,25 +18,25 @@ _RESAVE = "The file is damaged or incomplete: copy or save it again."
 def read_bounded(path: Path, most: int) -> bytes:
     """The bytes of a regular file of at most this size."""
     if not path.is_file():  # a pipe would block
-        raise LoraBridgeError(f"{path} is missing, or is not a file")
+        raise FileError(f"{path} is missing, or is not a file")
     file = SourceFile(path)
     if file.size > most:
-        raise LoraBridgeError(f"{path} is larger than the limit of {most:,} bytes", _RESAVE)
+        raise LimitError(f"{path} is larger than the limit of {most:,} bytes", _RESAVE)
     return bytes(file.bytes_at(0, file.size))
 
 
 def parse_json(data: bytes, origin: object, **options: Any) -> dict[str, Any]:
     """One JSON object, in UTF-8, -16 or -32, with or without a byte order mark."""
     if len(data) > limits.CONTAINERS and data.count(b"[") + data.count(b"{") > limits.CONTAINERS:
-        raise LoraBridgeError(f"{origin} has more than the limit of {limits.CONTAINERS:,} lists and objects", _RESAVE)
+        raise LimitError(f"{origin} has more than the limit of {limits.CONTAINERS:,} lists and objects", _RESAVE)
     try:
         document = json.loads(data, **options)
     except RecursionError:
         raise _too_deep(origin) from None
     except ValueError as error:
-        raise LoraBridgeError(f"{origin} is not valid JSON: {error}", _RESAVE) from None
+        raise FileError(f"{origin} is not valid JSON: {error}", _RESAVE) from None
     if not isinstance(document, dict):
-        raise LoraBridgeError(f"{origin} holds a {type(document).__name__}, not a JSON object", _RESAVE)
+        raise FileError(f"{origin} holds a {type(document).__name__}, not a JSON object", _RESAVE)
     return document
 
 
@@ -46,13 +46,13 @@ def split_entries(data: bytes | bytearray, origin: object, fields: int) -> dict[
     `fields` is the most that an entry has.
     """
     if data.count(b":") > (1 + fields) * limits.TENSORS:
-        raise LoraBridgeError(f"{origin} has more entries than the limit of {limits.TENSORS:,} tensors", _RESAVE)
+        raise LimitError(f"{origin} has more entries than the limit of {limits.TENSORS:,} tensors", _RESAVE)
     try:
         return msgspec.json.decode(data, type=dict[str, msgspec.Raw])
     except RecursionError:
         raise _too_deep(origin) from None
     except (msgspec.DecodeError, UnicodeError) as error:
-        raise LoraBridgeError(f"{origin} is not a valid JSON object: {error}", _RESAVE) from None
+        raise FileError(f"{origin} is not a valid JSON object: {error}", _RESAVE) from None
 
 
 def read_table(path: Path) -> dict[str, Any]:
@@ -109,9 +109,9 @@ def parse_yaml(data: bytes, path: Path) -> dict[str, Any]:
                 raise _too_deep(path)
         document = yaml.load(data, Loader)
     except (yaml.YAMLError, ValueError, LookupError, AttributeError, OverflowError, TypeError) as error:
-        raise LoraBridgeError(f"{path} is not valid YAML: {' '.join(str(error).split())}", _RESAVE) from None
+        raise FileError(f"{path} is not valid YAML: {' '.join(str(error).split())}", _RESAVE) from None
     if not isinstance(document, dict):
-        raise LoraBridgeError(f"{path} holds no YAML mapping", _RESAVE)
+        raise FileError(f"{path} holds no YAML mapping", _RESAVE)
     return document
 
 
@@ -121,8 +121,8 @@ def to_json(document: object) -> bytes:
 
 
 def _twice(path: Path, key: str) -> LoraBridgeError:
-    return LoraBridgeError(f"{path} gives {key} twice, with different values", "Remove one of them.")
+    return FileError(f"{path} gives {key} twice, with different values", "Remove one of them.")
 
 
 def _too_deep(origin: object) -> LoraBridgeError:
-    return LoraBridgeError(f"{origin} nests deeper than the limit of {limits.NESTING} levels", _RESAVE)
+    return LimitError(f"{origin} nests deeper than the limit of {limits.NESTING} levels", _RESAVE)

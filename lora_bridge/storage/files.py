@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from ..common.arrays import new_tensor
-from ..common.errors import LoraBridgeError
+from ..common.errors import FileError, LoraBridgeError
 from ..common.lazy import torch
 from .buckets import url_of
 from .ranges import FileChanged, RemoteFile, Run
@@ -27,7 +27,7 @@ class SourceFile:
         self.path, self._remote = path, None
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):
-            raise LoraBridgeError(f"{path} is not a regular file")
+            raise FileError(f"{path} is not a regular file")
         self.size, self._identity = status.st_size, _identity(status)
         self.saved_at: float | None = status.st_mtime
         if url := url_of(path):
@@ -35,7 +35,7 @@ class SourceFile:
                 raise _changed(path)
             self.size, self.saved_at, self._remote = remote.size, remote.saved_at, RemoteFile(url, remote)
         if len(_LFS_POINTER) < self.size < _LFS_POINTER_BYTES and self.bytes_at(0, len(_LFS_POINTER)) == _LFS_POINTER:
-            raise LoraBridgeError(f"{path} is a Git LFS pointer, and not the file itself", "Run git lfs pull.")
+            raise FileError(f"{path} is a Git LFS pointer, and not the file itself", "Run git lfs pull.")
 
     @property
     def is_local(self) -> bool:
@@ -60,7 +60,7 @@ class SourceFile:
     def fill(self, *runs: Run) -> None:
         """Fill each buffer from its offset on."""
         if any(offset + len(buffer) > self.size for buffer, offset in runs):
-            raise LoraBridgeError(f"{self.path} is truncated", "Copy or save it again.")
+            raise FileError(f"{self.path} is truncated", "Copy or save it again.")
         if self._remote:
             try:
                 self._remote.fill(runs)
@@ -153,7 +153,7 @@ def unchanged(*paths: Path) -> Iterator[None]:
 
 
 def _changed(path: Path) -> LoraBridgeError:
-    return LoraBridgeError(f"{path} changed while it was read", "Wait for its writer to end, and try again.")
+    return FileError(f"{path} changed while it was read", "Wait for its writer to end, and try again.")
 
 
 def _identity(status: os.stat_result) -> tuple[int, ...]:

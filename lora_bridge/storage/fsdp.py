@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from ..common import dtypes
 from ..common.arrays import as_torch
-from ..common.errors import LoraBridgeError
+from ..common.errors import FileError
 from ..common.lazy import torch
 from .inert_pickle import Record, attributes
 from .slices import RESAVE, Slice, SlicedTensor
@@ -73,12 +73,12 @@ class FsdpShards:
                 for key, local in found.items():
                     self.infos[key], axes[key], shards[key] = local.info, local.axis, {}
             for key in sorted(found.keys() ^ self.infos.keys()):
-                raise LoraBridgeError(f"only one of {paths[0]} and {path.name} has {key}", RESAVE)
+                raise FileError(f"only one of {paths[0]} and {path.name} has {key}", RESAVE)
             for key, local in found.items():
                 if (local.info, local.axis) != (self.infos[key], axes[key]):
-                    raise LoraBridgeError(f"{paths[0]} and {path.name} differ in the shape or dtype of {key}", RESAVE)
+                    raise FileError(f"{paths[0]} and {path.name} differ in the shape or dtype of {key}", RESAVE)
                 if local.coordinate and (other := places.setdefault(local.coordinate, path)) is not path:
-                    raise LoraBridgeError(f"{other} and {path.name} were saved by the same rank", RESAVE)
+                    raise FileError(f"{other} and {path.name} were saved by the same rank", RESAVE)
                 for position, shard in local.shards.items():
                     shards[key].setdefault(position, []).append(shard)
         self._tensors = {
@@ -106,7 +106,7 @@ def _slices(key: str, info: Info, axis: int, shards: Mapping[int, Sequence[Store
         offsets = tuple(start if other == axis else 0 for other in range(len(info.shape)))
         for replica in replicas:
             if replica.info.dtype != info.dtype:
-                raise LoraBridgeError(
+                raise FileError(
                     f"{key} is {replica.info.dtype} in {replica.member.file.path}, and not {info.dtype}", RESAVE
                 )
             yield replica.as_slice(offsets)
@@ -116,7 +116,7 @@ def _slices(key: str, info: Info, axis: int, shards: Mapping[int, Sequence[Store
 def _read_rank(path: Path, choose: Callable[[Collection[str]], Iterable[str]]) -> dict[str, _Local]:
     state = TorchSaveFile(path, _ALLOWED).contents
     if not isinstance(state, dict) or not all(isinstance(key, str) for key in state):
-        raise LoraBridgeError(f"{path} holds no state dict")
+        raise FileError(f"{path} holds no state dict")
     found = {}
     for key in choose(state):
         try:
@@ -124,7 +124,7 @@ def _read_rank(path: Path, choose: Callable[[Collection[str]], Iterable[str]]) -
             # With more ranks than rows, the last have nothing, and not always in the tensor's shape.
             found[key] = local._replace(shards={at: shard for at, shard in local.shards.items() if shard.span})
         except (AttributeError, LookupError, TypeError, ValueError):
-            raise LoraBridgeError(
+            raise FileError(
                 f"{key} in {path} is no tensor that is whole or cut along one axis, as FSDP alone leaves it",
                 "Gather it with the trainer's own tool, such as verl.model_merger.",
             ) from None

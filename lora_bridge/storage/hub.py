@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path, PurePath, PurePosixPath
 
-from ..common.errors import LoraBridgeError
+from ..common.errors import FileError, FindingKind, LoraBridgeError, UsageError
 from .buckets import BUCKET_SCHEMES, BucketPlace, parse_url
 from .documents import read_bounded
 from .places import LocalPlace, Place, files_under, local_path
@@ -45,7 +45,7 @@ class Repository:
         # On an error from the Hub, the client hands back whatever it has in its cache, and does not say so.
         if self.commit not in (None, root.name) or not all((root / file).exists() for file in wanted):
             problem = f"{self.label} changed on the Hub while it was fetched, or the Hub stopped answering"
-            raise LoraBridgeError(problem, "Try again.")
+            raise LoraBridgeError(problem, "Try again.", kind=FindingKind.STORAGE)
         self._root = root
         return root
 
@@ -113,6 +113,7 @@ class Repository:
             f"{self.label} is no local path, and the Hub did not serve it ({type(error).__name__})",
             "Check the name, your login and the network, or give a local folder.",
             "With HF_HUB_OFFLINE=1, what is in the cache is used, though it may be out of date.",
+            kind=FindingKind.STORAGE,
         )
 
 
@@ -171,7 +172,7 @@ def locate_existing(name: str | os.PathLike[str], what: str) -> Place:
     if not place.exists():
         where = "that repository" if place.is_listed_whole() else "the cache, and you work offline"
         problem = f"{what} {name} is no local path, and {place.location} is not in {where}"
-        raise LoraBridgeError(problem, "Check the subfolder and the revision, or give a local folder.")
+        raise FileError(problem, "Check the subfolder and the revision, or give a local folder.")
     return place
 
 
@@ -179,9 +180,9 @@ def locate(name: str | os.PathLike[str], what: str) -> Place:
     """The place that a URL or a path names, or else a hub id. Nothing is fetched."""
     if url := parse_url(name):
         if isinstance(name, RecordedName) and url.scheme not in BUCKET_SCHEMES:
-            raise LoraBridgeError(f"{what} is at {url}, and only a bucket's URL is followed from a file")
+            raise UsageError(f"{what} is at {url}, and only a bucket's URL is followed from a file")
         if url.status() is None:
-            raise LoraBridgeError(f"{what} {url} does not exist", "Check the URL, and the credentials for it.")
+            raise FileError(f"{what} {url} does not exist", "Check the URL, and the credentials for it.")
         return BucketPlace(url)
     path = local_path(name)
     if os.path.exists(path):
@@ -191,7 +192,7 @@ def locate(name: str | os.PathLike[str], what: str) -> Place:
     match = _HUB_ID.fullmatch(name) if isinstance(name, str) else None
     if not match or os.path.isdir(path.parts[0]):  # a mistyped local path is not sent to the Hub
         advice = "Give a folder, a file, a URL or a hub id (owner/name, or owner/name/subfolder)."
-        raise LoraBridgeError(f"{what} {name} does not exist", advice)
+        raise FileError(f"{what} {name} does not exist", advice)
     return HubPlace(Repository(f"{what} {name}", match[1], match[3]), PurePosixPath(match[2].lstrip("/")))
 
 
@@ -204,7 +205,7 @@ def _snapshot_in(root: Path) -> Path | None:
     snapshots = [folder for folder in snapshots if folder.name == commit] or snapshots
     if len(snapshots) > 1:
         problem = f"{root} has {len(snapshots)} revisions, and none is marked as the main one"
-        raise LoraBridgeError(problem, f"Name one, such as {snapshots[0]}.")
+        raise FileError(problem, f"Name one, such as {snapshots[0]}.")
     return snapshots[0] if snapshots else None
 
 
@@ -213,7 +214,7 @@ def locate_file(name: str | os.PathLike[str], file: str, what: str, also: str) -
     place = locate(name, what)
     wanted = place if place.is_file() else place / file
     if place.is_remote and not wanted.is_file():
-        raise LoraBridgeError(f"{what} {name} has no {file}", "Check the subfolder, or give a local folder.")
+        raise FileError(f"{what} {name} has no {file}", "Check the subfolder, or give a local folder.")
     place.fetch([wanted, place / also])
     return wanted.path
 

@@ -11,7 +11,7 @@ from functools import cache
 from typing import Any
 
 from ..common import limits
-from ..common.errors import LoraBridgeError
+from ..common.errors import FileError, LoraBridgeError
 
 # Opcodes that can ask for any amount of memory in a few bytes, or that find classes behind our back.
 _FORBIDDEN = ("PUT", "LONG_BINPUT", "EXT1", "EXT2", "EXT4", "STOP")
@@ -96,7 +96,7 @@ def load(
                 return lambda *arguments: stand_in(*arguments)  # a pickle can set attributes on what it is given
             if f"{module}.{name}" not in allowed:
                 problem = f"{origin} asks to unpickle {module}.{name}, which no checkpoint needs"
-                raise LoraBridgeError(problem, "Nothing in it was run. Do not trust this file.")
+                raise FileError(problem, "Nothing in it was run. Do not trust this file.")
             return record_class(name)
 
         def persistent_load(self, identifier: Any) -> Any:
@@ -110,4 +110,4 @@ def load(
     except LoraBridgeError:
         raise
     except Exception as error:  # a damaged pickle raises anything
-        raise LoraBridgeError(f"{origin} is damaged: {error}", "Copy or save it again.") from None
+        raise FileError(f"{origin} is damaged: {error}", "Copy or save it again.") from None

@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path, PurePath, PurePosixPath
 from typing import ClassVar
 
-from ..common.errors import LoraBridgeError
+from ..common.errors import UsageError
 
 
 class Place(ABC):
@@ -178,7 +178,7 @@ URL = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+):(?=/|:\w+:/)")  # a Path has alread
 def local_path(name: str | os.PathLike[str]) -> Path:
     """The path that a user means. A URL is refused, or it would become a folder called `s3:`."""
     if url := URL.match(os.fspath(name)):
-        raise LoraBridgeError(  # the rest of it may hold a password
+        raise UsageError(  # the rest of it may hold a password
             f"{url[1]}://... is a URL, where a path on this machine is needed",
             "Give a local one, and copy from it or to it with the storage's own tool.",
         )

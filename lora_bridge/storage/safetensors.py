@@ -13,7 +13,7 @@ import msgspec
 
 from ..common import arrays, dtypes, limits
 from ..common.arrays import Array, bytes_of
-from ..common.errors import LoraBridgeError
+from ..common.errors import FileError, LimitError, LoraBridgeError
 from ..common.lazy import torch
 from ..common.messages import option
 from .blocks import Block, Stack, write_blocks
@@ -87,7 +87,7 @@ class Header:
             raise self._damaged(f"{available - position:,} bytes follow its last tensor")
 
     def _damaged(self, why: str) -> LoraBridgeError:
-        return LoraBridgeError(f"{self._name} is not a whole safetensors file: {why}", "Copy or save it again.")
+        return FileError(f"{self._name} is not a whole safetensors file: {why}", "Copy or save it again.")
 
 
 class SafetensorsFile(Header):
@@ -154,7 +154,7 @@ def write_safetensors(
     tensors = sum(len(stack.names) for stacks in by_file.values() for stack in stacks)
     if tensors > limits.TENSORS_IN_ALL:
         problem = f"{tensors:,} tensors are more than the limit of {limits.TENSORS_IN_ALL:,}"
-        raise LoraBridgeError(problem, f"Choose a smaller {option('etp')}.")
+        raise LimitError(problem, f"Choose a smaller {option('etp')}.")
     offsets: dict[Stack, int] = {}
     for name, metadata in files.items():
         header, placed = lay_out(by_file[name], metadata)
@@ -175,7 +175,7 @@ def lay_out(stacks: Sequence[Stack], metadata: Mapping[str, str]) -> tuple[bytes
             position += size
     text = f"{{{','.join(entries)}}}".encode()
     if len(text) > limits.HEADER_BYTES - 8 or len(entries) >= limits.TENSORS:
-        raise LoraBridgeError(
+        raise LimitError(
             f"{len(entries):,} tensors need a larger header than safetensors allows",
             f"Write shards, with {option('ep')} or {option('pp')}.",
         )

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol, cast
 
 from ..common import dtypes, limits
 from ..common.arrays import Array, new_like
-from ..common.errors import LoraBridgeError
+from ..common.errors import FileError, LoraBridgeError, UsageError
 from ..common.lazy import torch
 from .files import SourceFile
 
@@ -70,7 +70,7 @@ class MemoryTensors:
         checked: dict[tuple[object, ...], Info] = {}  # thousands of experts are of a handful of kinds
         for key, value in self._tensors.items():
             if not isinstance(key, str) or not isinstance(value, torch.Tensor):
-                raise LoraBridgeError(f"{key!r} holds a {type(value).__name__}", "Pass a flat dict of named tensors.")
+                raise UsageError(f"{key!r} holds a {type(value).__name__}", "Pass a flat dict of named tensors.")
             kind = type(value), value.layout, value.is_meta, value.dtype, value.is_nested or value.shape
             self.infos[key] = checked.get(kind) or checked.setdefault(kind, _info_of(key, value))
 
@@ -91,7 +91,7 @@ class MemoryTensors:
 def _info_of(key: str, value: torch.Tensor) -> Info:
     dense = value.layout == torch.strided and not (value.is_nested or hasattr(value, "placements"))
     if value.is_meta or not dense or dtypes.name_of(value.dtype) not in dtypes.BYTES:
-        raise LoraBridgeError(f"{key} is not a plain tensor with values", "Gather it, load it or make it dense first.")
+        raise UsageError(f"{key} is not a plain tensor with values", "Gather it, load it or make it dense first.")
     return Info(dtypes.name_of(value.dtype), tuple(value.shape))
 
 
@@ -104,12 +104,12 @@ def read_pickled(path: Path) -> MemoryTensors:
     except LoraBridgeError:
         raise
     except pickle.UnpicklingError:
-        raise LoraBridgeError(
+        raise FileError(
             f"{path} is damaged, or holds Python objects besides tensors, which are never unpickled",
             "Save the adapter again as safetensors.",
         ) from None
     except Exception as error:  # torch raises whatever its parser stumbles into
-        raise LoraBridgeError(f"{path} is damaged or truncated: {error}", "Copy or save it again.") from None
+        raise FileError(f"{path} is damaged or truncated: {error}", "Copy or save it again.") from None
     if not isinstance(loaded, dict):
-        raise LoraBridgeError(f"{path} holds a {type(loaded).__name__}, not a state dict")
+        raise FileError(f"{path} holds a {type(loaded).__name__}, not a state dict")
     return MemoryTensors(loaded)

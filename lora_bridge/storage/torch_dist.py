@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from ..common import arrays, dtypes, limits
 from ..common.arrays import Array, contiguous
-from ..common.errors import LoraBridgeError
+from ..common.errors import FileError, LoraBridgeError
 from ..common.lazy import torch
 from . import inert_pickle
 from .blocks import Block
@@ -64,7 +64,7 @@ class TorchDist:
         self._preambles: dict[tuple[int, Info], list[bytes]] = {}
         path = folder / METADATA
         if not os.path.lexists(path):
-            raise LoraBridgeError(f"{path} is missing. It is written last, so the save has not ended", RESAVE)
+            raise FileError(f"{path} is missing. It is written last, so the save has not ended", RESAVE)
         metadata = inert_pickle.load(read_bounded(path, limits.DOCUMENT_BYTES), _ALLOWED, path)
         try:
             self._entries, self._places = metadata.state["state_dict_metadata"], {}
@@ -106,7 +106,7 @@ class TorchDist:
             raise self._damaged(f"{key} is compressed or encrypted")
         file = self._files.get(place["relative_path"]) or self._open(place["relative_path"])
         if start + length > file.size or length < Info(self.infos[key].dtype, sizes).nbytes:
-            raise LoraBridgeError(f"{file.path} is truncated: it lacks part of {key}", RESAVE)
+            raise FileError(f"{file.path} is truncated: it lacks part of {key}", RESAVE)
         return Chunk(offsets, sizes, file, start, length)
 
     def _open(self, name: str) -> SourceFile:
@@ -114,7 +114,7 @@ class TorchDist:
         if os.path.basename(name) != name or not _is_beside(path, self.folder / METADATA):
             raise self._damaged(f"it points to {name!r}, outside the checkpoint's folder")
         if not path.exists():
-            raise LoraBridgeError(f"{self.folder} lacks {name}", RESAVE)
+            raise FileError(f"{self.folder} lacks {name}", RESAVE)
         return self._files.setdefault(name, SourceFile(path))
 
     def read(self, key: str, leading: Sequence[range] = ()) -> Array:
@@ -144,14 +144,14 @@ class TorchDist:
             target[...] = buffer[(*box[:axis], slice(None), *box[axis + 1 :])]
 
     def _damaged(self, why: str) -> LoraBridgeError:
-        return LoraBridgeError(f"{self.folder / METADATA} cannot be used: {why}", RESAVE)
+        return FileError(f"{self.folder / METADATA} cannot be used: {why}", RESAVE)
 
 
 def _parse(key: str, chunk: Chunk, info: Info) -> StoredTensor:
     span = range(chunk.start, chunk.start + chunk.length)
     stored = embedded_contents(chunk.file, span)
     if not isinstance(stored, StoredTensor) or stored.info != info or stored.start() + info.nbytes > span.stop:
-        raise LoraBridgeError(f"a chunk of {key} in {chunk.file.path} is not the tensor that {METADATA} lists", RESAVE)
+        raise FileError(f"a chunk of {key} in {chunk.file.path} is not the tensor that {METADATA} lists", RESAVE)
     return stored
 
 

@@ -12,7 +12,7 @@ from typing import IO, Any, NamedTuple
 
 from ..common import dtypes, limits
 from ..common.arrays import Array, as_torch, bytes_of
-from ..common.errors import LoraBridgeError
+from ..common.errors import FileError, LoraBridgeError
 from ..common.lazy import torch
 from . import inert_pickle
 from .files import SourceFile, empty
@@ -57,7 +57,7 @@ class _Member(NamedTuple):
         signature, *lengths = _LOCAL_HEADER.unpack(self.file.bytes_at(self.header_offset, _LOCAL_HEADER.size))
         start: int = self.header_offset + _LOCAL_HEADER.size + sum(lengths)
         if signature != b"PK\x03\x04" or start + self.size > self.file.size:
-            raise LoraBridgeError(f"{self.file.path} is damaged: an entry is not where its index says", _RESAVE)
+            raise FileError(f"{self.file.path} is damaged: an entry is not where its index says", _RESAVE)
         return start
 
     def read(self) -> bytes:
@@ -175,7 +175,7 @@ def _contents(file: SourceFile, members: Mapping[str, _Member], allowed: Collect
 
 
 def _damaged(file: SourceFile, why: str) -> LoraBridgeError:
-    return LoraBridgeError(f"{file.path} is not a whole torch.save file: {why}", _RESAVE)
+    return FileError(f"{file.path} is not a whole torch.save file: {why}", _RESAVE)
 
 
 class _OrderedDict(dict[Any, Any]):

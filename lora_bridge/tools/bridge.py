@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any
 
 from ..adapter.adapter import Adapter
-from ..common.errors import LoraBridgeError
+from ..common.errors import LiveModelError
 from ..common.lazy import torch
 from ..common.messages import flag, shell_line
 from ..conversion.options import ExpertFc2, WriteOptions
@@ -120,7 +120,7 @@ def _loras_in(model: LocalModel, place: SiteModule, expert_fc2: ExpertFc2 | None
         name, parameters = f"{place.name}.adapter.{key}".rstrip("."), dict(adapter.named_parameters())
         if parameters.keys() != set(FACTOR_PARAMETERS):
             problem = f"{name} is a {type(adapter).__name__}, not a plain LoRA"
-            raise LoraBridgeError(problem, "Use LoRA or CanonicalLoRA.")
+            raise LiveModelError(problem, "Use LoRA or CanonicalLoRA.")
         overlaps = getattr(model.config, "moe_shared_expert_overlap", False)
         faulty = follows_fc2_fault(place.held, group.size, overlaps, expert_fc2)
         layout = rows_of(place.held, key.removeprefix("adapter_") or None, group.size)

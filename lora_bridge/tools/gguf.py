@@ -21,7 +21,7 @@ from ..architectures.names import Prefixes
 from ..architectures.site import EMBEDDINGS, Role, Site
 from ..architectures.spec import ModelSpec
 from ..common.arrays import as_torch
-from ..common.errors import FindingKind, LoraBridgeError
+from ..common.errors import FindingKind, LoraBridgeError, TargetError
 from ..common.lazy import torch
 from ..common.messages import operation, option, shell_line
 from ..conversion import marker
@@ -289,7 +289,7 @@ def plan(adapter: Adapter, options: WriteOptions) -> Plan:
 def _outputs(spec: ModelSpec, slot: Slot, tensor: str) -> list[Output]:
     if slot.dtype not in GGML_TYPES:
         problem = f"{slot.name} is in {slot.dtype}, which llama.cpp does not multiply"
-        raise LoraBridgeError(problem, f"Pass {option('dtype', 'float32')}.")
+        raise TargetError(problem, f"Pass {option('dtype', 'float32')}.")
     site, (a_key, b_key) = slot.site, factor_keys(tensor)
 
     def stack(key: str, *shape: int) -> Stack:

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..adapter.adapter import Adapter
 from ..adapter.permutations import ROTARY_PAIRS
-from ..common.errors import LoraBridgeError
+from ..common.errors import AdapterError, LoraBridgeError
 from ..common.lazy import torch
 from ..common.messages import option
 from ..conversion.options import is_alpha
@@ -86,7 +86,7 @@ def _config_from_params(source: Source, tensors: _Renamed) -> dict[str, Any]:
     settings = read_config(path).get("lora") if path.exists() else None
     scale = settings.get("scaling") if isinstance(settings, dict) else None
     if not (is_alpha(scale) or source.options.get("source_alpha")):
-        raise LoraBridgeError(
+        raise AdapterError(
             f"nothing in {source.folder} gives the scale: it has no {_PARAMS} with lora.scaling",
             f"Copy that from the run, or pass {option('source_alpha')}: the scaling times the rank.",
         )

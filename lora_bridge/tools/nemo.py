@@ -14,7 +14,7 @@ from typing import Any
 from ..adapter.adapter import Adapter
 from ..architectures.config import Config
 from ..architectures.site import Role
-from ..common.errors import FindingKind, LoraBridgeError
+from ..common.errors import FileError, FindingKind, LoraBridgeError
 from ..common.lazy import torch
 from ..common.messages import option
 from ..conversion.reading import Reading, Source
@@ -86,7 +86,7 @@ def _read_automodel(source: Source) -> Adapter:
     """The weights, with the orientation and the experts' rank that Automodel's own config gives."""
     if (source.place.parent.parent / _INCOMPLETE).exists() or not source.path.exists():
         problem = f"Automodel has not finished writing {source.folder}"
-        raise LoraBridgeError(problem, "Wait for the save to end, or name an earlier step.")
+        raise FileError(problem, "Wait for the save to end, or name an earlier step.")
     with source.adapter_config() as config:
         automodel_config, (file, marker) = (
             read_config(source.folder / _AUTOMODEL_CONFIG),

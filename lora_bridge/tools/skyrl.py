@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..adapter.adapter import Adapter
-from ..common.errors import LoraBridgeError
+from ..common.errors import BaseModelError, LoraBridgeError
 from ..common.messages import option
 from ..conversion.reading import Source
 from ..megatron.checkpoint import start_reading_run
@@ -89,7 +89,7 @@ def _read_rank_files(source: Source) -> Adapter:
     except LoraBridgeError as error:
         if source.options.get("source_alpha") is None:
             advice = f"To do without it, pass {option('source_alpha')}."
-            raise LoraBridgeError(error.findings[0].problem, *error.findings[0].advice, advice) from None
+            raise BaseModelError(error.findings[0].problem, *error.findings[0].advice, advice) from None
         config, source = {}, source.noting(f"not used: {error.findings[0].problem}")
     run = with_layout(_translate(config, state, folder), folder)
     reading = start_reading_run(source, run)

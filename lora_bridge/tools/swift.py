@@ -19,7 +19,7 @@ from ..architectures.config import Config
 from ..architectures.site import UNCOMMON, Role, Site
 from ..architectures.spec import ModelSpec
 from ..common import limits
-from ..common.errors import FindingKind, LoraBridgeError
+from ..common.errors import FindingKind, LiveModelError, LoraBridgeError
 from ..common.lazy import numpy
 from ..common.messages import option
 from ..conversion.options import ExpertFc2
@@ -162,12 +162,12 @@ def _loras_in(model: LocalModel, place: SiteModule) -> Iterator[LoraModule]:
     site, module, group = place.site, place.module, model.tensor_group(place.site)
     active = [name for name in module.active_adapters if name in module.lora_A]  # another may be the reference policy
     if len(active) != 1:
-        raise LoraBridgeError(f"{place.name} has {len(active)} active adapters", "Choose one with set_adapter.")
+        raise LiveModelError(f"{place.name} has {len(active)} active adapters", "Choose one with set_adapter.")
     if module.merged:
-        raise LoraBridgeError(f"{place.name} has its adapter merged into the base weights", "Unmerge it first.")
+        raise LiveModelError(f"{place.name} has its adapter merged into the base weights", "Unmerge it first.")
     factors = module.lora_A[active[0]], module.lora_B[active[0]]
     if any(name.startswith("bias") and bias.numel() for factor in factors for name, bias in factor.named_parameters()):
-        raise LoraBridgeError(f"{place.name} has a bias in its factors, and so is not a plain LoRA", "Train without.")
+        raise LiveModelError(f"{place.name} has a bias in its factors, and so is not a plain LoRA", "Train without.")
     layout, scale = _rows_of(model.spec, place.held, None, group.size), float(module.scaling[active[0]])
     for index in range(len(place.experts)):
         a, b = (getattr(factor, f"weight{index}" if place.grouped else "weight").data for factor in factors)

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from ..common.errors import LoraBridgeError
+from ..common.errors import ServerError
 from ..conversion.options import ConfigLike
 from ..megatron.live.lora_modules import LiveLora
 from ..servers.connection import Connection
@@ -77,7 +77,7 @@ def connect(connection: Connection) -> Server:
     models, clients = list_models(connection), {name: tool.client for name, tool in TOOLS.items() if tool.client}
     if models[0].owned_by not in clients:
         known = " nor ".join(client.title for client in clients.values())
-        raise LoraBridgeError(
+        raise ServerError(
             f"{connection.url} is neither {known}: it says that its models are {models[0].owned_by!r}'s",
             "If it is a router or a gateway, give the URL of each server behind it.",
         )

@@ -7,7 +7,7 @@ from typing import Any
 
 from ..adapter.adapter import Adapter
 from ..common.arrays import as_torch
-from ..common.errors import LoraBridgeError
+from ..common.errors import FileError
 from ..common.lazy import torch
 from ..conversion.reading import Source
 from ..conversion.steps import step_number
@@ -52,7 +52,7 @@ def read(source: Source) -> Adapter:
     folder, step = source.folder, source.place.parent.path
     if not (folder / METADATA).exists():
         advice = "The step is still being written, or was copied without hidden files. Wait, or name an earlier one."
-        raise LoraBridgeError(f"{folder} has no {METADATA}", advice)
+        raise FileError(f"{folder} has no {METADATA}", advice)
     run = [] if step_number(source.place.parent) is None else [source.place.parent.parent.path]
     with peft_config(source, [folder, step, *run]) as config:
         checkpoint = TorchDist(folder)

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from ..adapter.adapter import Adapter, Evidence
-from ..common.errors import FindingKind, LoraBridgeError
+from ..common.errors import FileError, FindingKind, LoraBridgeError
 from ..common.messages import shell_word
 from ..common.versions import installed_version
 from ..conversion.options import ParallelOptions, WriteOptions, is_alpha, pick
@@ -186,7 +186,7 @@ def _read_rank_files(source: Source, run: RunSettings) -> Adapter:
         stage, ep = (0, *others) if len(others) == 1 and pp == 1 else (*others, 0, 0)[:2]
         places[file.path] = RankCoordinates(tp, stage, ep)
     if not places:
-        raise LoraBridgeError(f"{source.path} has no mp_rank_*_adapter.pt", "Is this step still being written?")
+        raise FileError(f"{source.path} has no mp_rank_*_adapter.pt", "Is this step still being written?")
 
     def file_of(stage: int, rank: int, sizes: ParallelSizes) -> Path:
         numbers = [f"{rank % sizes.tp:02}", *[f"{stage:03}"] * (sizes.pp > 1 or stage > 0)]

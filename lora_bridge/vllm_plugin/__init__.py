@@ -1,5 +1,6 @@
 """What runs inside vLLM if VLLM_PLUGINS names lora_bridge. `tools/vllm/uploads.py` has what goes over the wire."""
 
+from ..common.messages import as_flag
 from ..common.versions import dotted, parse_version
 from ..tools.vllm.support import NEWEST, is_judged
 
@@ -12,5 +13,5 @@ def require_known_release() -> None:
         raise SystemExit(
             f"The lora_bridge plug-in fits vLLM {dotted(NEWEST[:2])}, and this is {vllm.__version__}. "
             "Take it out of VLLM_PLUGINS: `lora-bridge push` then goes through a shared folder, and "
-            "--lora-modules needs the output of `lora-bridge convert --to vllm`."
+            f"--lora-modules needs the output of `lora-bridge convert {as_flag('to', 'vllm')}`."
         )

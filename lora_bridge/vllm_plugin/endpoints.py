@@ -10,7 +10,7 @@ from fastapi import FastAPI, Request, Response
 from starlette.requests import ClientDisconnect
 from vllm import envs
 
-from ..common.errors import LoraBridgeError, explain_os_errors
+from ..common.errors import LoraBridgeError, UsageError, explain_os_errors
 from ..common.notes import log_notes
 from ..common.versions import dotted
 from ..conversion.options import ReadOptions, WriteOptions
@@ -93,7 +93,7 @@ async def _one_by_one(chunks: Any) -> AsyncIterator[bytes]:
 
 def _size_of(request: Request) -> int:
     if not (size := request.headers.get("Content-Length", "")).isdecimal():
-        raise LoraBridgeError("an upload must state its Content-Length")
+        raise UsageError("an upload must state its Content-Length")
     return int(size)
 
 

@@ -19,7 +19,7 @@ from vllm.lora.request import LoRARequest
 from ..architectures.site import Role
 from ..architectures.spec import ModelSpec
 from ..common import dtypes
-from ..common.errors import LoraBridgeError
+from ..common.errors import FileError, LimitError, LoraBridgeError, ServerError
 from ..conversion.base_model import find_base
 from ..servers.server import require_name
 from ..servers.versions import UPLOADED
@@ -35,7 +35,7 @@ _MOST_LINGERING = 2  # versions that have no name any more
 _WatchedRequest = msgspec.defstruct("WatchedLoRARequest", [], bases=(LoRARequest,), weakref=True)
 
 
-class TooLarge(LoraBridgeError):
+class TooLarge(LimitError):
     """The upload is larger than any adapter that the server could hold."""
 
 
@@ -64,7 +64,7 @@ class Uploads:
         """Serve it under the name, once every worker holds all of it. Until then, the name means what it did."""
         require_name(name)
         if self._models.is_base_model(name):
-            raise LoraBridgeError(f"the server calls its base {name}", "Give the adapter another name.")
+            raise ServerError(f"the server calls its base {name}", "Give the adapter another name.")
         number = self._models.lora_id_counter.inc(1)  # never an earlier one, which a request in flight may still have
         async with self._on_workers(size, chunks, is_ours, number) as path:
             request = _WatchedRequest(name, number, path)
@@ -82,7 +82,7 @@ class Uploads:
     async def read_back(self, name: str, size: int, chunks: AsyncIterator[bytes]) -> uploads.ReadBack:
         """How the slots of the adapter of this name differ from the upload."""
         if (request := self._models.lora_requests.get(name)) is None:
-            raise LoraBridgeError(f"the server has no adapter called {name}")
+            raise ServerError(f"the server has no adapter called {name}")
         async with self._on_workers(size, chunks, False, None) as path:
             return await self._read_back(path, request)
 
@@ -98,18 +98,18 @@ class Uploads:
         async def wait_for(length: int) -> None:
             while len(waiting) < length:
                 if (chunk := await anext(chunks, None)) is None:
-                    raise LoraBridgeError("the upload is truncated", "Send it again.")
+                    raise FileError("the upload is truncated", "Send it again.")
                 waiting.extend(chunk)
 
         await wait_for(8)
         if (length := int.from_bytes(waiting[:8], "little")) > uploads.HEADER_BYTES:
-            raise LoraBridgeError(f"the upload is no safetensors with a header of up to {uploads.HEADER_BYTES:,} bytes")
+            raise FileError(f"the upload is no safetensors with a header of up to {uploads.HEADER_BYTES:,} bytes")
         await wait_for(8 + length)
         header = Header("the upload", size, lambda offset, length: waiting[offset : offset + length])
         manifest = uploads.manifest_of(header)
         if manifest.rank > self.max_rank:
             problem = f"the adapter has rank {manifest.rank}, and the server stops at {self.max_rank}"
-            raise LoraBridgeError(problem, "Start it with a higher --max-lora-rank.")
+            raise ServerError(problem, "Start it with a higher --max-lora-rank.")
         if not is_ours:
             uploads.require_fits(header, manifest, self.spec)
         path = f"{UPLOADED}{manifest.source}/{manifest.version}/{secrets.token_hex(8)}"  # it keys the prefix cache
@@ -145,7 +145,7 @@ class Uploads:
     async def _call(self, function: str, *arguments: Any) -> list[Any]:
         answers = await self._engine.collective_rpc(METHOD, args=(function, *arguments))
         if errors := [error for _, error in answers if error]:
-            raise LoraBridgeError(f"a worker refused the adapter: {errors[0]}")
+            raise ServerError(f"a worker refused the adapter: {errors[0]}")
         return [result for result, _ in answers]
 
     def _free_soon(self, path: str, number: int | None) -> None:

@@ -13,7 +13,7 @@ from ..architectures.site import Site
 from ..architectures.spec import ModelSpec
 from ..common import dtypes
 from ..common.arrays import new_tensor
-from ..common.errors import LoraBridgeError
+from ..common.errors import BaseModelError
 from ..common.lazy import torch
 from ..storage.checkpoint import Checkpoint
 from ..storage.tensors import Info, Tensors
@@ -100,15 +100,18 @@ class BaseWeights:
         scales = find_scales(key, self.tensors.infos, self.scheme, stacked, transposed=bool(like and like.transposed))
         return scales or Plain([Part(key, self.shape(key)[0])], dtypes.to_torch(self.infos[key].dtype))
 
-    def bands(self, key: str, expert: int | None) -> Iterator[tuple[range, list[torch.Tensor]]]:
-        """Runs of one matrix's rows, each with its share of the codec's parts."""
+    def bands(
+        self, key: str, expert: int | None, device: torch.device | None = None, tiles: int = 1
+    ) -> Iterator[tuple[range, list[torch.Tensor]]]:
+        """Runs of one matrix's rows, each with its share of the codec's parts: on that device, or where they are."""
         parts, one_expert = self.codec(key).parts, None if expert is None else range(expert, expert + 1)
         # A dense matrix in a file may be large, and is read band by band.
         in_bands = isinstance(self.tensors, Checkpoint) and expert is None and self.infos[key].shape
         whole = [self._read(part.key, one_expert).reshape(part.rows, -1) for part in parts[1 if in_bands else 0 :]]
-        device = whole[0].device.type if whole else "cpu"
-        for rows in row_bands(*self.shape(key), max(part.height for part in parts), device):
-            first = [self._read(parts[0].key, rows).reshape(len(rows), -1)] if in_bands else []
+        device = device or (whole[0].device if whole else torch.device("cpu"))
+        whole = [values.to(device) for values in whole]
+        for rows in row_bands(*self.shape(key), max(part.height for part in parts), device.type, tiles):
+            first = [self._read(parts[0].key, rows).reshape(len(rows), -1).to(device)] if in_bands else []
             spans = (slice(rows.start // part.height, -(-rows.stop // part.height)) for part in parts[len(first) :])
             yield rows, [*first, *(values[span] for values, span in zip(whole, spans, strict=True))]
 
@@ -126,7 +129,7 @@ class BaseWeights:
         """These rows of one expert, or of a dense site, as a new `[out, in]` tensor on the CPU."""
         matrices = [m for m in self.matrices_of(site) if expert in m.experts and m.layout.overlaps(rows)]
         if not {part for matrix in matrices for part in matrix.layout.parts}.issuperset(rows.parts):
-            raise LoraBridgeError(f"the base lacks {site.name(site.leaf)}", "Give the whole base model, unquantised.")
+            raise BaseModelError(f"the base lacks {site.name(site.leaf)}", "Give the whole base model, unquantised.")
         if matrices[0].layout == rows:
             return self._by_output(matrices[0], expert)
         result = new_tensor((1, rows.rows, site.inputs), "float32")

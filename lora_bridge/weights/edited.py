@@ -31,6 +31,11 @@ class EditedMatrix:
         return bool(self._update or self._edits)
 
     @property
+    def plain_update(self) -> DenseUpdate | None:
+        """The low-rank update, if nothing else changes the matrix."""
+        return None if self._edits else self._update
+
+    @property
     def needs_norms(self) -> bool:
         """Whether `apply` must be told the sum of `squares` over the whole matrix."""
         return any(isinstance(edit, Magnitude) for edit in self._edits)

@@ -14,8 +14,7 @@ from ..architectures.parameters import full_name, weight_shape
 from ..architectures.site import EMBEDDINGS, Role, Site
 from ..architectures.spec import MTP
 from ..common import dtypes
-from ..common.arrays import same_bits
-from ..common.errors import FindingKind, LoraBridgeError
+from ..common.errors import BaseModelError, FindingKind, LoraBridgeError
 from ..common.lazy import torch
 from ..common.messages import option
 from ..storage.tensors import Info
@@ -25,7 +24,7 @@ from .matrices import Matrix
 from .update import row_bands
 
 _LEAST_COSINE = 0.3  # a fine-tune's weights point almost as its base's do, and another training's nowhere near
-_SAMPLED_SITES = 8
+_SAMPLE_ELEMENTS = 2**20
 _COMPUTED = re.compile(r".*\.(inv_freq|position_ids|attn\.bias|masked_bias)")  # older releases saved these buffers
 
 
@@ -67,7 +66,7 @@ def _is_cast(base: torch.Tensor, tuned: torch.Tensor) -> bool:
 
 
 class FineTune:
-    """Making it reads a few rows, to see that the two belong together.
+    """Making it reads one matrix, to see that the two belong together.
 
     Attributes:
         spec: The base's, with the tuned model's vocabulary.
@@ -126,17 +125,16 @@ class FineTune:
 
     def _require_related(self) -> None:
         sites = [site for site in self.sites if site.layer is not None and not site.kernel]
-        dense = sorted((site for site in sites if not site.experts), key=lambda site: site.inputs * site.outputs.rows)
-        samples = [
-            torch.cat([side.module(site, site.outputs, 0).flatten() for site in dense[:_SAMPLED_SITES]]).double()
-            for side in (self.tuned, self.base)
-            if dense
-        ]
-        if samples and (cosine := float(torch.cosine_similarity(samples[0], samples[1], 0))) < _LEAST_COSINE:
-            raise LoraBridgeError(
+        site = min(sites, key=lambda site: abs(site.inputs * site.outputs.rows - _SAMPLE_ELEMENTS), default=None)
+        if site is None:
+            return
+        tuned, base = (
+            side.module(site, site.outputs, 0).flatten()[:_SAMPLE_ELEMENTS] for side in (self.tuned, self.base)
+        )
+        if base.any() and (cosine := float(torch.cosine_similarity(tuned, base, 0))) < _LEAST_COSINE:
+            raise BaseModelError(
                 f"the two checkpoints have the same shapes, but unrelated weights: their cosine is {cosine:.2f}",
                 f"Give {option('model')} the checkpoint that the fine-tuning started from.",
-                kind=FindingKind.BASE,
             )
 
     def changed_parts(self, site: Site) -> set[str]:
@@ -145,8 +143,12 @@ class FineTune:
             return set(site.outputs.parts) if self.whole(site, site.leaf).is_changed() else set()
         changed: set[str] = set()
         for matrix in _matrices(self.tuned, site):
+            is_alike = self._is_stored_alike(matrix)
             for expert in matrix.experts:
-                if changed.issuperset(matrix.layout.parts) or self._has_same_bytes(matrix, expert):
+                if changed.issuperset(matrix.layout.parts) or (is_alike and self._has_same_values(matrix, expert)):
+                    continue
+                if len(matrix.layout.parts) == 1 and is_alike:
+                    changed.update(matrix.layout.parts)
                     continue
                 tuned, base = (side.module(site, matrix.layout, expert)[None] for side in (self.tuned, self.base))
                 dtype = dtypes.to_torch(
@@ -156,15 +158,14 @@ class FineTune:
                 changed.update(part for part in matrix.layout.parts if matrix.layout.view(differs, part).any())
         return changed
 
-    def _has_same_bytes(self, matrix: Matrix, expert: int) -> bool:
-        key, number = matrix.key, expert if matrix.stacked else None
-        if (
-            self.tuned.stored_keys[key] != self.base.stored_keys.get(key)
-            or self.tuned.infos[key] != self.base.infos[key]
-        ):
-            return False
-        pairs = zip(self.tuned.values(key, number), self.base.values(key, number), strict=False)
-        return all(same_bits(tuned, base) for (_, tuned), (_, base) in pairs)
+    def _is_stored_alike(self, matrix: Matrix) -> bool:
+        tuned, base, key = self.tuned, self.base, matrix.key
+        return tuned.stored_keys[key] == base.stored_keys.get(key) and tuned.infos[key] == base.infos[key]
+
+    def _has_same_values(self, matrix: Matrix, expert: int) -> bool:
+        """For one that is stored alike."""
+        tuned, base = (side.values(matrix.key, expert if matrix.stacked else None) for side in (self.tuned, self.base))
+        return all(ours.equal(theirs) for (_, ours), (_, theirs) in zip(tuned, base, strict=False))
 
     def _dtype_of(self, matrix: Matrix) -> str:
         return self.tuned.dtype if self.tuned.is_quantised(matrix.key) else self.tuned.infos[matrix.key].dtype

@@ -12,7 +12,7 @@ from ..algebra.lora import Lora, TorchLora
 from ..algebra.svd import Bands, Directions, leading_directions, squares_by_row
 from ..architectures.site import EMBEDDINGS, Site
 from ..common import dtypes
-from ..common.errors import FindingKind, LoraBridgeError
+from ..common.errors import FindingKind, LoraBridgeError, TargetError
 from ..common.lazy import torch
 from ..common.messages import option, percent
 from .fine_tune import FineTune
@@ -116,7 +116,7 @@ def _of_experts(
             break
         if rank == most:
             noise = fine_tune.rounding_noise(site, rows, changed, float(squares.sum())) / float(squares.sum())
-            raise LoraBridgeError(
+            raise TargetError(
                 f"at rank {rank}, which is the most here, {name} is still {percent(float(errors[rank]))} off",
                 f"About {percent(math.sqrt(noise))} of its change is rounding noise, which has no low rank.",
                 f"Pass a larger {option('max_error')}, or {option('rank')} in its place.",

@@ -10,7 +10,7 @@ from ..architectures.names import ParsedName
 from ..architectures.parameters import Shape, weight_shape
 from ..architectures.site import Site, Stored
 from ..architectures.spec import ModelSpec
-from ..common.errors import FindingKind, Findings, LoraBridgeError
+from ..common.errors import BaseModelError, FindingKind, Findings
 from ..storage.tensors import Info
 
 
@@ -69,7 +69,7 @@ def find_matrices(infos: Mapping[str, Info], spec: ModelSpec) -> dict[str, Matri
         if site.inputs != layout.rows and sorted(infos[key].shape[1:]) == sorted((site.inputs, layout.rows)):
             proofs[infos[key].shape[1] == site.inputs] = key
     if len(proofs) > 1:
-        raise LoraBridgeError(f"the base mixes orientations: {proofs[True]} is transposed, and {proofs[False]} is not")
+        raise BaseModelError(f"the base mixes orientations: {proofs[True]} is transposed, and {proofs[False]} is not")
     matrices, findings, stacks_transposed = {}, Findings(), next(iter(proofs), False)
     for key, (site, layout, expert) in known.items():
         experts = range(site.batch) if expert is None else range(expert, expert + 1)

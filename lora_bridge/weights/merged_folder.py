@@ -12,7 +12,7 @@ from ..adapter.adapter import Adapter, files_of
 from ..adapter.extras import ExtraKind
 from ..architectures.config import apply_changes, changes_between
 from ..architectures.site import Site
-from ..common.errors import LoraBridgeError
+from ..common.errors import AdapterError, RanksError
 from ..common.messages import listing
 from ..conversion.side_files import laid_over, side_files
 from ..storage.blocks import Block, Stack, whole_file, write_blocks, writing
@@ -79,7 +79,7 @@ class MergedFolder:
     def write(self, folder: Path, writer: int, writers: int, jobs: int | None, progress: Progress | None) -> None:
         """Fill the share of the files that falls to this one of several writers."""
         if not folder.is_dir():
-            raise LoraBridgeError(
+            raise RanksError(
                 f"this rank cannot see {folder}", "The ranks must share a file system. For a URL, that is TMPDIR."
             )
         files, starts = self._files[writer::writers], dict[str, int]()
@@ -192,11 +192,11 @@ def _task_fields(model: TrainedModel, adapters: Sequence[Adapter]) -> dict[str, 
     adapter = next((one for one in adapters if one.config.get("task_type") in _TASKS), None)
     if adapter is None:
         problem = f"the adapter has {next(iter(model.task_head))}, but its task_type does not say what that is for"
-        raise LoraBridgeError(problem, f"Set it in adapter_config.json to one of {', '.join(_TASKS)}.")
+        raise AdapterError(problem, f"Set it in adapter_config.json to one of {', '.join(_TASKS)}.")
     task, family = adapter.config["task_type"], model.spec.family
     name = getattr(modeling_auto, f"MODEL_FOR_{_TASKS[task]}_MAPPING_NAMES").get(family)
     if name is None:
-        raise LoraBridgeError(f"transformers has no class for {task} on a {family} model", "Merge it with PEFT.")
+        raise AdapterError(f"transformers has no class for {task} on a {family} model", "Merge it with PEFT.")
     count = min(info.shape[0] for info in model.task_head.values() if info.shape)  # the others are hidden layers
     beside = adapter.origin.folder / CONFIG if adapter.origin.folder else None
     recorded = [*([read_config(beside)] if beside and beside.is_file() else []), model.spec.config]

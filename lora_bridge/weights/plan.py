@@ -6,17 +6,18 @@ import math
 import re
 import threading
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial, reduce
 from operator import add
+from typing import TYPE_CHECKING, NamedTuple
 
 from ..adapter.adapter import Adapter, without_mtp
 from ..adapter.extras import BiasUpdate, Replacement
 from ..architectures.site import Site
 from ..common import dtypes
 from ..common.arrays import all_finite, as_torch
-from ..common.errors import LoraBridgeError
+from ..common.errors import BaseModelError, FindingKind, LoraBridgeError, TargetError
 from ..common.lazy import torch
 from ..common.messages import operation, option
 from ..conversion.options import Rounding
@@ -33,13 +34,30 @@ from .simplifying import without_start
 from .trained_model import TrainedModel
 from .update import SiteUpdates, row_bands
 
+if TYPE_CHECKING:
+    from .kernel import CompiledUpdate
+
 _ALL = slice(None)
+COMPILED_FROM = 2**29  # weights that change. From about here on, compiling saves more time than it takes
+_COMPILED_TILES = 4  # in a band. That code keeps to the cache by itself
 _SITES_KEPT = 2  # by each thread: a checkpoint may alternate between an expert's matrices
 
 
 def for_this_base(adapter: Adapter, base: BaseWeights) -> Adapter:
     """Without the MTP layers that the base has no weights for. transformers saves a model without them."""
     return without_mtp(adapter, has_place=lambda site: bool(base.matrices_of(site)))
+
+
+class _StoredBand(NamedTuple):
+    """Some rows as the base holds them, of which the first `height` are wanted."""
+
+    parts: Sequence[torch.Tensor]
+    height: int
+    decode_all: Callable[[], torch.Tensor]
+
+    def decode(self) -> torch.Tensor:
+        """In float32 or wider."""
+        return self.decode_all()[: self.height]
 
 
 class WeightPlan:
@@ -53,8 +71,15 @@ class WeightPlan:
     """
 
     def __init__(
-        self, base: BaseWeights, adapters: Sequence[Adapter], rounding: Rounding, dtype: str | None = None
+        self,
+        base: BaseWeights,
+        adapters: Sequence[Adapter],
+        rounding: Rounding,
+        dtype: str | None = None,
+        device: torch.device | None = None,
     ) -> None:
+        """With no `device`, each matrix is computed where the base has it."""
+        self._device = device
         self.base, self._weights, self._dtype, self._dithers = base.tensors, base, dtype, rounding == "dithered"
         self._adapters = [without_start(for_this_base(adapter, base), base) for adapter in adapters]
         self.model = TrainedModel(self._weights, self._adapters)
@@ -63,6 +88,7 @@ class WeightPlan:
         kept = (key for key in self.model.infos if not (dtype and is_activation_scale(key)))
         self.outputs = {key: self._outputs_of(key) for key in kept}
         self._loaded = threading.local()
+        self._compiles = sum(math.prod(self.model.infos[key].shape) for key in self.model.changed) >= COMPILED_FROM
         self.costs: dict[tuple[str, str, int], RoundingCost] = {}
 
     @property
@@ -123,11 +149,11 @@ class WeightPlan:
             weights.codec(self._start(key))  # raises if it is unusable
         if key in weights.only_decoded and key in self.model.changed and not self._dtype:
             problem = f"the base's {key} is quantised with bitsandbytes, whose codes cannot hold an update"
-            raise LoraBridgeError(problem, f"Write a plain model with {operation('merge')}, or serve the adapter.")
+            raise BaseModelError(problem, f"Write a plain model with {operation('merge')}, or serve the adapter.")
         if is_quantised and not self._dtype:
             if info != weights.infos.get(key):
                 problem = f"{key} is quantised in the base, and so cannot be resized or untied as it is"
-                raise LoraBridgeError(problem, f"Pass {option('dtype')}.")
+                raise BaseModelError(problem, f"Pass {option('dtype')}.")
             return {stored_key: self.base.infos[stored_key] for stored_key in weights.stored_keys[key]}
         # A base keeps a few small tensors in float32 because they need it.
         stays_wide = info.dtype == "float32" != weights.dtype and key not in self.model.matrices
@@ -204,26 +230,24 @@ class WeightPlan:
         squares, dither, costs, done = None, None, [], Counter[Stack]()
         if edited and edited.needs_norms:
             squares = reduce(
-                add, (edited.squares(decoded, rows, _ALL) for rows, decoded, _ in self._decoded(key, expert))
+                add, (edited.squares(band.decode(), rows, _ALL) for rows, band in self._undecoded(key, expert))
             )
         if matrix and edited and self._dithers and (not isinstance(encoder, Plain) or is_narrow(encoder.dtype)):
             dither = Dither.of_matrix(matrix, number)
-        for rows, before, parts in self._decoded(key, expert):
-            exact, update = edited.apply(before, rows, _ALL, squares) if edited else (before, None)
-            wanted, bits = exact, dither.bits(rows, _ALL, exact.device) if dither else None
-            if bits is not None and update is not None and not keeps_codec:  # what has no update is only cast
-                wanted = torch.where(update == 0, encoder.decode(encoder.encode(exact, parts, None)), exact)
-            parts = encoder.encode(wanted, parts, bits)
-            after = encoder.decode(parts)
-            if after is parts[0]:  # it is not narrowed, and so only the sum itself has rounded
-                gap = after if update is None else (after - before).sub_(update)
-            else:
-                gap = after.sub_(exact)
-            cost = RoundingCost.of(gap if update is None else update, gap)
-            if not (math.isfinite(cost.gap) or all_finite(gap)):
-                raise LoraBridgeError(f"{key} is not finite after the merge", "The base has NaN, or the sum overflows.")
-            if update is not None:
-                costs.append(cost)
+        is_bfloat16 = keeps_codec and isinstance(encoder, Plain) and encoder.dtype == torch.bfloat16
+        compiled = _compiled(edited, matrix, dither) if matrix and edited and self._compiles and is_bfloat16 else None
+        for rows, before in self._undecoded(key, expert, _COMPILED_TILES if compiled else 1):
+            parts: Sequence[torch.Tensor] = ()
+            cost = None
+            if compiled and before.parts and before.parts[0].is_cpu:
+                after, cost = compiled.merge(before.parts[0][: before.height], rows)
+                parts = [after] if math.isfinite(cost.gap) else ()  # or torch finds out what is wrong
+            if not parts:
+                values = before.decode()
+                exact, added = edited.apply(values, rows, _ALL, squares) if edited else (values, None)
+                bits = dither.bits(rows, _ALL, exact.device) if dither else None
+                parts, cost = _encoded(key, encoder, values, before.parts, exact, added, bits, keeps_codec)
+            costs += [cost] if cost else []
             for stack, values in zip(stacks, parts, strict=True):
                 yield Band(stack, done[stack], values)
                 done[stack] += values.numel()
@@ -231,19 +255,18 @@ class WeightPlan:
             kind = matrix.site.name_in_layer(" + ".join(matrix.site.leaves(matrix.layout)))
             self.costs[kind, key, number] = RoundingCost.total(costs)
 
-    def _decoded(self, key: str, expert: int | None) -> Iterator[tuple[slice, torch.Tensor, Sequence[torch.Tensor]]]:
+    def _undecoded(self, key: str, expert: int | None, tiles: int = 1) -> Iterator[tuple[slice, _StoredBand]]:
         """The base's rows of a matrix in bands, cut or filled with zeros to the size that it now has."""
         start, weights = self._start(key), self._weights
         decoder, (had, columns) = weights.codec(start), weights.shape(start)
         height, device = self.model.matrices[key].shape[0] if key in self.model.matrices else had, torch.device("cpu")
-        for rows, parts in weights.bands(start, expert):
-            if rows.stop <= height:
-                yield slice(rows.start, rows.stop), decoder.decode(parts), parts
-            elif rows.start < height:
-                yield slice(rows.start, height), decoder.decode(parts)[: height - rows.start], parts
+        for rows, parts in weights.bands(start, expert, self._device, tiles):
+            if kept := range(rows.start, min(rows.stop, height)):
+                yield slice(kept.start, kept.stop), _StoredBand(parts, len(kept), partial(decoder.decode, parts))
             device = parts[0].device
         for rows in row_bands(height - had, columns):
-            yield slice(had + rows.start, had + rows.stop), torch.zeros(len(rows), columns, device=device), ()
+            zeros = partial(torch.zeros, len(rows), columns, device=device)
+            yield slice(had + rows.start, had + rows.stop), _StoredBand((), len(rows), zeros)
 
     def _edited(self, matrix: Matrix, expert: int) -> EditedMatrix:
         site: Site = matrix.site
@@ -256,8 +279,44 @@ class WeightPlan:
         return EditedMatrix(matrix, expert, update, self.model.site_edits.get(site, ()))
 
 
+def _compiled(edited: EditedMatrix, matrix: Matrix, dither: Dither | None) -> CompiledUpdate | None:
+    from .kernel import CompiledUpdate
+
+    terms = edited.plain_update.in_sequence if edited.plain_update else None
+    return CompiledUpdate(terms, matrix.transposed, dither) if terms else None
+
+
+def _encoded(
+    key: str,
+    encoder: Codec,
+    before: torch.Tensor,
+    parts: Sequence[torch.Tensor],
+    exact: torch.Tensor,
+    update: torch.Tensor | None,
+    bits: torch.Tensor | None,
+    keeps_codec: bool,
+) -> tuple[Sequence[torch.Tensor], RoundingCost | None]:
+    """The parts that hold the exact values, and what rounding has cost the update if there is one."""
+    wanted = exact
+    if bits is not None and update is not None and not keeps_codec:  # what has no update is only cast
+        wanted = torch.where(update == 0, encoder.decode(encoder.encode(exact, parts, None)), exact)
+    parts = encoder.encode(wanted, parts, bits)
+    after = encoder.decode(parts)
+    if after is not parts[0]:
+        gap = after.sub_(exact)
+    elif update is not None:  # it is not narrowed, and so only the sum itself has rounded
+        gap = (after - before).sub_(update)
+    else:
+        gap = after
+    cost = RoundingCost.of(gap if update is None else update, gap)
+    if not (math.isfinite(cost.gap) or all_finite(gap)):
+        advice = "The base has NaN, or the sum overflows."
+        raise LoraBridgeError(f"{key} is not finite after the merge", advice, kind=FindingKind.NOT_FINITE)
+    return parts, None if update is None else cost
+
+
 def _cast(key: str, values: torch.Tensor, info: Info, bits: torch.Tensor | None = None) -> torch.Tensor:
     result = to_dtype(values, dtypes.to_torch(info.dtype), bits)
     if info.dtype == "float16" and not all_finite(result) and all_finite(values):
-        raise LoraBridgeError(f"{key} overflows float16", f"Pass {option('dtype', 'bfloat16')}.")
+        raise TargetError(f"{key} overflows float16", f"Pass {option('dtype', 'bfloat16')}.")
     return result

@@ -15,7 +15,7 @@ from ..algebra.lora import Lora, Update, regroup
 from ..architectures.names import is_task_head
 from ..architectures.site import EMBEDDINGS, Role, Site
 from ..common import dtypes
-from ..common.errors import LoraBridgeError
+from ..common.errors import AdapterError, LoraBridgeError
 from ..common.lazy import torch
 from ..common.messages import listing
 from ..conversion.base_model import has_weights
@@ -254,7 +254,7 @@ def without_start(adapter: Adapter, base: BaseWeights) -> Adapter:
     for site in (site for site in adapter.pieces if not (site.is_embedding or site.kernel)):
         if site.shares_weights or any(piece.form == "fused" or piece.absent_experts for piece in pieces[site]):
             problem = f"{init.name} cannot be undone for {site.name(site.leaf)}, whose weight is shared or stacked"
-            raise LoraBridgeError(problem, init.way_out)
+            raise AdapterError(problem, init.way_out)
         pieces[site] = [_plain(site, piece, base, decompose) for piece in pieces[site]]
     return replace(
         adapter,

@@ -10,7 +10,7 @@ from ..adapter.extras import ExtraSetting, ExtraTensor, Magnitude, Replacement, 
 from ..architectures.names import is_task_head
 from ..architectures.site import EMBEDDINGS, Role, Site
 from ..common import dtypes
-from ..common.errors import FindingKind, Findings, LoraBridgeError
+from ..common.errors import AdapterError, BaseModelError, FindingKind, Findings
 from ..common.messages import option
 from ..storage.tensors import Info
 from .base import BaseWeights
@@ -38,7 +38,7 @@ class TrainedModel:
         for adapter in adapters:
             if not adapter.spec.is_same_model(base.spec):
                 advice = f"Check {option('model')}."
-                raise LoraBridgeError("the adapter was opened for another model than this base", advice)
+                raise BaseModelError("the adapter was opened for another model than this base", advice)
             refuse_unmergeable(adapter)
         resized = [a.spec.embedding.inputs for a in adapters if a.spec.resized_from and a.spec.embedding]
         self.spec = base.spec.resized(resized[0]) if resized else base.spec
@@ -107,9 +107,7 @@ class TrainedModel:
         sides = [site for site in self.spec.sites if site.role in EMBEDDINGS]
         stored = [matrix for site in sides for matrix in self._base.matrices_of(site)]
         if sum(site.shares_weights for site in self.spec.sites) > len(sides):
-            raise LoraBridgeError(
-                "the adapter changes the embedding, which more than the head shares", "Merge with PEFT."
-            )
+            raise AdapterError("the adapter changes the embedding, which more than the head shares", "Merge with PEFT.")
         for site in sides:
             matrices = list(self._base.matrices_of(site))
             if not matrices and stored and self.is_untied:
@@ -173,12 +171,12 @@ def refuse_unmergeable(adapter: Adapter) -> None:
     edits = edits_of(adapter)
     for site in (*adapter.pieces, *(edit.module.site for edit in edits if edit.module)):
         if site.shares_weights and site.role not in EMBEDDINGS:
-            raise LoraBridgeError(
+            raise AdapterError(
                 f"the adapter changes {site.name(site.leaf)}, whose weight another module has too",
                 f"Serve the adapter, or pass {option('exclude', site.pattern(site.leaf))}.",
             )
     for edit in (edit for edit in edits if edit.module and edit.info.dtype not in dtypes.EPSILON):
-        raise LoraBridgeError(f"{edit.name} has dtype {edit.info.dtype}", "Save the adapter unquantised.")
+        raise AdapterError(f"{edit.name} has dtype {edit.info.dtype}", "Save the adapter unquantised.")
     _require_magnitudes(adapter, edits)
 
 
@@ -189,4 +187,4 @@ def _require_magnitudes(adapter: Adapter, edits: Iterable[ExtraTensor]) -> None:
     adapted = {(site, part) for site, piece in adapter.each_piece() for part in piece.layout.parts}
     for site, _ in given ^ adapted if given or adapter.config.get("use_dora") else ():
         problem = f"{site.name(site.leaf)} or a module beside it has a DoRA magnitude or a pair, but not both"
-        raise LoraBridgeError(problem, "The file is incomplete, or use_dora is wrong. Save it again.")
+        raise AdapterError(problem, "The file is incomplete, or use_dora is wrong. Save it again.")

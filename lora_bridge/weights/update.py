@@ -10,10 +10,12 @@ from ..adapter.piece import Piece, load_updates
 from ..algebra.layout import Layout
 from ..algebra.lora import Lora, TorchLora, Update, regroup
 from ..architectures.site import Site
+from ..common.arrays import contiguous
 from ..common.lazy import torch
 
 _FLOAT64_BITS = 53
 _GRID_BITS = 22
+_LOW_RANK = 256  # above it, the product is nearly all the work, and torch is best at that
 _EXACT_TERMS = 2 ** (_FLOAT64_BITS - 2 * _GRID_BITS)
 
 
@@ -60,14 +62,33 @@ class DenseUpdate:
         """The update whose rows are these of this one."""
         return DenseUpdate([[replace(lora, b=lora.b[:, list(order)]) for lora in adapter] for adapter in self.terms])
 
+    @property
+    def in_sequence(self) -> list[TorchLora] | None:
+        """The terms, if adding each to the sum of those before it is what `tile` does, and their rank is low."""
+        first, *others = self.terms
+        terms = [term for adapter in self.terms for term in adapter]
+        is_chain = len(first) <= 3 and len(others) <= 2 and all(len(adapter) == 1 for adapter in others)
+        return terms if is_chain and sum(term.rank for term in terms) <= _LOW_RANK else None
+
     def tile(self, rows: slice, columns: slice, transposed: bool, device: torch.device) -> torch.Tensor:
         """A tile of the update, in float32. If `transposed`, it is of the transposed matrix, whose rows are inputs."""
 
         def product(lora: TorchLora) -> torch.Tensor:
-            left, right = (lora.a[0].mT, lora.b[0].mT) if transposed else (lora.b[0], lora.a[0])
+            left, right = sides(lora, transposed)
             return exact_product(left[rows].to(device), right[:, columns].to(device), lora.scale)
 
         return tree_sum([tree_sum([product(lora) for lora in adapter]) for adapter in self.terms])
+
+
+def sides(lora: TorchLora, transposed: bool) -> tuple[torch.Tensor, torch.Tensor]:
+    """The factors of one matrix, in the order of their product."""
+    return (lora.a[0].mT, lora.b[0].mT) if transposed else (lora.b[0], lora.a[0])
+
+
+def _by_expert(update: Update[torch.Tensor]) -> Update[torch.Tensor]:
+    """PEFT interleaves the experts' Bs, and picking out one at a time would read them all for each."""
+    lora = update.lora
+    return Update(update.layout, replace(lora, b=contiguous(lora.b))) if lora.b.stride(0) == 1 else update
 
 
 class SiteUpdates:
@@ -76,7 +97,8 @@ class SiteUpdates:
     def __init__(self, site: Site, adapters: Sequence[Sequence[Piece]], experts: range | None = None) -> None:
         self._experts = experts or range(site.batch)
         self._updates = [
-            load_updates(site, compact_site(site, pieces, self._experts), self._experts) for pieces in adapters
+            list(map(_by_expert, load_updates(site, compact_site(site, pieces, self._experts), self._experts)))
+            for pieces in adapters
         ]
 
     def on_matrix(self, expert: int, layout: Layout) -> DenseUpdate | None:
@@ -93,8 +115,8 @@ class SiteUpdates:
         return DenseUpdate([adapter for adapter in terms if adapter]) if any(terms) else None
 
 
-def row_bands(rows: int, columns: int, multiple_of: int = 1, device_type: str = "cpu") -> list[range]:
-    """Runs of rows of about one tile each."""
-    elements = TILE_ELEMENTS if device_type == "cpu" else 64 * TILE_ELEMENTS
+def row_bands(rows: int, columns: int, multiple_of: int = 1, device_type: str = "cpu", tiles: int = 1) -> list[range]:
+    """Runs of rows of about so many tiles each."""
+    elements = tiles * TILE_ELEMENTS if device_type == "cpu" else 64 * TILE_ELEMENTS
     height = max(elements // columns // multiple_of, 1) * multiple_of
     return [range(start, min(start + height, rows)) for start in range(0, rows, height)]

@@ -192,3 +192,30 @@ def test_a_tilde_that_names_no_user_is_part_of_the_name(source, tmp_path, cli, m
     monkeypatch.chdir(tmp_path)
     assert cli("convert", source, "~nobody-here", "--to", "vllm").status == 0
     assert (tmp_path / "~nobody-here" / "adapter_config.json").exists()
+
+
+def test_with_json_every_failure_has_a_kind(tmp_path, cli):
+    found, out = case("qwen3_moe-all").copy(tmp_path / "adapter"), tmp_path / "out"
+    other = case("qwen3_moe-all").copy(tmp_path / "other", lora_alpha=1)
+    for status, kind, words in (
+        (2, "usage", ["convert", found, out, "--to", "nowhere"]),
+        (2, "usage", ["convert", found, "--no-such-flag"]),
+        (2, "usage", ["konvert"]),
+        (1, "usage", ["convert", found, out, "--to", "vllm", "--tp", 2]),
+        (1, "file", ["inspect", tmp_path / "absent"]),
+        (1, "destination", ["convert", found, other, "--to", "peft"]),
+        (1, "target", ["convert", found, out, "--to", "vllm", "--rank", 1]),
+        (1, "different", ["diff", found, other]),
+        (1, "refused", ["check", found, "--for", "vllm"]),
+        (1, "unreachable", ["verify", found, "http://127.0.0.1:1"]),
+        (1, "unreachable", ["push", found, "http://127.0.0.1:1"]),
+    ):
+        done = cli(*words, "--json")
+        assert (done.status, json.loads(done.out)["kind"]) == (status, kind), words
+
+
+def test_help_has_the_common_flags_first_and_the_rare_ones_last(cli):
+    text = cli("convert", "--help").out
+    flags = ["--to ", "--model ", "--rank ", "--force ", "--tp ", "--vllm-version ", "--rounding ", "--packing "]
+    places = [text.index(f"{flag} ") for flag in flags]
+    assert places == sorted(places)

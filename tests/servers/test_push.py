@@ -67,7 +67,8 @@ def test_a_peft_model_and_shards_with_no_folder_given(server, save, tmp_path, mo
     assert_serves(server, first, name)
     lora_bridge.push(lora_bridge.convert(second, tmp_path / "shards", to="megatron", ep=2).path, server.url, name=name)
     assert_serves(server, second, name)
-    assert Path(server.folders[name]).parents[1] == tmp_path / "cache" / "lora_bridge" / "pushed"
+    if server.owner == "vllm":  # SGLang takes an upload
+        assert Path(server.folders[name]).parents[1] == tmp_path / "cache" / "lora_bridge" / "pushed"
 
 
 def test_a_version_is_cleared_once_no_server_needs_it(vllm, sglang, save, shared):

@@ -71,7 +71,10 @@ def test_with_no_flag_it_names_the_cause(server, save, shared, cli):
     lora_bridge.push(save(), server.url, through=shared)
     server.sees = shared
     status, text = verify(save())
-    assert status == 1 and "pass --through" in text and text.endswith("verdict: cannot tell\n")
+    if server.owner == "vllm":
+        assert status == 1 and "pass --through" in text and text.endswith("verdict: cannot tell\n")
+    else:  # the copies are uploaded
+        assert status == 0
     drop(server, "lora")
     assert "adapter has no effect" in cli("verify", save(), server.url, "--against", "peft").out
 
@@ -143,7 +146,7 @@ def test_the_kinds_are_the_whole_adapter_and_each_is_one_that_the_server_applies
     found = case(f"{family}-all")
     unservable = ["kv_b_proj", "in_proj_a", "in_proj_b", "shared_expert_gate"]
     folder = lora_bridge.convert(found, tmp_path / to, to=to, model=found.base, exclude=unservable).path
-    probes = Probes(lora_bridge.open_adapter(folder, model=found.base), folder / WEIGHTS)
+    probes = Probes.of_file(lora_bridge.open_adapter(folder, model=found.base), folder / WEIGHTS)
     assert sorted(key for kind in probes.kinds for key in kind.keys) == sorted(probes.whole.keys)
     for number, kind in enumerate(probes.kinds):
         alone = probes.write(kind, tmp_path / str(number)).folder

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from lora_bridge.common.errors import Finding
+from lora_bridge.common.errors import Finding, FindingKind
 from lora_bridge.conversion import marker
 from lora_bridge.conversion.plan import Plan
 from lora_bridge.conversion.slots import at_one_rank, slots_of
@@ -38,7 +38,7 @@ class ToyServer(Server):
         return self.connection.post("/load", {"name": name, "folder": folder})
 
     def _not_loaded(self, export, answer, *advice):
-        return Finding(f"{self} did not load {export.folder}", advice)
+        return Finding(f"{self} did not load {export.folder}", advice, kind=FindingKind.SERVER)
 
     def unload(self, name):
         self.connection.post("/unload", {"name": name})

@@ -10,10 +10,11 @@ from hypothesis import strategies as st
 
 import lora_bridge
 from lora_bridge import LoraBridgeError, refit
+from lora_bridge.weights import kernel
 from tests.checkpoints import load_checkpoint, published_tensors, save_checkpoint
 from tests.judges import ranks, tiny_models
 from tests.judges.compressed import PRESETS, Compressed
-from tests.support import assert_identical, case, files, save_adapter
+from tests.support import DEVICES, assert_identical, case, files, save_adapter
 
 SIZE, MODULE = 512, "model.layers.0.self_attn.o_proj"
 KEY = f"{MODULE}.weight"
@@ -157,3 +158,37 @@ def test_bytes_depend_on_no_thread_tile_bucket_rank_source_or_layout(tmp_path, m
     command = [*ranks.torchrun(2), "-m", "lora_bridge", "merge", faint, tmp_path / "ranks", "--model", apart]
     subprocess.run([sys.executable, *command], check=True, capture_output=True, timeout=120)
     assert files(tmp_path / "ranks") == files(expected)
+
+
+@pytest.mark.parametrize("rounding", ["dithered", "nearest"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_the_compiled_kernel_gives_torchs_bytes(family, rounding, tmp_path, monkeypatch):
+    found = case(f"{family}-all")
+    tensors, adapters = published_tensors(found, torch.bfloat16), [found.copy(tmp_path / "faint", lora_alpha=0.05)]
+    base = save_checkpoint(tmp_path / "base", tensors, found.base)
+    monkeypatch.setattr("lora_bridge.weights.update.TILE_ELEMENTS", 100)
+
+    def merge(compiled_from, model=base):
+        monkeypatch.setattr("lora_bridge.weights.plan.COMPILED_FROM", compiled_from)
+        done = lora_bridge.merge(adapters, tmp_path / "out", model=model, rounding=rounding, force=True)
+        return files(done.path), pytest.approx((done.share_kept, done.lost), rel=1e-4)
+
+    for _ in range(2):  # one term, and then a sum
+        by_torch, by_kernel = merge(2**60), merge(0)
+        assert by_kernel[0] == by_torch[0] and by_kernel[1].expected == by_torch[1]
+        adapters.append(found.copy(tmp_path / "second", lora_alpha=-3))
+    assert kernel._merge.signatures
+    tensors["model.layers.1.self_attn.o_proj.weight"][3, 3] = torch.nan
+    with pytest.raises(LoraBridgeError, match="not finite"):
+        merge(0, save_checkpoint(tmp_path / "damaged", tensors, found.base))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("form", ["bfloat16", "FP8_BLOCK", "NVFP4A16", "W4A16"])
+def test_every_device_gives_the_cpus_bytes(form, device, tmp_path):
+    base = Base(form, tmp_path)
+    expected = base.merge(*factors(0.1 * base.step), lossy=True).path
+    found = lora_bridge.merge(tmp_path / "adapter", tmp_path / "there", model=base.path, device=device, lossy=True)
+    assert files(found.path) == files(expected)
+    stream = refit.WeightStream(base.path, tmp_path / "adapter", device=device)
+    assert_identical({name: tensor.cpu() for name, tensor in stream}, load_checkpoint(expected))

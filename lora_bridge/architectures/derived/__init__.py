@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from ...common import limits
-from ...common.errors import LoraBridgeError
+from ...common.errors import BaseModelError
 from ...common.messages import option
 from ...common.versions import parse_version
 from ..config import Config, require_few_enough_experts
@@ -32,7 +32,7 @@ def spec_of(document: Mapping[str, Any], shapes: Callable[[], Mapping[str, Shape
     """
     family = document.get("model_type")
     if not isinstance(family, str):
-        raise LoraBridgeError(f"the model config's model_type is {family!r}", f"Check {option('model')}.")
+        raise BaseModelError(f"the model config's model_type is {family!r}", f"Check {option('model')}.")
     if family in FAMILIES:
         return FAMILIES[family](Config(document))
     _require_within_limits(document)
@@ -52,7 +52,7 @@ def spec_of(document: Mapping[str, Any], shapes: Callable[[], Mapping[str, Shape
     elif (parse_version(saved := document.get("transformers_version")) or ()) > (parse_version(installed) or ()):
         problem += f": the config is from {saved}, which is newer"
     advice = f"Upgrade transformers, or give {option('model')} a folder that has the base's safetensors files."
-    raise LoraBridgeError(problem, advice)
+    raise BaseModelError(problem, advice)
 
 
 def _require_within_limits(fields: Mapping[str, Any]) -> None:

@@ -21,7 +21,7 @@ from typing import Any
 import msgspec
 
 from ...common import dtypes
-from ...common.errors import LoraBridgeError
+from ...common.errors import BaseModelError
 from ...common.messages import option
 from .inventory import Derived
 
@@ -41,7 +41,7 @@ def derive(document: Mapping[str, Any]) -> Derived:
     answer = _builders.setdefault(os.getpid(), _Builder()).ask(request)
     derived = msgspec.json.decode(answer, type=Derived)
     if derived.failure:
-        raise LoraBridgeError(derived.failure, f"Check {option('model')}, or upgrade transformers.")
+        raise BaseModelError(derived.failure, f"Check {option('model')}, or upgrade transformers.")
     with suppress(OSError):  # ranks may write side by side, but all write the same bytes, and half is no JSON
         folder.mkdir(parents=True, exist_ok=True)
         path.write_bytes(answer)
@@ -78,7 +78,7 @@ class _Builder:
                     return answer
                 _stop(child)
         problem = f"the process in which transformers builds the model ended with status {child.returncode}"
-        raise LoraBridgeError(problem, f"See that `{sys.executable} -c 'import {_BUILDING}'` works.")
+        raise BaseModelError(problem, f"See that `{sys.executable} -c 'import {_BUILDING}'` works.")
 
     def _start(self) -> subprocess.Popen[bytes]:
         settings = {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "HF_HUB_OFFLINE": "1", "USE_HUB_KERNELS": "0"}

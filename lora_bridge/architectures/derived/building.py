@@ -26,7 +26,7 @@ from transformers.models.auto import modeling_auto
 from transformers.pytorch_utils import Conv1D
 
 from ...common import limits
-from ...common.errors import LoraBridgeError
+from ...common.errors import LimitError, LoraBridgeError
 from ..families import FAMILIES
 from ..names import EXPERTS
 from .checkpoint_probe import checkpoint_tensors, stored_names
@@ -79,7 +79,7 @@ def build(document: Mapping[str, Any]) -> Any:
 
     def within_the_limit(*_: object) -> None:  # any size may be a count of modules
         if next(built) > limits.MODULES:
-            raise LoraBridgeError(f"the model has more than the limit of {limits.MODULES:,} modules")
+            raise LimitError(f"the model has more than the limit of {limits.MODULES:,} modules")
 
     with torch.device("meta"), torch.nn.modules.module.register_module_module_registration_hook(within_the_limit):
         config = transformers.CONFIG_MAPPING[document["model_type"]].from_dict(_passed(document))

@@ -19,7 +19,7 @@ from ...algebra.layout import Layout
 from ...architectures.config import Config
 from ...architectures.site import Role, Site
 from ...architectures.spec import ModelSpec
-from ...common.errors import FindingKind, LoraBridgeError
+from ...common.errors import FindingKind, LoraBridgeError, TargetError
 from ...common.messages import option
 from ...conversion.options import WriteOptions
 from ...conversion.slots import Slot, alpha_of, at_one_rank, slots_of
@@ -200,7 +200,7 @@ def recipe_for(adapter: Adapter, options: WriteOptions, held: Sequence[Extra]) -
     for module in map(names.module, adapter.pieces):
         topology.require_even_cut(module.site, module.layout, module.split)
         if fault := fc2_fault(module, topology.ranks_of(module.site), shared_expert_overlaps=False):
-            raise LoraBridgeError(f"{fault}, which cannot be this update", f"Train with {option('etp', 1)}.")
+            raise TargetError(f"{fault}, which cannot be this update", f"Train with {option('etp', 1)}.")
     choice = least_choice(adapter, options, topology)
     is_merged = adapter.is_base_new or os.path.exists(os.path.join(adapter.base or os.devnull, MERGE_RECORD))
     lora, model = _lora_settings(adapter, choice, names), _model_settings(adapter, choice, release)

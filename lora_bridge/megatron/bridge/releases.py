@@ -101,7 +101,7 @@ def release_of(options: WriteOptions) -> BridgeRelease:
     if line not in RELEASES:
         known = ", ".join(release.name for release in RELEASES.values())
         advice = f"Give {option('bridge_version')} one of {known}, or fill the live model with load_into_megatron."
-        raise LoraBridgeError(f"what Megatron-Bridge {chosen} loads is not known", advice)
+        raise LoraBridgeError(f"what Megatron-Bridge {chosen} loads is not known", advice, kind=FindingKind.RELEASE)
     return RELEASES[line]
 
 

@@ -13,7 +13,7 @@ from ...adapter.permutations import SWAPPED_QUARTERS, has_gated_experts
 from ...architectures.site import DELTA_NET, MAMBA, Role, Site
 from ...architectures.spec import ModelSpec
 from ...common.arrays import Array
-from ...common.errors import FindingKind, Findings, LoraBridgeError
+from ...common.errors import FindingKind, Findings, TargetError
 from ...common.messages import option
 from ...conversion import marker
 from ...conversion.options import WriteOptions
@@ -136,7 +136,7 @@ def _bias_blocks(biases: Sequence[RouterBias], names: MegatronNames, stacked: bo
     for bias in biases:
         key, entry = names.bias_key(bias.router, stacked), names.entry(bias.router, stacked)
         if entry and routers[key] < entry[1]:
-            raise LoraBridgeError(f"{key} has all layers, and the adapter has only some", "Leave out all or none.")
+            raise TargetError(f"{key} has all layers, and the adapter has only some", "Leave out all or none.")
         stack = Stack([key], Info(bias.info.dtype, bias.info.shape[-1:]), entry=AxisPosition(*entry) if entry else None)
         blocks.append(Block.of_tensors([stack], partial(_values_of, bias)))
     return blocks
@@ -155,10 +155,10 @@ def _stacks_layers(spec: ModelSpec, names: MegatronNames, slots: Sequence[Slot],
     by_default = alike and megatron_model(spec).stacks_layers
     stacked = options.get("layer_keys") == "stacked" if options.get("layer_keys") else by_default
     if stacked and not alike:
-        raise LoraBridgeError("this model's layers differ, so they cannot be stacked", f"Drop {option('layer_keys')}.")
+        raise TargetError("this model's layers differ, so they cannot be stacked", f"Drop {option('layer_keys')}.")
     if len({slot.dtype for slot in slots if names.entry(slot.site, stacked)}) > 1:
         advice = f"Pass {option('dtype', 'float32')}."
-        raise LoraBridgeError("the adapter mixes dtypes, and stacked layers have one", advice)
+        raise TargetError("the adapter mixes dtypes, and stacked layers have one", advice)
     return stacked
 
 

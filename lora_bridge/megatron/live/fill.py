@@ -13,7 +13,7 @@ from ...adapter.piece import load_updates
 from ...algebra.lora import Update
 from ...architectures.site import Site
 from ...common import dtypes
-from ...common.errors import LoraBridgeError
+from ...common.errors import LiveModelError
 from ...common.lazy import torch
 from ...common.messages import option
 from ...conversion.slots import Fidelity, Slot, fit
@@ -125,21 +125,21 @@ def _require_room(module: LoraModule, updates: Sequence[Update]) -> None:
     signature, needed = module.signature, sum(update.lora.rank for update in updates)
     if needed > signature.rank:
         why = f", since it fuses {len(updates)} pairs with As of their own" if len(updates) > 1 else ""
-        raise LoraBridgeError(
+        raise LiveModelError(
             f"{module.name} has rank {signature.rank}, but the adapter needs {needed} there{why}",
             f"Build the model's LoRA with rank {needed} or more, or first lower the adapter's with "
             f"{option('rank', signature.rank)}, as a lossy conversion.",
         )
     if fault := signature.fault:
         pattern = signature.site.pattern(signature.site.leaf)
-        raise LoraBridgeError(
+        raise LiveModelError(
             f"{fault.cause}, and so {module.name} cannot hold this update",
             fault.remedy,
             f"To keep what that module has learnt, convert with {option('merge_rest')}, and train on that new base. "
             f"To do without it, use {option('exclude', pattern)}.",
         )
     if signature.fc2_fault_ranks and signature.site.experts:
-        raise LoraBridgeError(
+        raise LiveModelError(
             f"{module.name} computes a block-diagonal update at expert TP {signature.fc2_fault_ranks}, and so cannot "
             "hold this one",
             f"Train at expert TP 1, or do not adapt the experts' {signature.site.leaf}.",
@@ -148,7 +148,7 @@ def _require_room(module: LoraModule, updates: Sequence[Update]) -> None:
 
 def _local(module: LoraModule, factor: LocalFactor, whole: torch.Tensor, local_experts: range) -> torch.Tensor:
     if factor.shared and not bool((whole == whole[:1]).all()):
-        raise LoraBridgeError(
+        raise LiveModelError(
             f"{module.name} shares a factor among all experts, but the adapter's experts differ",
             "Build the model with LoRA(share_expert_adapters=False).",
         )

@@ -11,7 +11,7 @@ from ...adapter.extras import BiasUpdate, ExtraTensor, Replacement
 from ...architectures.names import ParsedName
 from ...architectures.site import EMBEDDINGS, Role, Site
 from ...common.arrays import all_finite
-from ...common.errors import FindingKind, Findings, LoraBridgeError
+from ...common.errors import FindingKind, Findings, LiveModelError, LoraBridgeError
 from ...common.lazy import torch
 from ...common.messages import operation, option
 from ...conversion.options import Rounding
@@ -58,7 +58,7 @@ class _LocalWeight:
         for tile, after, update in self._results(squares):
             if not all_finite(after):
                 advice = "The model has NaN, or the sum overflows."
-                raise LoraBridgeError(f"{self.name} is not finite after the fold", advice)
+                raise LoraBridgeError(f"{self.name} is not finite after the fold", advice, kind=FindingKind.NOT_FINITE)
             change = after - self._wide(tile)
             update, gap = update.to(change), change - update
             products = (update * update, gap * gap, update * gap, change * change)
@@ -166,7 +166,7 @@ def _by_module(adapter: Adapter) -> Iterator[tuple[ParsedName, ExtraTensor]]:
         of_bias = adapter.spec.names.parse(edit.tensor.removesuffix(".bias")) if edit.tensor.endswith(".bias") else None
         module = edit.module or (of_bias if of_bias and not of_bias.site.experts else None)
         if module is None:
-            raise LoraBridgeError(
+            raise LiveModelError(
                 f"{edit.name} is {edit.kind.value}, and its place in Megatron is not known", edit.way_out
             )
         yield module, edit
@@ -176,7 +176,7 @@ def _refuse_unfoldable(adapter: Adapter) -> None:
     refuse_unmergeable(adapter)
     if unties(adapter):
         side = next((site.leaf for site in adapter.pieces if site.role in EMBEDDINGS), "NAME")
-        raise LoraBridgeError(
+        raise LiveModelError(
             "the adapter changes only one side of a model that ties its head to its embedding",
             f"Untie them in the model, or pass {option('exclude', side)}.",
         )
@@ -187,7 +187,7 @@ def _plan_bias(
 ) -> partial[torch.Tensor]:
     bias, site = getattr(place.module, "bias", None), place.site
     if not isinstance(bias, torch.Tensor) or not bias.numel():
-        raise LoraBridgeError(f"{edits[0][1].name} changes a bias, but {place.name} has none", edits[0][1].way_out)
+        raise LiveModelError(f"{edits[0][1].name} changes a bias, but {place.name} has none", edits[0][1].way_out)
     rows = max(site.outputs.rows, len(bias) * group.size) if site.role is Role.HEAD else place.held.layout.rows
     local = find_slice(place.name, bias.data[:, None], (rows, 1), group)
     layout = place.held.rows(local.count)
@@ -215,9 +215,7 @@ def _weights(
         name = weight_attribute(site, index if place.grouped else None)
         weight = getattr(place.module, name, None)
         if not isinstance(weight, torch.Tensor) or weight.ndim != 2:
-            raise LoraBridgeError(
-                f"{place.name} has no 2-D {name}", f"Merge into the checkpoint: {operation('merge')}."
-            )
+            raise LiveModelError(f"{place.name} has no 2-D {name}", f"Merge into the checkpoint: {operation('merge')}.")
         rows, columns = (
             (site.inputs, site.outputs.rows) if site.role is Role.EMBEDDING else (place.held.layout.rows, site.inputs)
         )

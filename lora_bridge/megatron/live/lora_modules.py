@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from ...adapter.permutations import Permutation
 from ...algebra.layout import Layout
 from ...architectures.site import Role, Site
-from ...common.errors import LoraBridgeError
+from ...common.errors import LiveModelError
 from ...common.lazy import torch
 from ...conversion.options import ExpertFc2
 from ..modules import Fault
@@ -134,5 +134,5 @@ def checked_module(
 
     a, b = factor(factors[0], (signature.rank, site.inputs)), factor(factors[1], (signature.rows, signature.rank))
     if experts.stop > site.batch or any(not factor.shared and len(factor.values) != len(experts) for factor in (a, b)):
-        raise LoraBridgeError(f"{name} does not hold experts {experts.start} to {experts.stop - 1} of {site.batch}")
+        raise LiveModelError(f"{name} does not hold experts {experts.start} to {experts.stop - 1} of {site.batch}")
     return LoraModule(name, signature, experts, a, b)

@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 from ...adapter.adapter import LayerNumbering
 from ...architectures.site import Role, Site
 from ...architectures.spec import ModelSpec
-from ...common.errors import LoraBridgeError, wrong_model
+from ...common.errors import LiveModelError, wrong_model
 from ...common.lazy import torch
 from ...common.ranks import is_distributed
 from ...conversion.base_model import BaseModel
@@ -88,7 +88,7 @@ class LocalModel:
         for field, expected in sizes.items() if self.config is not None else ():
             if (getattr(self.config, field) or 0) != expected:
                 problem = f"the model has {field} = {getattr(self.config, field)}, but its base's config {expected}"
-                raise LoraBridgeError(problem, wrong_model())
+                raise LiveModelError(problem, wrong_model())
 
     def _setting(self, name: str) -> Any:
         """Some hybrid models keep their pattern of layers outside their config."""
@@ -150,7 +150,7 @@ def chunks_of(model: Any) -> list[Any]:
     """A model's pipeline chunks on this rank."""
     chunks = list(model) if isinstance(model, Sequence | torch.nn.ModuleList) else [model]
     if not chunks or not all(isinstance(chunk, torch.nn.Module) for chunk in chunks):
-        raise LoraBridgeError("the model must be a Megatron module, or a list of its pipeline chunks")
+        raise LiveModelError("the model must be a Megatron module, or a list of its pipeline chunks")
     return chunks
 
 
@@ -183,7 +183,7 @@ def find_slice(name: str, local: torch.Tensor, whole: tuple[int, int], group: Te
     is_plain = type(local.data) is torch.Tensor and not local.is_meta
     if not (is_plain and local.is_floating_point() and local.element_size() > 1):
         advice = "FSDP, FP8 and meta tensors are not supported."
-        raise LoraBridgeError(f"{name} is no plain floating-point tensor", advice)
+        raise LiveModelError(f"{name} is no plain floating-point tensor", advice)
     rows, columns = local.shape[-2:]
     slices = {
         (rows * group.size, columns): LocalSlice(ROWS, *group),
@@ -191,7 +191,7 @@ def find_slice(name: str, local: torch.Tensor, whole: tuple[int, int], group: Te
         (rows, columns): LocalSlice(),
     }
     if whole not in slices:
-        raise LoraBridgeError(
+        raise LiveModelError(
             f"{name} has shape {list(local.shape)}, which is no slice of {list(whole)} among {group.size} ranks",
             "Is this the model that the adapter and its config are for?",
         )

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any, Unpack
 
 from ...common import dtypes, limits
-from ...common.errors import LoraBridgeError
+from ...common.errors import TargetError, UsageError
 from ...common.messages import option, percent
 from ...common.notes import skip_notes
 from ...common.ranks import Ranks
@@ -107,7 +107,7 @@ def extract(
     """
     options, ranks = pick(ExtractOptions, options), Ranks(group)
     if "rank" in options and "max_error" in options:
-        raise LoraBridgeError(f"give {option('rank')} or {option('max_error')}, and not both")
+        raise UsageError(f"give {option('rank')} or {option('max_error')}, and not both")
     with ranks.explaining("Nothing was written."):
         output = Output.checked(destination, to, force, without(options, "rank", "max_error", "lossy"))
         if output.new_base:  # what goes into it is in the tuned model's own precision
@@ -139,7 +139,7 @@ def _prepare(
     server, max_error = formats()[output.to].server, options.get("max_error")
     most = server.most_rank if server else limits.RANK
     if server and (options.get("rank") or 0) > most:
-        raise LoraBridgeError(f"{server.name} stops at rank {most}", f"Pass {option('rank', most)}.")
+        raise TargetError(f"{server.name} stops at rank {most}", f"Pass {option('rank', most)}.")
     dtype = dtypes.parse(options.get("dtype")) or fine_tune.tuned.dtype
     goal = Goal(options.get("rank") or (most if max_error else DEFAULT_RANK), max_error, dtype)
     work = Work(fine_tune, ranks, options.get("jobs"), device)

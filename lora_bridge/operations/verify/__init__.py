@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, Unpack
 
 from ...adapter.adapter import Adapter, without_mtp
-from ...common.errors import Finding, LoraBridgeError
+from ...common.errors import Finding, ServerError
 from ...common.messages import listing, operation, option, percent
 from ...conversion.options import ReadOptions, pick
 from ...conversion.public import public
@@ -137,7 +137,7 @@ def verify_open(
     notes, adapters = require_same_base(server, opened, same_base), server.adapters()
     if name not in adapters:
         others = f"It has {listing(adapters)}: pass {option('name')}. Or load" if adapters else "Load"
-        raise LoraBridgeError(f"{server} has no adapter called {name}", f"{others} it with {operation('push')}.")
+        raise ServerError(f"{server} has no adapter called {name}", f"{others} it with {operation('push')}.")
     if through is not None:
         server.require_takes(opened)
     prompts = reference.prompts if reference else prompts_for(opened.spec, server.context)

@@ -16,7 +16,7 @@ import msgspec
 from ...adapter.adapter import Adapter
 from ...architectures.config import Config
 from ...architectures.spec import ModelSpec
-from ...common.errors import LoraBridgeError
+from ...common.errors import AdapterError, BaseModelError, FileError, UsageError
 from ...common.lazy import torch
 from ...common.messages import option
 from ...conversion.base_model import naming_here
@@ -82,7 +82,7 @@ class PeftReference:
             try:
                 model = peft.PeftModel.from_pretrained(self._model, str(folder), torch_device="cpu")
             except Exception as error:
-                raise LoraBridgeError(f"PEFT did not load the adapter: {error}", "Upgrade PEFT.") from error
+                raise AdapterError(f"PEFT did not load the adapter: {error}", "Upgrade PEFT.") from error
         adapted = _log_probabilities(model, self._prompts)
         self._model = model.unload()
         return Reference("PEFT", self._prompts, adapted, self._bare)
@@ -94,17 +94,17 @@ def _load_base(adapter: Adapter) -> Any:
         import transformers
     except ImportError:
         advice = f"Run pip install 'lora-bridge[peft]', or give {option('against')} a file that the trainer saved."
-        raise LoraBridgeError("the reference needs PEFT and transformers", advice) from None
+        raise UsageError("the reference needs PEFT and transformers", advice) from None
     (base, revision), advice = naming_here(adapter).values(), f"Pass {option('model')}: a folder or a hub id."
     if not base:
-        raise LoraBridgeError("the reference needs the base's weights, and the adapter does not name them", advice)
+        raise BaseModelError("the reference needs the base's weights, and the adapter does not name them", advice)
     architecture = next(iter(adapter.spec.config.get("architectures") or ()), "")
     model_class = getattr(transformers, str(architecture), transformers.AutoModelForCausalLM)
     settings = {"experts_implementation": "eager"} if adapter.spec.experts else {}  # the one that takes any size
     try:
         return model_class.from_pretrained(base, revision=revision, dtype="auto", trust_remote_code=False, **settings)
     except Exception as error:  # its errors have no common base
-        raise LoraBridgeError(f"transformers did not load {base}: {error}", advice) from error
+        raise BaseModelError(f"transformers did not load {base}: {error}", advice) from error
 
 
 def _log_probabilities(model: Any, prompts: Sequence[Sequence[int]]) -> Table:
@@ -129,11 +129,11 @@ def from_trainer(saved: str | os.PathLike[str] | Mapping[str, Any], spec: ModelS
     elif isinstance(saved, str | os.PathLike) and os.path.exists(os.path.expanduser(saved)):
         title, fields = os.fspath(saved), read_table(Path(os.path.expanduser(saved)))
     else:
-        raise LoraBridgeError(f"{option('against')} takes peft or a JSON file, and {saved} is neither", advice)
+        raise UsageError(f"{option('against')} takes peft or a JSON file, and {saved} is neither", advice)
     try:
         parsed = msgspec.convert(fields, _Saved)
     except msgspec.ValidationError as error:
-        raise LoraBridgeError(f"{title} is no table of log-probabilities: {error}", advice) from None
+        raise FileError(f"{title} is no table of log-probabilities: {error}", advice) from None
     reference = Reference(title, parsed.input_ids, parsed.logprobs, parsed.base_logprobs)
     _require_sound(reference, _vocabulary(spec))
     return reference
@@ -149,18 +149,18 @@ def _require_sound(reference: Reference, vocabulary: int) -> None:
     title, lengths = reference.title, [len(prompt) - 1 for prompt in reference.prompts]
     if not all(0 <= token < vocabulary for prompt in reference.prompts for token in prompt):
         problem = f"{title} has a token id outside the model's vocabulary of {vocabulary:,}"
-        raise LoraBridgeError(problem, "Save the input's ids, without padding, and not its labels.")
+        raise FileError(problem, "Save the input's ids, without padding, and not its labels.")
     for field, table in (("logprobs", reference.adapted), ("base_logprobs", reference.bare)):
         if table is None:
             continue
         if list(map(len, table)) != lengths:
-            raise LoraBridgeError(
+            raise FileError(
                 f"{field} in {title} does not have the lengths that go with input_ids",
                 "A sequence of n tokens has n - 1: one for each token but the first. Use null for one to leave out.",
             )
         values = counted(table, reference.adapted)
         if not values or not all(-math.inf < value <= 0 for value in values):
-            raise LoraBridgeError(
+            raise FileError(
                 f"{field} in {title} must be finite and at most 0 wherever logprobs is not null, and not be empty",
                 "Save the log-softmax of the logits at temperature 1, and not a loss.",
             )

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-from ...common.errors import LoraBridgeError
+from ...common.errors import ServerError
 from ...servers.server import NextToken, Prompts, Server
 from .reference import Table, counted
 
@@ -58,7 +58,7 @@ class Scorer:
     def __init__(self, server: Server, prompts: Prompts, mask: Table | None) -> None:
         if (longest := max(map(len, prompts))) >= server.context:
             problem = f"a sequence has {longest:,} tokens, and {server} takes fewer than {server.context:,}"
-            raise LoraBridgeError(problem, "Save shorter sequences.")
+            raise ServerError(problem, "Save shorter sequences.")
         self.server, self._prompts, self._mask = server, prompts, mask
 
     def baseline(self, name: str) -> Served:
@@ -89,15 +89,15 @@ class Scorer:
     def _next_tokens(self, prompts: Prompts, name: str | None) -> list[NextToken]:
         chosen = self.server.next_tokens(prompts, name)
         if len(chosen) != len(prompts):
-            raise LoraBridgeError(f"{self.server} did not give a token for each prompt")
+            raise ServerError(f"{self.server} did not give a token for each prompt")
         return chosen
 
     def _table(self, prompts: Prompts, name: str | None) -> list[list[float]]:
         table = self.server.log_probabilities(prompts, name)
         if list(map(len, table)) != [len(prompt) - 1 for prompt in prompts]:
-            raise LoraBridgeError(f"{self.server} did not give a log-probability for each token of the prompts")
+            raise ServerError(f"{self.server} did not give a log-probability for each token of the prompts")
         if not all(math.isfinite(score) for row in table for score in row):
-            raise LoraBridgeError(
+            raise ServerError(
                 f"{self.server} gives log-probabilities that are not finite, with {name or 'no adapter'}",
                 "The weights may overflow its dtype, or have been loaded in part. See its log.",
             )

@@ -13,7 +13,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from ...common.errors import LoraBridgeError
+from ...common.errors import DestinationError, LoraBridgeError, UsageError
 from ...common.messages import option
 from ..buckets import BucketPlace, Url, parse_url
 from ..file_kinds import CARD, CONFIG_FILE, MODEL_CONFIG
@@ -66,7 +66,7 @@ class Stage:
         """Raise if another program has removed a file."""
         for path in self._files:
             if not path.exists():
-                raise LoraBridgeError(
+                raise DestinationError(
                     f"{path} was removed while it was written",
                     "The destination is as it was. Keep cleaning jobs out of that folder, and try again.",
                 )
@@ -91,7 +91,7 @@ class Destination:
         """From a path or a URL."""
         url = parse_url(given)
         if is_public and not (url and url.is_on_hub):
-            raise LoraBridgeError(f"{option('public')} is for a destination on the Hub, such as hf://owner/name")
+            raise UsageError(f"{option('public')} is for a destination on the Hub, such as hf://owner/name")
         if url:
             return Destination(str(url), url, bool(is_public))
         path = local_path(given)
@@ -288,7 +288,7 @@ def only_writer(destination: Path, lock_file: Path | None) -> Iterator[bool]:
 
 
 def _lock(descriptor: int, path: Path, destination: Path) -> bool:
-    busy = LoraBridgeError(f"another process is writing {destination}", "Wait for it, or choose another destination.")
+    busy = DestinationError(f"another process is writing {destination}", "Wait for it, or choose another destination.")
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         if not os.path.samestat(os.fstat(descriptor), path.stat()):  # its last holder replaced it after our open

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 
-from ...common.errors import LoraBridgeError
+from ...common.errors import DestinationError, LoraBridgeError
 from ...common.messages import option
 from ..buckets import full_name_of
 from ..documents import read_config, read_yaml
@@ -64,7 +64,7 @@ def refuse_overlap(destination: Path, sources: Iterable[Path], keep: Iterable[Pa
     ]
     for path in (*sources, *(Path(os.path.realpath(path)) for path in (*keep, *linked))):
         if path.is_relative_to(destination) or (path in sources and destination.is_relative_to(path)):
-            raise LoraBridgeError(
+            raise DestinationError(
                 f"{full_name_of(destination)} overlaps the input {full_name_of(path)}",
                 "Choose a destination outside it.",
             )
@@ -86,11 +86,11 @@ def require_replaceable(destination: Path, force: bool, label: object = None) ->
             if force
             else "Choose another destination."
         )
-        raise LoraBridgeError(f"{label} already exists, and {obstacle}", advice)
+        raise DestinationError(f"{label} already exists, and {obstacle}", advice)
     if not force and _holds_model(destination):
-        raise LoraBridgeError(f"{label} already exists, and holds a whole model", "Choose another destination.")
+        raise DestinationError(f"{label} already exists, and holds a whole model", "Choose another destination.")
     if not force:
-        raise LoraBridgeError(
+        raise DestinationError(
             f"{label} already exists", f"Choose another destination, or pass {option('force', True)}."
         )
     for folder in (path for path in contents(destination) if path.is_dir() and not path.is_symlink()):
@@ -138,4 +138,4 @@ def _listed_as_ours(destination: Path) -> set[str]:
 
 
 def _read_only(folder: Path) -> LoraBridgeError:
-    return LoraBridgeError(f"{folder} is read-only", "Make it writable, or choose another destination.")
+    return DestinationError(f"{folder} is read-only", "Make it writable, or choose another destination.")

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from ...common.errors import LoraBridgeError
+from ...common.errors import DestinationError
 from ..buckets import BucketPlace, Status, Url
 from ..documents import read_bounded
 from ..file_kinds import CARD, MERGE_RECORD, TENSOR_FILES, is_named
@@ -65,7 +65,7 @@ class Upload:
         """By the rules for a local folder, which are held against an outline of this one."""
         status, place = self._url.status(), BucketPlace(self._url)
         if status and not status.is_dir:
-            raise LoraBridgeError(f"{self._label} already exists, and is a file", "Choose another destination.")
+            raise DestinationError(f"{self._label} already exists, and is a file", "Choose another destination.")
         names = [name for name in place.names() if not self._comes_with_it(name)]
         is_a_result = any(
             is_named(name, (*KEY_FILES, *TENSOR_FILES, "*.gguf", "iter_0000001", MERGE_RECORD)) for name in names
@@ -109,7 +109,7 @@ class Upload:
         self._remove(self._old)
         for turn in range(4):
             if turn == 3 and any((self._url / file).status() != status for file, status in written.items()):
-                raise LoraBridgeError(f"another process is writing {self._label}", "Choose another destination.")
+                raise DestinationError(f"another process is writing {self._label}", "Choose another destination.")
             run_all(put(file) for file in files if _turn(file) == turn)
 
     def _remove(self, files: Sequence[PurePosixPath]) -> None:

@@ -11,7 +11,7 @@ from ...adapter.adapter import Adapter
 from ...architectures.names import EXPERTS
 from ...architectures.site import Role
 from ...architectures.spec import ModelSpec
-from ...common.errors import LoraBridgeError
+from ...common.errors import TargetError
 from ...common.messages import option
 from ...conversion import marker
 from ...conversion.options import WriteOptions
@@ -50,7 +50,7 @@ def plan(adapter: Adapter, options: WriteOptions) -> Plan:
     _require_right_in(release, adapter, options)
     if handler.reads_base_config and not adapter.config.get("base_model_name_or_path"):
         problem = f"{release} looks up the base of a {spec.family} adapter, and this one names none"
-        raise LoraBridgeError(problem, f"Pass {option('model')}: a folder or a hub id.")
+        raise TargetError(problem, f"Pass {option('model')}: a folder or a hub id.")
     options = options | {"alpha": options.get("alpha") or ALPHA}
     slots = slots_of(
         adapter,
@@ -82,10 +82,10 @@ def _require_right_in(release: ArtRelease, adapter: Adapter, options: WriteOptio
     release.require_settled(adapter)
     if release.is_oldest and handler.fuses_experts and adapter.adapts_experts and (options.get("etp") or 1) > 1:
         problem = f"at an expert TP above 1, {release} gives each rank the wrong rows of an expert's gate and up"
-        raise LoraBridgeError(problem, f"Train with {option('etp', 1)}, or with a later release.")
+        raise TargetError(problem, f"Train with {option('etp', 1)}, or with a later release.")
     if release.version == FAULTY_RELEASE and any(zeros_at_the_end(handler, site) for site in spec.sites):
         problem = f"{release} loses rows of this model's experts whenever it saves them"
-        raise LoraBridgeError(problem, f"Upgrade ART, and pass that release as {option('art_version')}.")
+        raise TargetError(problem, f"Upgrade ART, and pass that release as {option('art_version')}.")
 
 
 def _next_step(release: ArtRelease, adapter: Adapter, rank: int, alpha: float) -> Iterator[str]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from ...algebra.layout import Layout
 from ...architectures.site import Role, Site
 from ...architectures.spec import ModelSpec
-from ...common.errors import LoraBridgeError
+from ...common.errors import LiveModelError, LoraBridgeError
 from ...common.lazy import torch
 from ...common.messages import option
 from ...conversion.options import ExpertFc2
@@ -63,7 +63,7 @@ def _active(module: Any) -> tuple[torch.Tensor, torch.Tensor, float] | None:
         return module.A_T, module.B_T, module.scale
     active: tuple[torch.Tensor, torch.Tensor, float] | None = module.active_lora_tensors()
     if active and module._slot_keys and active[0].data_ptr() == module.A_T.data_ptr():
-        raise LoraBridgeError(
+        raise LiveModelError(
             f"{module.adapter_model_prefix} holds adapters in slots, and none is chosen",
             "Make this call within art.megatron.lora.use_lora_slot(ref).",
         )
@@ -100,7 +100,7 @@ def _through_files(problem: str) -> LoraBridgeError:
     advice = (
         f"Go through a file: read what ART saves, or convert with {option('to', 'art')} and {option('art_version')}."
     )
-    return LoraBridgeError(problem, advice)
+    return LiveModelError(problem, advice)
 
 
 def is_arts_module(module: Any) -> bool:

@@ -17,7 +17,7 @@ from ...algebra.lora import Lora
 from ...architectures.site import Role, Site
 from ...architectures.spec import ModelSpec
 from ...common.arrays import bytes_of
-from ...common.errors import LoraBridgeError
+from ...common.errors import AdapterError, LoraBridgeError
 from ...common.lazy import torch
 from ...common.messages import option
 from ...conversion.options import CheckpointOptions, ConfigLike, LayoutOptions, ReadOptions
@@ -112,7 +112,7 @@ def _read_saved(
     elif saved_as == CHECKPOINT:
         adapter = _read_checkpoint(reading, tensors, _as_trained(reading, config))
     else:
-        raise LoraBridgeError(f"{FORMAT_FIELD} in {CONFIG_FILE} is {saved_as!r}, which is not known", _EXPORT)
+        raise AdapterError(f"{FORMAT_FIELD} in {CONFIG_FILE} is {saved_as!r}, which is not known", _EXPORT)
     # A consumer's verdict depends on the keys and the config as they are stored.
     pieces = {site: [_as_stored(tensors, piece) for piece in pieces] for site, pieces in adapter.pieces.items()}
     stored = {field: config[field] for field in _IGNORED if field in config}
@@ -138,7 +138,7 @@ def _read_checkpoint(reading: Reading, tensors: ArtTensors, config: Mapping[str,
     """It has the tensors of ART's modules, joined over the ranks."""
     if is_gemma4_moe(reading.spec):
         problem = "in a TrainerRank checkpoint of Gemma 4 with experts, factors are scaled by the base's norm weights"
-        raise LoraBridgeError(problem, _EXPORT)
+        raise AdapterError(problem, _EXPORT)
     reading.note_unused("a TrainerRank checkpoint", LayoutOptions, CheckpointOptions)
 
     def stored_rows(site: Site, rows: Layout, _: Pair) -> Layout:
@@ -172,7 +172,7 @@ def with_trained_alpha(config: Mapping[str, Any], folder: Place | None, options:
     """The config of a file for serving, or of shards. Step 0 is not trained yet, and so means what it says."""
     alpha, of_backend, step = config.get("lora_alpha"), ALPHA * expansion(config), step_of_backend(folder, config)
     if step is None and alpha != of_backend and options.get("source_alpha") is None:
-        raise LoraBridgeError(
+        raise AdapterError(
             f"the config's alpha is {alpha!r}, but ART's backend trains with {of_backend} whatever the config says",
             f"Pass {option('source_alpha', of_backend)} if the backend trained this, and the config's alpha if "
             "TrainerRank did.",
@@ -192,7 +192,7 @@ class ArtTensors:
         copies = set(self._copies.values())
         self._stored = {self._plain(key): key for key in file.infos if key not in copies}
         if len(self._stored) + len(copies) < len(file.infos):
-            raise LoraBridgeError("the file has the experts under both ART's and transformers' names", "Save it again.")
+            raise AdapterError("the file has the experts under both ART's and transformers' names", "Save it again.")
         self.infos = {key: self._info(stored) for key, stored in self._stored.items()}
 
     def stored_key(self, key: str) -> str:
@@ -206,7 +206,7 @@ class ArtTensors:
         for key, value in zip(stored, values, strict=True) if self._copies else ():
             if key in self._copies and bytes_of(self._file.read(self._copies[key])) != bytes_of(value):
                 problem = f"{self._copies[key]} is no copy of {KEYS}, though this layer's keys are its values"
-                raise LoraBridgeError(problem, "ART saves them equal, so the file was changed. Save it again.")
+                raise AdapterError(problem, "ART saves them equal, so the file was changed. Save it again.")
         rows, columns = self.infos[keys[0]].shape[-2:] if values.ndim == 3 else values.shape[-2:]
         if values.shape[-2:] == (rows, columns):
             return values
@@ -280,7 +280,7 @@ def _guarded(handler: Handler, site: Site, piece: Piece) -> Piece:
     def load(experts: range) -> Lora:
         lora = piece.load(experts)
         if not lora.b[:, -zeros:].any() and lora.b.any():
-            raise LoraBridgeError(
+            raise AdapterError(
                 f"the B of {piece.name} ends in {zeros} rows of zeros, as ART 0.5.20 saves it: that release loses "
                 "some trained rows of gpt-oss's experts, and moves others",
                 "Use a TrainerRank checkpoint, or train with ART 0.5.21 or later.",

@@ -158,6 +158,7 @@ class ArtRelease:
             raise LoraBridgeError(
                 f"what ART {dotted(version)} loads is not known: the oldest known release is {dotted(OLDEST)}",
                 f"Upgrade ART, and pass that release as {option('art_version')}.",
+                kind=FindingKind.RELEASE,
             )
         return ArtRelease(version, is_assumed)
 

@@ -14,7 +14,7 @@ from ...algebra.lora import Lora, TorchLora
 from ...architectures.names import ParsedName
 from ...architectures.site import Role
 from ...common import dtypes, limits
-from ...common.errors import FindingKind, LoraBridgeError, wrong_model
+from ...common.errors import AdapterError, FindingKind, wrong_model
 from ...common.messages import option
 from ...common.notes import NamedOption
 from ...conversion import marker
@@ -165,24 +165,24 @@ def require_lora(config: Mapping[str, Any]) -> None:
     kind = config.get("fine_tune_type")
     if kind == "full":
         advice = "mlx_lm.fuse makes a whole model of them."
-        raise LoraBridgeError(f"{CONFIG_FILE} has the fine_tune_type 'full': these are weights, and no LoRA", advice)
+        raise AdapterError(f"{CONFIG_FILE} has the fine_tune_type 'full': these are weights, and no LoRA", advice)
     if kind not in (None, "lora", "dora"):
-        raise LoraBridgeError(f"{CONFIG_FILE} has the fine_tune_type {kind!r}, but must have lora or dora", _RESTORE)
+        raise AdapterError(f"{CONFIG_FILE} has the fine_tune_type {kind!r}, but must have lora or dora", _RESTORE)
 
 
 def read_settings(reading: Reading, config: Mapping[str, Any]) -> MlxSettings:
     """A missing scale is never taken to be mlx-lm's default."""
     parameters = config.get(PARAMETERS)
     if not isinstance(parameters, Mapping):
-        raise LoraBridgeError(f"{CONFIG_FILE} has no {PARAMETERS}, which give the rank and the scale", _RESTORE)
+        raise AdapterError(f"{CONFIG_FILE} has no {PARAMETERS}, which give the rank and the scale", _RESTORE)
     rank, scale = parameters.get("rank"), parameters.get("scale")
     if not isinstance(rank, int | float) or isinstance(rank, bool) or not 1 <= rank <= limits.RANK or rank % 1:
         problem = f"{CONFIG_FILE} has the rank {rank!r}, but must have a whole number from 1 to {limits.RANK}"
-        raise LoraBridgeError(problem, _RESTORE)
+        raise AdapterError(problem, _RESTORE)
     recorded = scale * rank if scale is not None and is_alpha(scale) else None
     alpha = reading.alpha(recorded, "the config's scale times its rank")
     if alpha is None:
-        raise LoraBridgeError(
+        raise AdapterError(
             f"{CONFIG_FILE} has the scale {scale!r}, but must have a number other than 0",
             f"{_RESTORE} Or pass the scale times the rank as {option('source_alpha')}.",
         )

@@ -14,7 +14,7 @@ from ...architectures.names import Prefixes
 from ...architectures.parameters import modules_of
 from ...architectures.site import EMBEDDINGS, Role
 from ...architectures.spec import ModelSpec
-from ...common.errors import LoraBridgeError
+from ...common.errors import TargetError
 from ...common.messages import option
 from ...conversion.options import ModelClass, is_alpha
 from ...pairs.model_types import PeftFacts
@@ -27,7 +27,7 @@ def wrapped_spec(adapter: Adapter, asked: ModelClass | None = None) -> ModelSpec
     specs = _specs_by_class(adapter)
     if asked and asked not in specs:
         problem = f"this {adapter.spec.family} model has no {asked} class with all the modules that the adapter changes"
-        raise LoraBridgeError(problem, f"Give {option('model_class')} {' or '.join(specs)}.")
+        raise TargetError(problem, f"Give {option('model_class')} {' or '.join(specs)}.")
     if asked:
         return specs[asked]
     fitting = [spec for spec in specs.values() if adapter.format == "peft" and has_prefix_of(spec, adapter)]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ...adapter.adapter import Adapter
 from ...architectures.names import without_wrappers
-from ...common.errors import LoraBridgeError
+from ...common.errors import LiveModelError
 from ...common.lazy import torch
 from ...common.ranks import is_sharded, wait_for_every_rank
 from ...conversion.base_model import as_dict
@@ -51,7 +51,7 @@ def live_state(wrapped: PeftModelLike) -> LiveState:
     model, base_config = unwrapped(wrapped), base_config_of(wrapped)
     active = model.active_adapters() if callable(model.active_adapters) else model.active_adapters
     if len(active) != 1:
-        raise LoraBridgeError(f"the model has {len(active)} active adapters", "Choose one with its set_adapter.")
+        raise LiveModelError(f"the model has {len(active)} active adapters", "Choose one with its set_adapter.")
     (name,) = active
     # The config may be from a file of an older release, but in memory the experts are as this one holds them.
     config = as_dict(model.peft_config[name]) | {"peft_version": peft.__version__}

@@ -17,7 +17,7 @@ from ...architectures.names import for_each_expert
 from ...architectures.parameters import full_name, modules_of
 from ...architectures.site import Role, Site
 from ...architectures.spec import ModelSpec
-from ...common.errors import FindingKind, Findings, LoraBridgeError
+from ...common.errors import FindingKind, Findings, LoraBridgeError, TargetError
 from ...common.messages import operation, option
 from ...common.versions import Version, installed_transformers, installed_version, parse_version
 from ...conversion import marker
@@ -80,7 +80,7 @@ def _plan_for(adapter: Adapter, options: WriteOptions, transformers: int) -> Pla
     orientation = orientation_of(version, spec.storage, transformers)
     if transformers == 4 and spec.source == "transformers":
         problem = f"what transformers 4 makes of a {spec.family} model is not known"
-        raise LoraBridgeError(problem, f"Drop {option('transformers_version')}, and load it with transformers 5.")
+        raise TargetError(problem, f"Drop {option('transformers_version')}, and load it with transformers 5.")
     separate = (transformers == 4 and spec.storage.separate_in_v4) or not spec.storage.fused
     slots = slots_of(adapter, lambda site: site.separate if separate else site.modules, options)
     if options.get("rank") or options.get("alpha"):
@@ -197,10 +197,10 @@ def _carried_settings(adapter: Adapter, options: WriteOptions, renamed: bool, fu
         )
         if depends_on_pairs and (fuses or rescaled):
             problem = f"{what}, which cannot go with {option('rank')}, {option('alpha')} or fused experts"
-            raise LoraBridgeError(problem, extra.way_out)
+            raise TargetError(problem, extra.way_out)
         if isinstance(extra, ExtraTensor) and renamed:
             problem = f"{what}, under a key that PEFT would not load with the rest"
-            raise LoraBridgeError(problem, "Save the adapter with PEFT's save_pretrained.", extra.way_out)
+            raise TargetError(problem, "Save the adapter with PEFT's save_pretrained.", extra.way_out)
         for field, value in extra.settings.items():
             settings[field] = sorted({*settings.get(field, ()), *value}) if field == "modules_to_save" else value
     if adapter.config.get("ensure_weight_tying") and any(name in settings for name in _TIED_BY_THE_FLAG):

@@ -12,7 +12,7 @@ import msgspec
 
 from ...adapter.adapter import Adapter
 from ...architectures.site import Role
-from ...common.errors import Finding, LoraBridgeError
+from ...common.errors import Finding, FindingKind, ServerError
 from ...common.lazy import torch
 from ...common.messages import operation, option, shell_line
 from ...conversion.plan import Plan
@@ -86,12 +86,12 @@ class SglangServer(Server):
     def require_takes(self, adapter: Adapter) -> None:
         """Raise if it has replicas. What its other flags must be depends on the export."""
         if self._flags.dp_size != 1:
-            raise LoraBridgeError(
+            raise ServerError(
                 f"{self} has {self._flags.dp_size} replicas, and so loads no adapter while it runs",
                 "Start a server for each, with --dp-size 1, and give all their URLs.",
             )
         if self._flags.tokenizer_worker_num != 1:
-            raise LoraBridgeError(
+            raise ServerError(
                 f"{self} has {self._flags.tokenizer_worker_num} tokenizer workers, and a load reaches only one of them",
                 "Start it with --tokenizer-worker-num 1.",
             )
@@ -119,7 +119,11 @@ class SglangServer(Server):
         causes = [f"If it cannot see the folder, {share_a_folder()}."] if export.tensors is None else []
         if not (self._flags.max_lora_rank and self._flags.lora_target_modules):
             causes.append(f"This adapter needs a server that was started with at least {_flags_for(export.config)}.")
-        return Finding(f"{self} did not load {export.path}. It answered {answer.reason}", (*causes, *advice))
+        return Finding(
+            f"{self} did not load {export.path}. It answered {answer.reason}",
+            (*causes, *advice),
+            kind=FindingKind.SERVER,
+        )
 
     def _advice_after_swap(self, name: str) -> list[str]:
         is_back = name in self.adapters()
@@ -129,7 +133,7 @@ class SglangServer(Server):
         """Forget an adapter, if it has one of this name. That waits for the requests that use it."""
         answer = self._unload(name)
         if not answer.ok and name in self.adapters():
-            raise LoraBridgeError(f"{self} did not unload {name}. It answered {answer.reason}")
+            raise ServerError(f"{self} did not unload {name}. It answered {answer.reason}")
 
     def log_probabilities(self, prompts: Prompts, name: str | None) -> list[list[float]]:
         """Of each token of each prompt but its first, with this adapter or with none."""
@@ -157,7 +161,7 @@ class SglangServer(Server):
         """LoRA's wrappers rename the experts' weights, and some model classes then skip them without an error."""
         if self._flags.enable_lora:
             advice = f"Start it without --enable-lora, or load the adapter itself with {operation('push')}."
-            raise LoraBridgeError(f"{self} runs with LoRA, and could silently drop merged weights", advice)
+            raise ServerError(f"{self} runs with LoRA, and could silently drop merged weights", advice)
 
     def begin_weight_update(self) -> None:
         """Make its weights loadable."""
@@ -174,21 +178,21 @@ class SglangServer(Server):
 
     def _update(self, route: str, request: Mapping[str, Any], *advice: str) -> None:
         if not (answer := self.connection.post(route, request, admin=True)).ok:
-            raise LoraBridgeError(f"{answer.url} answered {answer.reason}", *advice)
+            raise ServerError(f"{answer.url} answered {answer.reason}", *advice)
 
     def _require_fits(self, export: Export) -> None:
         """Its buffers are sized at the start. What its flags show is refused before the old adapter is touched."""
         flags, rank, targets = self._flags, export.config["r"], _targets_in(export.config)
         advice = f"Start it with at least --enable-lora {_flags_for(export.config)}."
         if not flags.enable_lora:
-            raise LoraBridgeError(f"{self} was started without LoRA", advice)
+            raise ServerError(f"{self} was started without LoRA", advice)
         if flags.max_lora_rank and rank > flags.max_lora_rank:
-            raise LoraBridgeError(f"this adapter has rank {rank}, and {self} stops at {flags.max_lora_rank}", advice)
+            raise ServerError(f"this adapter has rank {rank}, and {self} stops at {flags.max_lora_rank}", advice)
         enabled = targets_named(flags.lora_target_modules or ["all"])
         if "all" not in enabled and (missing := targets - enabled):
-            raise LoraBridgeError(f"{self} has no LoRA for {', '.join(sorted(missing))}", advice)
+            raise ServerError(f"{self} has no LoRA for {', '.join(sorted(missing))}", advice)
         if needs_unfused_shared_expert(export.adapter.spec, targets) and not flags.disable_shared_experts_fusion:
-            raise LoraBridgeError(
+            raise ServerError(
                 f"{self} may fuse the shared expert with the routed ones, and would then misread this adapter",
                 f"Start it with {NO_FUSION_FLAG}.",
             )
@@ -234,7 +238,7 @@ class SglangServer(Server):
             return tensors
         if export.tensors is None:
             advice = f"Start it without that flag, or push without {option('through')}."
-            raise LoraBridgeError(f"{self} has {_SHARED_OUTER_FLAG}, and a folder has factors for each expert", advice)
+            raise ServerError(f"{self} has {_SHARED_OUTER_FLAG}, and a folder has factors for each expert", advice)
         for site in (site for site in spec.sites if site.experts):
             for leaf in modules_of(site):
                 outer = factor_keys(spec.names.name(site, leaf))[site.role is Role.EXPERTS_OUT]
@@ -242,7 +246,7 @@ class SglangServer(Server):
                     tensors[outer] = once_if_shared(tensors[outer])
                     if len(tensors[outer]) > 1:
                         problem = f"{self} has {_SHARED_OUTER_FLAG}, but the experts differ in {outer}"
-                        raise LoraBridgeError(problem, "Start it without that flag.")
+                        raise ServerError(problem, "Start it without that flag.")
         return tensors
 
     def _unload(self, name: str) -> Answer:

@@ -15,7 +15,7 @@ from ...adapter.piece import Piece
 from ...architectures.names import for_each_expert, layer_of
 from ...architectures.site import EMBEDDINGS, Role, Site
 from ...common import limits
-from ...common.errors import FindingKind, LoraBridgeError
+from ...common.errors import FileError, FindingKind, LoraBridgeError
 from ...conversion.options import WriteOptions, is_alpha
 from ...conversion.verdict import Outcome, Problem, Verdict, add_if_not_utf8, add_if_not_whole, add_unsupported
 from ...megatron.shard_files import is_shard
@@ -287,7 +287,7 @@ def _files_read(folder: Path) -> list[Path]:
     listed = read_table(folder / _MODEL_INDEX).get("weight_map")
     names = {str(name) for name in listed.values()} if isinstance(listed, dict) else set()
     if not names <= {path.name for path in safetensors}:
-        raise LoraBridgeError(f"{_MODEL_INDEX} lists files that are not there")
+        raise FileError(f"{_MODEL_INDEX} lists files that are not there")
     return [path for path in safetensors if path.name in names]
 
 

@@ -15,7 +15,7 @@ from ...adapter.adapter import Adapter
 from ...architectures.site import EMBEDDINGS
 from ...common import dtypes
 from ...common.arrays import dtype_of
-from ...common.errors import Finding, LoraBridgeError
+from ...common.errors import Finding, FindingKind, ServerError
 from ...common.messages import option
 from ...common.versions import Version, dotted, parse_version
 from ...conversion.plan import Plan
@@ -98,7 +98,7 @@ class VllmServer(Server):
         about = answer.parse(uploads.About)
         if about.protocol != uploads.PROTOCOL:
             problem = f"the plug-in of {self} is from a release of lora-bridge that speaks another protocol"
-            raise LoraBridgeError(problem, "Install the same release here and there.")
+            raise ServerError(problem, "Install the same release here and there.")
         return about
 
     @property
@@ -131,12 +131,10 @@ class VllmServer(Server):
     def _upload(self, route: str, name: str, export: Export) -> Answer:
         if self._plugin and (rank := export.config["r"]) > self._plugin.max_lora_rank:
             advice = f"Start it with at least {serve_flags(export.adapter, rank, self.release)}."
-            raise LoraBridgeError(
-                f"this adapter has rank {rank}, and {self} stops at {self._plugin.max_lora_rank}", advice
-            )
+            raise ServerError(f"this adapter has rank {rank}, and {self} stops at {self._plugin.max_lora_rank}", advice)
         answer = self.connection.upload(f"{route}?{urlencode({'name': name})}", uploads.body_of(export))
         if not answer.ok:
-            raise LoraBridgeError(f"{self} did not take the adapter. It answered {answer.reason}")
+            raise ServerError(f"{self} did not take the adapter. It answered {answer.reason}")
         return answer
 
     def caches_by_name(self) -> bool:
@@ -152,39 +150,47 @@ class VllmServer(Server):
     def require_takes(self, adapter: Adapter) -> None:
         """Raise if it has no route for loading, or could pass over a tower, or the embedding and the head."""
         if self.connection.get(_LOAD).status == HTTPStatus.NOT_FOUND:  # where the route exists, it refuses the method
-            raise LoraBridgeError(
+            raise ServerError(
                 f"{self} loads no adapter while it runs",
                 "Start it with --enable-lora, and with VLLM_ALLOW_RUNTIME_LORA_UPDATING=1 in its environment.",
                 _DATA_PARALLELISM,
             )
         if adapts_a_tower(adapter) and adapts_a_tower(simplified(adapter, kinds=())):  # an untrained one is dropped
-            raise LoraBridgeError(
+            raise ServerError(
                 f"{self} silently drops the adapter of a tower unless it has {TOWER_FLAG}, and does not tell if it has",
                 f"Convert the adapter and start a server with it, or pass {option('exclude')} for the tower.",
             )
         # With LoRA on the head it scores no prompt, and nothing else shows whether it has that.
         needs_flag = self.release >= HAS_EMBEDDINGS_FLAG and any(site.role in EMBEDDINGS for site in adapter.pieces)
         if needs_flag and self._complete([[0, 0]], None).ok:
-            raise LoraBridgeError(
+            raise ServerError(
                 f"{self} would silently drop the adapter of the embedding and the head",
                 f"Start it with {EMBEDDINGS_FLAG}, or pass {option('exclude')} for them and lose what they learnt.",
             )
 
     def _not_loaded(self, export: Export, answer: Answer, *advice: str) -> Finding:
         if answer.status == HTTPStatus.NOT_FOUND:
-            return Finding(f"{self} cannot see {export.path}", (f"To mend that, {share_a_folder()}.", _PLUGIN))
+            return Finding(
+                f"{self} cannot see {export.path}",
+                (f"To mend that, {share_a_folder()}.", _PLUGIN),
+                kind=FindingKind.SERVER,
+            )
         flags = serve_flags(export.adapter, VllmSettings(export.config).highest_rank, self.release)
         causes = (
             f"This adapter needs a server with its own base, started with at least {flags}.",
             f"If it may not read the folder, {share_a_folder()}.",
         )
-        return Finding(f"{self} did not load {export.path}. It answered {answer.reason}", (*causes, *advice))
+        return Finding(
+            f"{self} did not load {export.path}. It answered {answer.reason}",
+            (*causes, *advice),
+            kind=FindingKind.SERVER,
+        )
 
     def unload(self, name: str) -> None:
         """Forget an adapter, if it has one of this name."""
         answer = self.connection.post(_UNLOAD, {"lora_name": name})
         if answer.status not in (HTTPStatus.OK, HTTPStatus.NOT_FOUND):
-            raise LoraBridgeError(f"{self} did not unload {name}. It answered {answer.reason}")
+            raise ServerError(f"{self} did not unload {name}. It answered {answer.reason}")
 
     def log_probabilities(self, prompts: Prompts, name: str | None) -> list[list[float]]:
         """Of each token of each prompt but its first, with this adapter or with none."""

@@ -8,7 +8,7 @@ from functools import cached_property
 
 from ...architectures.names import start_of_experts, with_expert
 from ...architectures.spec import ModelSpec
-from ...common.errors import LoraBridgeError
+from ...common.errors import TargetError
 from ...common.lazy import torch
 from ...common.messages import option
 from ...storage.blocks import Band, Block, Stack
@@ -68,18 +68,18 @@ class ServedWeights:
             self._require_a_plain_checkpoint()
         elif sends_stacked and (not reload.stacked_weights or (self.lora_enabled and reload.wraps_weights)):
             problem = f"vLLM does not take stacked experts for {self.spec.family} here"
-            raise LoraBridgeError(problem, f"Drop {option('keep_stacked')}.")
+            raise TargetError(problem, f"Drop {option('keep_stacked')}.")
 
     def _require_a_plain_checkpoint(self) -> None:
         """A class that no reload has been run on is sent only what it starts from: a checkpoint's own tensors."""
         family = self.spec.family
         if self.lora_enabled:
             problem = f"the names under which vLLM reloads a {family} model with LoRA enabled are not known"
-            raise LoraBridgeError(problem, f"Run the server without LoRA, and drop {option('lora_enabled')}.")
+            raise TargetError(problem, f"Run the server without LoRA, and drop {option('lora_enabled')}.")
         for key, matrix in self.plan.model.matrices.items():
             if matrix.site.stored and not self.spec.names.parse_stored(key.removesuffix(".weight")):
                 problem = f"a {family} checkpoint has no {key}, and whether a server takes that name is not known"
-                raise LoraBridgeError(problem, f"Pass the checkpoint's folder as {option('base')}.")
+                raise TargetError(problem, f"Pass the checkpoint's folder as {option('base')}.")
 
     def _served(self, key: str, info: Info) -> Stack:
         """A tensor of the base, under the server's name."""
@@ -154,5 +154,5 @@ def _grid_of_a_projection(matrix: Matrix, scales: Scales, projections: int) -> t
     rows, columns = scales.grid[::-1] if matrix.transposed else scales.grid
     if not scales.parts_have_their_own(matrix.layout, matrix.transposed):
         problem = f"a block of {scales.key} spans both gate and up, so they cannot part"
-        raise LoraBridgeError(problem, f"Pass {option('keep_stacked', True)}.")
+        raise TargetError(problem, f"Pass {option('keep_stacked', True)}.")
     return rows // projections, columns

@@ -47,7 +47,9 @@ def class_in(release: Version, spec: ModelSpec) -> VllmClass:
     """The class that this release serves the model with. It raises if there is none, or none that we know."""
     if release < OLDEST:
         problem = f"what vLLM {ChosenRelease(release)} does with an adapter is not known: the oldest known is 0.24"
-        raise LoraBridgeError(problem, f"Upgrade vLLM, or serve merged weights ({operation('merge')}).")
+        raise LoraBridgeError(
+            problem, f"Upgrade vLLM, or serve merged weights ({operation('merge')}).", kind=FindingKind.RELEASE
+        )
     if spec.family in _TEXT_QWEN3_5 and release[:2] == OLDEST[:2]:
         problem = f"vLLM {ChosenRelease(release)} has no class for {spec.family}"
         raise LoraBridgeError(problem, "Upgrade vLLM, or serve the multimodal checkpoint.", kind=FindingKind.REFUSED)

@@ -14,7 +14,7 @@ import msgspec
 from ...architectures.spec import MTP, ModelSpec
 from ...common import dtypes
 from ...common.arrays import bytes_of
-from ...common.errors import Finding, FindingKind, Findings, LoraBridgeError
+from ...common.errors import FileError, Finding, FindingKind, Findings
 from ...common.messages import listing
 from ...conversion import marker
 from ...conversion.plan import Plan
@@ -123,11 +123,9 @@ def manifest_of(header: Header) -> Manifest:
     try:
         manifest = msgspec.json.decode(header.metadata.get(_MANIFEST, ""), type=Manifest)
     except msgspec.DecodeError as error:
-        raise LoraBridgeError(
-            f"the upload's {_MANIFEST} is not valid: {error}", "Send it with lora-bridge push."
-        ) from None
+        raise FileError(f"the upload's {_MANIFEST} is not valid: {error}", "Send it with lora-bridge push.") from None
     if not header.infos.keys() >= set(manifest.copies.values()) or not header.infos.keys().isdisjoint(manifest.copies):
-        raise LoraBridgeError("the upload's copies do not go with its tensors", "Send it with lora-bridge push.")
+        raise FileError("the upload's copies do not go with its tensors", "Send it with lora-bridge push.")
     return manifest
 
 
@@ -161,7 +159,7 @@ def require_fits(header: Header, manifest: Manifest, spec: ModelSpec) -> None:
             findings.add(FindingKind.UNPAIRED, f"the upload lacks {partners[key]}", "Send both factors.")
     findings.raise_any()
     if not infos or manifest.saved_modules:
-        raise LoraBridgeError("an upload must have pairs of factors, and nothing else")
+        raise FileError("an upload must have pairs of factors, and nothing else")
 
 
 def findings_in(differences: list[Difference]) -> list[Finding]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from ...architectures.config import quantisation_method, quantisation_settings
-from ...common.errors import LoraBridgeError
+from ...common.errors import BaseModelError, LoraBridgeError
 from ...common.lazy import torch
 from ..rounding import to_dtype
 
@@ -124,7 +124,7 @@ class Scheme:
     def refusal(self, key: str) -> LoraBridgeError:
         """The error for a tensor that must be decoded, and cannot be."""
         advice = "Pass the unquantised model, which an adapter from a quantised one fits too, and quantise the result."
-        return LoraBridgeError(f"the base's {key} is quantised with {self.undecoded}, which cannot be decoded", advice)
+        return BaseModelError(f"the base's {key} is quantised with {self.undecoded}, which cannot be decoded", advice)
 
 
 def scheme_of(config: Mapping[str, Any]) -> Scheme:
@@ -133,13 +133,13 @@ def scheme_of(config: Mapping[str, Any]) -> Scheme:
     if method is None or method in _LEAVE_THE_REST:
         return Scheme(undecoded=method)
     if method not in _DECODED or settings.get("transform_config"):
-        raise LoraBridgeError(f"the base is quantised with {method}, which may have rescaled its weights", WAY_OUT)
+        raise BaseModelError(f"the base is quantised with {method}, which may have rescaled its weights", WAY_OUT)
     groups = _weight_groups(settings)
     blocks = list(_blocks(method, settings, groups))
     if not all(
         isinstance(b, list | tuple) and len(b) == 2 and all(type(n) is int and n > 0 for n in b) for b in blocks
     ):
-        raise LoraBridgeError(f"the base's FP8 block size is {blocks}, but must be a pair of whole numbers")
+        raise BaseModelError(f"the base's FP8 block size is {blocks}, but must be a pair of whole numbers")
     bits = {str(group.get("num_bits")) for group in groups if group.get("type") == "int"}
     return Scheme(
         blocks=tuple(dict.fromkeys((outputs, inputs) for outputs, inputs in blocks)),
@@ -152,7 +152,7 @@ def _weight_groups(settings: Mapping[str, Any]) -> list[Mapping[str, Any]]:
     """compressed-tensors', which ModelOpt writes too."""
     groups = settings.get("config_groups") or {}
     if not isinstance(groups, dict) or not all(isinstance(group, dict) for group in groups.values()):
-        raise LoraBridgeError("the base's quantization_config has no readable config_groups")
+        raise BaseModelError("the base's quantization_config has no readable config_groups")
     return [group["weights"] for group in groups.values() if isinstance(group.get("weights"), dict)]
 
 

@@ -14,7 +14,7 @@ import msgspec
 
 from ...common import dtypes
 from ...common.arrays import bytes_of
-from ...common.errors import LoraBridgeError
+from ...common.errors import BaseModelError, LoraBridgeError
 from ...common.lazy import torch
 from ...storage.tensors import Tensors
 
@@ -131,7 +131,7 @@ def _eight_bit(tensors: Tensors, module: str) -> _EightBit:
     _require_shapes(tensors, {scales: codes.shape[:1]})
     if order in tensors.infos and tensors.read(order).any():
         problem = f"the base's {key} has its codes in the order of one GPU's tiles, which cannot be decoded"
-        raise LoraBridgeError(problem, "Quantise and save the base again, with a newer bitsandbytes.")
+        raise BaseModelError(problem, "Quantise and save the base again, with a newer bitsandbytes.")
     return _EightBit((key, scales, *[order] * (order in tensors.infos)), codes.shape)
 
 
@@ -142,4 +142,4 @@ def _require_shapes(tensors: Tensors, shapes: Mapping[str, tuple[int, ...]]) -> 
 
 
 def _damaged(key: str) -> LoraBridgeError:
-    return LoraBridgeError(f"the base's {key} is missing, or is not as bitsandbytes saves it", "Save the base again.")
+    return BaseModelError(f"the base's {key} is missing, or is not as bitsandbytes saves it", "Save the base again.")

@@ -8,7 +8,7 @@ from typing import Literal
 
 from ...algebra.layout import Layout
 from ...common import dtypes
-from ...common.errors import LoraBridgeError
+from ...common.errors import BaseModelError
 from ...common.lazy import torch
 from ...storage.tensors import Info
 from ..rounding import Grid, ScaledCodes
@@ -111,7 +111,7 @@ def find_scales(key: str, infos: Mapping[str, Info], scheme: Scheme, stacked: bo
     if dtype in dtypes.EPSILON and not any(key + suffix in infos for suffix in SCALE_SUFFIXES):
         return None
     if len(keys) != 1 or not ("float" in infos[keys[0]].dtype or infos[keys[0]].dtype == "uint8") or len(held) < 2:
-        raise LoraBridgeError(f"the base's {key} is {dtype} with {len(keys)} scales, which no codec knows", WAY_OUT)
+        raise BaseModelError(f"the base's {key} is {dtype} with {len(keys)} scales, which no codec knows", WAY_OUT)
     (rows, columns), found = held[-2:], infos[keys[0]]
     shape = found.shape[1:] if stacked else found.shape
     shape = shape[::2] if len(shape) == 4 and shape[1::2] == (1, 1) else shape  # as ModelOpt has blocks
@@ -128,7 +128,7 @@ def find_scales(key: str, infos: Mapping[str, Info], scheme: Scheme, stacked: bo
     grid = _grid(rows, columns, cell)
     fits = len(fitting) == 1 if kind == "block" else sizes in ([], [columns if transposed else rows])
     if not fits or (stacked and found.shape[:1] != held[:1]):
-        raise LoraBridgeError(
+        raise BaseModelError(
             f"the base's {keys[0]} has shape {list(found.shape)}, but a scale for each {kind} of a weight held as "
             f"{[rows, columns]} needs {list(grid)}",
             "Block scales must be held the same way round as their weight. Check weight_block_size in config.json.",

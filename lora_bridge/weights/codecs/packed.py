@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from einops import rearrange
 
-from ...common.errors import LoraBridgeError
+from ...common.errors import BaseModelError
 from ...common.lazy import torch
 from ...storage.tensors import Info, Tensors
 from ..rounding import Grid, ScaledCodes
@@ -65,23 +65,23 @@ class PackedWeight:
             or list(found[:-1]) != [*experts, outputs]
             or inputs % (found[-1] or inputs + 1)
         ):
-            raise LoraBridgeError(f"the base's {scales} has shape {list(found)}, which does not fit {codes}", WAY_OUT)
+            raise BaseModelError(f"the base's {scales} has shape {list(found)}, which does not fit {codes}", WAY_OUT)
         for key in (self.stem + ending for ending in _CHANGES_THE_MEANING if self.stem + ending in tensors.infos):
-            raise LoraBridgeError(f"the base has {key}, and only symmetric groups in order can be decoded", WAY_OUT)
+            raise BaseModelError(f"the base has {key}, and only symmetric groups in order can be decoded", WAY_OUT)
 
-        def constant(ending: str) -> torch.Tensor | float:
+        def constant(ending: str) -> torch.Tensor:
+            is_there = ending and self.stem + ending in self.keys
             return (
-                tensors.read(self.stem + ending).float().flatten()
-                if ending and self.stem + ending in self.keys
-                else 1.0
+                tensors.read(self.stem + ending).float().flatten() if is_there else torch.ones(1, dtype=torch.float32)
             )
 
+        factor, divisor = constant(self.spelling.factor), constant(self.spelling.divisor)
         rows, height = (1, inputs) if transposed else (outputs, 1)
         return Packed(
             [Part(codes, rows, height), Part(scales, rows, height)],
             self,
             inputs // found[-1],
-            lambda scale: scale * constant(self.spelling.factor) / constant(self.spelling.divisor),
+            lambda scale: scale * factor.to(scale.device) / divisor.to(scale.device),
         )
 
 
