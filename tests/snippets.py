@@ -4,6 +4,7 @@ import doctest
 import importlib
 import pkgutil
 import re
+import shlex
 from pathlib import Path
 
 import peft
@@ -58,3 +59,11 @@ def run_example(test, **names):
             example.source = with_url(example.source, server)
         result = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS).run(test, out=report.append)
     assert result.attempted and not result.failed, "".join(report)
+
+
+def start_line(page, program, **values):
+    """The one line of a page that starts this server: its variables, and the rest with its placeholders filled in."""
+    (line,) = (line for block in blocks(ROOT / "docs" / page, "text") for line in block.splitlines() if program in line)
+    before, _, after = line.partition(program)
+    filled = re.sub("|".join(rf"\b{name}\b" for name in values), lambda name: shlex.quote(str(values[name[0]])), after)
+    return dict(word.split("=") for word in before.split()), filled

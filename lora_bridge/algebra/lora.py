@@ -105,33 +105,29 @@ def regroup(updates: Sequence[Update], layout: Layout, rank: int = 0, scale: flo
     """
     touching = [update for update in updates if update.layout.overlaps(layout)]
     scale = touching[0].lora.scale if scale is None else scale
-    touching = [Update(update.layout, _rescale(update.lora, scale)) for update in touching]
     first = touching[0]
     if len(touching) == 1 and rank <= first.lora.rank:
+        lora = _rescale(first.lora, scale)
         if first.layout == layout:
-            return first.lora
+            return lora
         if len(layout.parts) == 1:
-            return Lora(
-                first.lora.a,
-                first.layout.view(first.lora.b, layout.parts[0]).reshape(len(first.lora.b), layout.rows, -1),
-                scale,
-            )
+            return Lora(lora.a, first.layout.view(lora.b, layout.parts[0]).reshape(len(lora.b), layout.rows, -1), scale)
 
-    all_a, all_b = (
-        arrays.alike([update.lora.a for update in touching]),
-        arrays.alike([update.lora.b for update in touching]),
-    )
-    total = max(rank, sum(update.lora.rank for update in touching))
+    loras, total = [update.lora for update in touching], max(rank, sum(update.lora.rank for update in touching))
     keeps_a = len(touching) == 1 and total == first.lora.rank
-    a = all_a[0] if keeps_a else _zeros(all_a, total, first.lora.a.shape[2])
-    b, start = _zeros(all_b, layout.rows, total), 0
-    for update, part_a, part_b in zip(touching, all_a, all_b, strict=True):
-        columns = slice(start, start + update.lora.rank)
+    rescaled = ["float32" for lora in loras if lora.scale != scale]
+    a = first.lora.a if keeps_a else _zeros([lora.a for lora in loras], total, first.lora.a.shape[2])
+    b, start = _zeros([lora.b for lora in loras], layout.rows, total, *rescaled), 0
+    for update in touching:
+        lora, columns = update.lora, slice(start, start + update.lora.rank)
         start = columns.stop
         if not keeps_a:
-            a[:, columns] = part_a
-        layout.place(b[..., columns], update.layout, part_b)
-    return Lora(a, b, scale)
+            a[:, columns] = _placeable(lora.a, a)
+        layout.place(b[..., columns], update.layout, _placeable(lora.b, b))
+        if lora.scale != scale:
+            for part in set(layout.parts).intersection(update.layout.parts):
+                arrays.as_torch(layout.view(b[..., columns], part)).mul_(lora.scale / scale)
+    return Lora(arrays.as_torch(a) if rescaled else a, b, scale)
 
 
 def _rescale(lora: Lora, scale: float) -> Lora:
@@ -141,5 +137,18 @@ def _rescale(lora: Lora, scale: float) -> Lora:
     return Lora(arrays.as_torch(lora.a), wide * (lora.scale / scale), scale)
 
 
-def _zeros(factors: Sequence[Array], rows: int, columns: int) -> Array:
-    return arrays.new_like(factors[0], (max(map(len, factors)), rows, columns), zeroed=True)
+def _zeros(factors: Sequence[Array], rows: int, columns: int, *other_dtypes: str) -> Array:
+    """In a dtype that holds them all. Copying into it casts, so that no wider copy of each is needed."""
+    found, count = [arrays.dtype_of(factor) for factor in factors], max(map(len, factors))
+    dtype, is_numpy = dtypes.widest([*found, *other_dtypes]), all(map(arrays.is_numpy, factors))
+    like = factors[0] if is_numpy and {dtype} == set(found) and not other_dtypes else arrays.as_torch(factors[0])
+    if len(factors) > 1 and all(map(arrays.has_experts_last, factors)):  # as PEFT packs B, and may want it again
+        return arrays.new_like(like, (rows, columns, count), True, dtype).swapaxes(1, 2).swapaxes(0, 1)
+    return arrays.new_like(like, (count, rows, columns), True, dtype)
+
+
+def _placeable(factor: Array, target: Array) -> Array:
+    """In the target's kind of array, and in its order in memory if the two differ."""
+    if arrays.has_experts_last(factor) and not arrays.has_experts_last(target):
+        factor = arrays.contiguous(factor)
+    return factor if arrays.is_numpy(target) else arrays.as_torch(factor)

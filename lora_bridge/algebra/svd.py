@@ -1,4 +1,4 @@
-"""The leading singular directions of a batch of matrices, by randomised subspace iteration."""
+"""The leading singular directions of a batch of matrices, by a randomised block Krylov method."""
 
 from __future__ import annotations
 
@@ -10,8 +10,9 @@ from ..common.lazy import torch
 Bands = Callable[[], Iterable["torch.Tensor"]]  # runs of the rows of `[batch, rows, columns]`, in order, at each call
 
 _SPARE_DIRECTIONS = 8
-_LEAST_GAIN = 0.003  # of what is kept, or of what is lost if that is less. docs/extracting.md has the effect
-_MOST_ROUNDS = 12
+_LEAST_GAIN = 0.005  # of what is kept, or of what is lost if that is less. docs/extracting.md has the effect
+_LEAST_ROUNDS, _MOST_ROUNDS = 3, 10
+_JITTER = 1e-4
 _CANCELLING = 1e-3  # below this share, a difference of two float32 norms is mostly rounding
 
 
@@ -30,7 +31,7 @@ class Directions(NamedTuple):
 
 
 def leading_directions(bands: Bands, row_squares: torch.Tensor, columns: int, rank: int, seed: int) -> Directions:
-    """About twice `rank` of them. `row_squares` is `[batch, rows]`, on the device that does the work.
+    """Up to twice `rank` of them. `row_squares` is `[batch, rows]`, on the device that does the work.
 
     >>> matrix = torch.tensor([[[3.0, 0], [0, 4]]])
     >>> found = leading_directions(lambda: [matrix], matrix.square().sum(2), 2, rank=1, seed=0)
@@ -38,21 +39,30 @@ def leading_directions(bands: Bands, row_squares: torch.Tensor, columns: int, ra
     [[4.0, 3.0]]
     """
     (batch, rows), total = row_squares.shape, row_squares.sum(1)
-    count = min(2 * rank + _SPARE_DIRECTIONS, rows, columns)
-    start = torch.randn(rows, count, generator=torch.Generator().manual_seed(seed), device="cpu")
-    basis = _orthonormal(_transposed_times(bands, start.to(row_squares.device).expand(batch, -1, -1)))
+    generator, step, most = torch.Generator().manual_seed(seed), rank + _SPARE_DIRECTIONS, min(rows, columns)
+    step = most if most < _LEAST_ROUNDS * step else step  # then one round finds them all
+
+    def noise(height: int) -> torch.Tensor:
+        return torch.randn(height, step, generator=generator, device="cpu").to(row_squares.device)
+
+    basis = _orthonormal(_transposed_times(bands, noise(rows).expand(batch, -1, -1)))
+    image = latest = _times(bands, basis)
     kept = torch.zeros_like(total)
-    for number in range(_MOST_ROUNDS):
-        image = torch.cat([band @ basis for band in bands()], 1)
-        squares, rotation = (found.flip(-1) for found in torch.linalg.eigh((image.mT @ image).double()))
-        basis, image = basis @ rotation.float(), image @ rotation.float()
-        before, kept = kept, squares[:, :rank].sum(1)
+    while True:
+        gram = (image.mT @ image).double()
+        before, kept = kept, torch.linalg.eigvalsh(gram)[:, -rank:].sum(1)
         enough = _LEAST_GAIN * torch.minimum(kept, (total - kept).clamp_min(0)) + 1e-6 * total
-        if count == min(rows, columns) or number + 1 == _MOST_ROUNDS or (kept - before <= enough).all():
+        if basis.shape[2] + step > min(most, _MOST_ROUNDS * step) or (kept - before <= enough).all():
             break
-        # Shifting the spectrum widens its gaps, which a fine-tune's has few of.
-        shift = squares[:, -1].clamp_min(0).float()[:, None, None] / 2
-        basis = _orthonormal(_transposed_times(bands, image) - shift * basis)
+        # A matrix of low rank has no more directions to give, and the jitter then keeps the new ones independent.
+        new = torch.nn.functional.normalize(_transposed_times(bands, latest), dim=1, eps=1e-30)
+        new += noise(columns) * (_JITTER / columns**0.5)
+        for _ in range(2):  # once leaves the rounding of what was subtracted
+            new = _orthonormal(new - basis @ (basis.mT @ new))
+        latest = _times(bands, new)
+        basis, image = torch.cat([basis, new], 2), torch.cat([image, latest], 2)
+    rotation = torch.linalg.eigh(gram).eigenvectors.flip(2)[..., : 2 * rank].float()
+    basis, image = basis @ rotation, image @ rotation
     rest = (row_squares - image.double().square().sum(2)).clamp_min(0)
     if (rest.sum(1) < _CANCELLING * total).any():
         rest = torch.cat([squares_by_row(band - part @ basis.mT) for band, part in _beside(bands, image)], 1)
@@ -71,6 +81,10 @@ def _beside(bands: Bands, factor: torch.Tensor) -> Iterable[tuple[torch.Tensor, 
     for band in bands():
         yield band, factor[:, start : start + band.shape[1]]
         start += band.shape[1]
+
+
+def _times(bands: Bands, factor: torch.Tensor) -> torch.Tensor:
+    return torch.cat([band @ factor for band in bands()], 1)
 
 
 def _transposed_times(bands: Bands, factor: torch.Tensor) -> torch.Tensor:

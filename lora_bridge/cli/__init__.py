@@ -60,7 +60,7 @@ def prepare_process() -> None:
     # Have glibc reuse a block's memory for the next one. Fresh pages cost more than copying into them does.
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 2**25)
-        mallopt(_M_TRIM_THRESHOLD, 2**28)
+        mallopt(_M_TRIM_THRESHOLD, 2**26)
         mallopt(_M_ARENA_MAX, 1)
 
 

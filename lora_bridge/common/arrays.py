@@ -47,6 +47,7 @@ class Array(Protocol):
 SomeArray = TypeVar("SomeArray", bound=Array)
 
 _TILE_ELEMENTS = 2**17  # a tile stays in the L2 cache
+_RUN_BYTES = 2**23
 _PADDING = 32
 _HUGE_PAGES_FROM = 2**22
 _INFINITY = {"bfloat16": 0x7F80, "float16": 0x7C00, "float32": 0x7F80 << 16, "float64": 0x7FF0 << 48}
@@ -82,14 +83,17 @@ def copied(values: SomeArray) -> SomeArray:
     return result
 
 
-def new_like(values: SomeArray, shape: Sequence[int], zeroed: bool = False) -> SomeArray:
-    """Of the same kind, dtype and device."""
+def new_like(values: SomeArray, shape: Sequence[int], zeroed: bool = False, dtype: str | None = None) -> SomeArray:
+    """Of the same kind and device, and by default of the same dtype."""
+    dtype = dtype or dtype_of(values)
     if is_numpy(values):
-        result = new(shape, dtype_of(values), zeroed)
+        result = new(shape, dtype, zeroed)
     elif as_torch(values).is_cpu:
-        result = new_tensor(shape, dtype_of(values), zeroed)
+        result = new_tensor(shape, dtype, zeroed)
     else:
-        result = (as_torch(values).new_zeros if zeroed else as_torch(values).new_empty)(tuple(shape))
+        result = (as_torch(values).new_zeros if zeroed else as_torch(values).new_empty)(
+            tuple(shape), dtype=dtypes.to_torch(dtype)
+        )
     return typing.cast(SomeArray, result)
 
 
@@ -104,7 +108,12 @@ def as_torch(values: Any) -> torch.Tensor:
 
 def cast(values: Array, dtype: str) -> Array:
     """The values themselves, if they have that dtype."""
-    return values if dtype_of(values) == dtype else as_torch(values).to(dtypes.to_torch(dtype))
+    if dtype_of(values) == dtype:
+        return values
+    tensor = as_torch(values)
+    if not tensor.is_contiguous():
+        return tensor.to(dtypes.to_torch(dtype))
+    return new_like(tensor, tensor.shape, dtype=dtype).copy_(tensor)
 
 
 def alike(arrays: Sequence[Array]) -> list[Array]:
@@ -175,6 +184,15 @@ def bytes_of(values: Array) -> memoryview:
     return memoryview(flat if is_numpy(flat) else flat.cpu().numpy())
 
 
+def runs_of_bytes(values: Array) -> Iterator[memoryview]:
+    """As `bytes_of`, but large values that must be reordered are copied a few megabytes at a time."""
+    is_whole = values.nbytes <= 2 * _RUN_BYTES or is_contiguous(values) or has_experts_last(values)
+    step = max(len(values) * _RUN_BYTES // values.nbytes, 1) if not is_whole else 0
+    return (
+        iter([bytes_of(values)]) if is_whole else (bytes_of(values[i : i + step]) for i in range(0, len(values), step))
+    )
+
+
 def contiguous(values: SomeArray) -> SomeArray:
     """In row-major order. That is several times as fast as usual where the expert axis moves between first and last."""
     if is_contiguous(values):
@@ -182,7 +200,7 @@ def contiguous(values: SomeArray) -> SomeArray:
     if values.ndim == 3 and (is_numpy(values) or as_torch(values).device.type == "cpu"):
         experts_first, experts_last = values.swapaxes(0, 1).swapaxes(1, 2), values.swapaxes(1, 2).swapaxes(0, 1)
         for stored, rows in ((experts_first, math.prod(values.shape[1:])), (experts_last, values.shape[2])):
-            if is_contiguous(stored[0]) and is_contiguous(stored[:2]):
+            if is_contiguous(stored[0]) and (stored is experts_first or is_contiguous(stored[:2])):
                 return _transposed(stored.reshape(rows, -1)).reshape(values.shape)
     return copied(values)
 
@@ -205,6 +223,11 @@ def _transposed(matrix: SomeArray) -> SomeArray:
 def is_contiguous(values: Any) -> bool:
     """Whether its memory is in row-major order."""
     return bool(values.flags.c_contiguous if is_numpy(values) else values.is_contiguous())
+
+
+def has_experts_last(values: Any) -> bool:
+    """Whether its first axis is the fastest in memory."""
+    return len(values) > 1 and bool(values.strides[0] == values.itemsize if is_numpy(values) else values.stride(0) == 1)
 
 
 def _address(values: Any) -> int:

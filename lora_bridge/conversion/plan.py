@@ -131,8 +131,9 @@ class Plan:
     def _compute(self, slots: Sequence[Slot], fidelity: Fidelity) -> Iterator[Array]:
         site = slots[0].site
         updates = [Update(piece.layout, piece.read(range(site.batch))) for piece in self.adapter.pieces.get(site, ())]
-        devices = (as_torch(update.lora.a).device for update in updates if not is_numpy(update.lora.a))
-        fitted = fit(updates, slots, fidelity, next(devices, self.adapter.origin.device))
+        devices = [as_torch(update.lora.a).device for update in updates if not is_numpy(update.lora.a)]
+        fitted = fit(updates, slots, fidelity, next(iter(devices), self.adapter.origin.device))
+        del updates  # they are then freed with the last slot's fitting, before its values are written
         for slot, exact in zip(slots, fitted, strict=True):
             lora = seeded(exact, slot) if self.seeds_spare_rank else exact
             if lora is not exact:

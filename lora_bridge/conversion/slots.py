@@ -180,7 +180,7 @@ def fit(
     """The factors of some slots of one site, for every expert that the updates have. `device` is for gaps."""
     changes = [_changes(updates, slot) for slot in slots]
     fidelity.changes.update(*changes)
-    fitted = (_fit(updates, slot, device) for slot in slots)
+    fitted = _fit_each(updates, slots, device)
     narrowed = [_narrows(updates, slot) for slot in slots]
     loss_was_asked_for = any(narrowed) or any("truncated" in change for change in changes)
     if not (loss_was_asked_for or any("rescaled" in change for change in changes)):
@@ -188,6 +188,12 @@ def fit(
     results = [Update(slot.layout, lora) for slot, lora in zip(slots, fitted, strict=True)]
     _measure(updates, slots, results, fidelity, loss_was_asked_for)
     return (result.lora for result in results)
+
+
+def _fit_each(updates: Sequence[Update], slots: Sequence[Slot], device: torch.device | None) -> Iterator[Lora]:
+    yield from (_fit(updates, slot, device) for slot in slots[:-1])
+    last, updates = _fit(updates, slots[-1], device), ()
+    yield last
 
 
 def _touching(updates: Sequence[Update], slot: Slot) -> list[Update]:

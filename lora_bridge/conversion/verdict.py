@@ -77,7 +77,7 @@ def worst(outcomes: Iterable[Outcome]) -> Outcome:
     return min(outcomes, key=get_args(Outcome).index, default="applied")
 
 
-# How far a format goes on one model type. docs/models.md explains each.
+# How far a format goes on one model type. docs/tested.md explains each.
 Support = Literal["proved", "in part", "unproved", "refused"]
 
 

@@ -3,20 +3,18 @@
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial, reduce
+from functools import partial
 from itertools import chain
 from numbers import Real
-from operator import add
 from typing import Unpack
 
 from ..adapter.adapter import Adapter, LeftOut
 from ..adapter.compact import compact_site, likeness
 from ..adapter.extras import refuse_extras
 from ..adapter.piece import Piece, in_model_order
-from ..algebra.lora import Lora, Update, regroup
+from ..algebra.lora import EXPERTS_AT_ONCE, Lora
 from ..architectures.site import Site
 from ..common import arrays, dtypes
-from ..common.arrays import as_torch
 from ..common.errors import BaseModelError, UsageError
 from ..common.lazy import torch
 from ..common.messages import option
@@ -184,12 +182,15 @@ def _summed(site: Site, group: Sequence[Piece]) -> Piece:
     first, layout = _widened(group[0]), site.outputs.only({part for piece in group for part in piece.layout.parts})
 
     def read(experts: range) -> Lora:
-        a = first.load(experts).a
-
-        def term(piece: Piece) -> "torch.Tensor":
-            update = Update(piece.layout, piece.load(experts).to(a.device).cast("float64"))
-            return as_torch(regroup([update], layout, scale=first.scale).b)
-
-        return Lora(a, reduce(add, map(term, group)).to(a.dtype), first.scale)
+        a = group[0].load(experts).a
+        total = arrays.new_like(a, (len(experts), layout.rows, first.rank), zeroed=True, dtype=first.dtype)
+        for piece in group:  # one at a time, however many there are
+            b = arrays.repeated(arrays.contiguous(piece.load(experts).b.to(a.device)), len(experts))
+            for some_of_total, some in zip(total.split(EXPERTS_AT_ONCE), b.split(EXPERTS_AT_ONCE), strict=True):
+                term = some.to(torch.float64, copy=True).mul_(piece.scale / first.scale)
+                for part in piece.layout.parts:
+                    rows = layout.view(some_of_total, part)
+                    rows += piece.layout.view(term, part).reshape(rows.shape)
+        return Lora(a, total, first.scale).cast(first.dtype)
 
     return replace(first, layout=layout, read=read, untrained=False)

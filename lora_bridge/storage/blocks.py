@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..common import dtypes
-from ..common.arrays import Array, as_torch, bytes_of, dtype_of
+from ..common.arrays import Array, as_torch, bytes_of, dtype_of, runs_of_bytes
 from ..common.lazy import torch
 from .files import SourceFile, empty, write_at
 from .tasks import Progress, Task, run_all
@@ -147,7 +147,10 @@ def write_blocks(
         for stack, start, values in block.bands():
             if stack in offsets:
                 with writing(folder / stack.file) as descriptor:
-                    write_at(descriptor, bytes_of(values), offsets[stack] + start * dtypes.BYTES[stack.info.dtype])
+                    offset = offsets[stack] + start * dtypes.BYTES[stack.info.dtype]
+                    for data in runs_of_bytes(values):
+                        write_at(descriptor, data, offset)
+                        offset += len(data)
             yield values.nbytes
 
     run_all(map(write, blocks), sum(block.nbytes for block in blocks), progress, threads=threads)

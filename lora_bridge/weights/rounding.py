@@ -154,7 +154,7 @@ def _keys(name: str, count: int) -> torch.Tensor:
     return torch.from_numpy((state >> numpy.uint64(32)).astype("uint32").view("int32") | 1)
 
 
-NOISE_LIMIT = 14  # times the update's norm. docs/merging.md has the measurements
+NOISE_LIMIT = 14  # times the update's norm. docs/performance.md has the measurements
 _LEAST_SHARE, _LEAST_SHARE_WITHOUT_A_NOTE = 0.5, 0.9
 
 

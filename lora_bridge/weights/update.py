@@ -10,7 +10,7 @@ from ..adapter.piece import Piece, load_updates
 from ..algebra.layout import Layout
 from ..algebra.lora import Lora, TorchLora, Update, regroup
 from ..architectures.site import Site
-from ..common.arrays import contiguous
+from ..common.arrays import contiguous, has_experts_last
 from ..common.lazy import torch
 
 _FLOAT64_BITS = 53
@@ -88,7 +88,7 @@ def sides(lora: TorchLora, transposed: bool) -> tuple[torch.Tensor, torch.Tensor
 def _by_expert(update: Update[torch.Tensor]) -> Update[torch.Tensor]:
     """PEFT interleaves the experts' Bs, and picking out one at a time would read them all for each."""
     lora = update.lora
-    return Update(update.layout, replace(lora, b=contiguous(lora.b))) if lora.b.stride(0) == 1 else update
+    return Update(update.layout, replace(lora, b=contiguous(lora.b))) if has_experts_last(lora.b) else update
 
 
 class SiteUpdates:

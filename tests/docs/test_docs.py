@@ -1,5 +1,9 @@
 import re
 import shlex
+import subprocess
+import sys
+import time
+from types import SimpleNamespace
 from typing import get_args
 
 import pytest
@@ -11,10 +15,13 @@ import lora_bridge
 from lora_bridge.architectures.families import FAMILIES
 from lora_bridge.cli.app import build_app
 from lora_bridge.conversion.verdict import Outcome
+from lora_bridge.operations import watch
 from lora_bridge.tools.table import TOOLS, formats
-from tests.docs import models_table
-from tests.judges import ranks
+from tests import mock_hub
+from tests.docs import tested_page
+from tests.judges import ranks, tiny_models
 from tests.mock_servers import MockVllm
+from tests.operations.test_extract import tune
 from tests.snippets import PAGES, blocks, furnish, with_url
 from tests.support import ROOT
 
@@ -34,11 +41,22 @@ def server(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("page", WITH_SNIPPETS, ids=lambda page: page.name)
-def test_the_snippets_run(page, server, cli):
-    for line in with_url("".join(blocks(page, "bash")), server).splitlines():
+def test_the_snippets_run(page, server, cli, tmp_path, monkeypatch):
+    """A bucket is fsspec's file system in memory, and a watch ends as if by Ctrl-C when it first waits."""
+    lines = with_url("".join(blocks(page, "bash")), server).replace("s3://bucket", f"memory://{tmp_path.name}")
+    if " tuned " in lines:
+        tune(tiny_models.build(tmp_path / "base"), tmp_path / "training")[0].rename("tuned")
+    monkeypatch.setattr(watch, "time", SimpleNamespace(monotonic=time.monotonic, sleep=stop_at_the_first_poll))
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", ranks.LOOPBACK)
+    for line in lines.splitlines():
         program, *words = shlex.split(line, comments=True)
         if program == "lora-bridge":
-            assert cli(*words).status == line.endswith("# exits with 1"), line
+            with mock_hub.serving(tmp_path / "hub"):
+                done = cli(*words)
+            assert done.status == (130 if "--watch" in words else line.endswith("# exits with 1")), done.err
+            assert "--watch" not in words or "is now step-" in done.out
+        elif program == "torchrun":
+            subprocess.run([sys.executable, *ranks.torchrun(words[1]), *words[2:]], check=True, capture_output=True)
         else:  # CI runs these itself
             assert program in ("./dev", "pip")
     names = {}
@@ -46,6 +64,18 @@ def test_the_snippets_run(page, server, cli):
         exec(with_url(code, server), names)
     if "update_samplers" in names:
         ranks.launch(lambda: names["update_samplers"](dist.group.WORLD), 2)
+
+
+def stop_at_the_first_poll(seconds):
+    if seconds == watch.POLL_SECONDS:
+        raise KeyboardInterrupt
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_no_command_lies_in_a_block_that_nothing_runs(page):
+    for line in "".join(blocks(page, "text")).splitlines():
+        assert not line.startswith(("lora-bridge", "torchrun"))
+        assert not re.search("vllm serve|launch_server", line) or page.name in ("pushing.md", "serving.md")
 
 
 def without_seconds(output):
@@ -100,8 +130,8 @@ def test_links_lead_somewhere(page):
         assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
-def test_the_table_of_model_types_is_the_commands():
-    assert models_table.PAGE.read_text() == models_table.page()
+def test_the_page_of_what_has_been_run_is_up_to_date():
+    assert tested_page.PAGE.read_text() == tested_page.page()
 
 
 def test_every_flag_name_and_family_is_documented():
@@ -110,8 +140,8 @@ def test_every_flag_name_and_family_is_documented():
     for page, names in {
         "commands.md": flags,
         "python-api.md": lora_bridge.__all__,
-        "merging.md": lora_bridge.refit.__all__,
-        "families.md": FAMILIES,
+        "streaming.md": lora_bridge.refit.__all__,
+        "tested.md": FAMILIES,
         "formats.md": formats(),
         "serving.md": get_args(Outcome),
     }.items():

@@ -3,8 +3,12 @@
 import json
 import re
 import shlex
+import shutil
+from pathlib import Path
 
 import pytest
+import torch
+from safetensors.torch import save_file
 
 from tests.judges import tiny_models
 from tests.support import CONFIG, FIXTURES, ROOT, case, copy_tree, edit_json, read_json
@@ -28,12 +32,14 @@ RUNS = {
     "NeMo Automodel": ("runs/automodel", ""),
     "transformers' Trainer, TRL, Unsloth, Axolotl": (case("qwen3_moe-all").folder, "checkpoint-5"),
     "Trainer, FSDP's sharded state dict": ("runs/trainer_fsdp2", ""),
+    "torchtune": (case("qwen3_moe-all").folder, "epoch_0"),
+    "mistral-finetune": (case("mixtral-all").folder, "checkpoints/checkpoint_000100/consolidated"),
 }
 
 
 def config_of(fixture):
-    if (fixture / "config.json").exists():
-        return read_json(fixture / "config.json")
+    for config in filter(Path.exists, (fixture / "config.json", fixture / "base/config.json")):
+        return read_json(config)
     if fixture.parent.name in ("runs", "bridge"):
         about = read_json(fixture / "about.json")
         return tiny_models.CONFIGS[about["model"]] | about["config"]
@@ -48,6 +54,17 @@ def test_the_command_needs_nothing_more(trainer, tmp_path, monkeypatch, cli):
     run = copy_tree(saved / "epoch_0_step_2" if trainer == "NeMo-RL" else saved, tmp_path / "RUN" / step)
     if (run / CONFIG).exists():  # these fixtures' bases were built in memory, and so had no name
         edit_json(run / CONFIG, base_model_name_or_path="base")
+    if trainer == "mistral-finetune":  # an imitation
+        shutil.rmtree(run)
+        run.mkdir()
+        shapes = {"A": (2, config_of(fixture)["hidden_size"]), "B": (config_of(fixture)["hidden_size"], 2)}
+        pair = {f"feed_forward.experts.{e}.w2.lora_{f}.weight": shape for e in range(4) for f, shape in shapes.items()}
+        pair |= {key: (2, config_of(fixture)["intermediate_size"]) for key in pair if "lora_A" in key}
+        save_file(
+            {f"layers.{n}.{key}": torch.ones(shape) for n in (0, 1) for key, shape in pair.items()},
+            run / "lora.safetensors",
+        )
+        (run / "params.json").write_text('{"lora": {"scaling": 2}}')
     for base in ("BASE", "base", "tiny/base"):
         (tmp_path / base).mkdir(parents=True)
         (tmp_path / base / "config.json").write_text(json.dumps(config_of(fixture)))

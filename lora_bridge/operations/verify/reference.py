@@ -123,7 +123,7 @@ class _Saved(msgspec.Struct, forbid_unknown_fields=True):
 
 def from_trainer(saved: str | os.PathLike[str] | Mapping[str, Any], spec: ModelSpec) -> Reference:
     """A JSON file, or the same fields in memory as lists or tensors."""
-    advice = "It needs input_ids, logprobs and base_logprobs: see docs/pushing.md."
+    advice = "It needs input_ids, logprobs and base_logprobs: see docs/verifying.md."
     if isinstance(saved, Mapping):
         title, fields = "the reference", {key: _as_lists(value) for key, value in saved.items()}
     elif isinstance(saved, str | os.PathLike) and os.path.exists(os.path.expanduser(saved)):

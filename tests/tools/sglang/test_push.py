@@ -2,7 +2,6 @@
 
 import base64
 import pickle
-import shlex
 import subprocess
 import sys
 import threading
@@ -18,6 +17,7 @@ from lora_bridge import LoraBridgeError
 from lora_bridge.tools.sglang.client import SglangServer
 from tests.judges import peft_loader, sglang_server, tiny_models
 from tests.judges.sglang_models import base_of
+from tests.snippets import start_line
 from tests.support import FIXTURES, ROOT, edit_json
 
 pytestmark = pytest.mark.suite("sglang")
@@ -28,7 +28,8 @@ TOLERANCE = 1e-2  # its kernel for the experts' LoRA rounds to half precision
 
 @pytest.fixture(scope="module")
 def http():
-    flags = f"--model-path {shlex.quote(str(base_of('qwen3_moe').folder))} --admin-api-key {KEY} --enable-lora"
+    """The manual's line, with limits that the tests can run into."""
+    _, flags = start_line("pushing.md", "python -m sglang.launch_server", BASE=base_of("qwen3_moe").folder, KEY=KEY)
     with (
         sglang_server.serve(
             f"{flags} --max-lora-rank 4 --lora-target-modules qkv_proj o_proj gate_proj down_proj"

@@ -24,6 +24,7 @@ from lora_bridge import LoraBridgeError
 from lora_bridge.tools.vllm import uploads
 from tests.judges import launching, vllm_server
 from tests.judges.vllm_bases import PROMPT, Base, base_of
+from tests.snippets import start_line
 from tests.support import FIXTURES, ROOT, WEIGHTS
 
 pytestmark = pytest.mark.suite("vllm-push")
@@ -51,12 +52,15 @@ def line_for(base, flags):
 
 @pytest.fixture(scope="module")
 def server(with_plugin):
-    flags = f"--max-lora-rank 16 --api-key {KEY} --block-size 16 --enable-prompt-tokens-details"
-    flags += f" --lora-modules shared={SHARED} verl={PER_EXPERT}/run"
+    """It is started by both of the manual's lines."""
+    values = {"BASE": base_of("qwen3_moe").checkpoint, "RUN": SHARED}
+    variables, for_pushes = start_line("pushing.md", "vllm serve", **values)
+    others, with_a_run = start_line("serving.md", "vllm serve", **values)
+    assert with_a_run.startswith(for_pushes) and others.items() <= variables.items()
+    line = f"vllm serve{with_a_run.replace('policy=', 'shared=')} verl={PER_EXPERT}/run --max-lora-rank 16"
+    line += f" --api-key {KEY} --block-size 16 --enable-prompt-tokens-details"
     with (
-        vllm_server.serve(
-            line_for(base_of("qwen3_moe"), flags), VLLM_ALLOW_RUNTIME_LORA_UPDATING="1", **with_plugin
-        ) as running,
+        vllm_server.serve(line, **with_plugin | variables) as running,
         pytest.MonkeyPatch.context() as patch,
     ):
         patch.setenv("LORA_BRIDGE_API_KEY", KEY)
