@@ -137,7 +137,7 @@ def parse_url(name: str | os.PathLike[str]) -> Url | None:
 def is_plain_url(url: str) -> bool:
     """Whether it has no place for a secret.
 
-    >>> [is_plain_url(url) for url in ("s3://key:secret@bucket/run", "https://host/run?token=1", "hf://a/b@main")]
+    >>> [is_plain_url(url) for url in ("s3://key:secret@bucket/run", "gs://bucket/run?token=1", "hf://a/b@main")]
     [False, False, True]
     """
     scheme, _, rest = url.partition(":")

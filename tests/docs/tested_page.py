@@ -49,7 +49,7 @@ TOOLS = {
         "and weight updates over gloo.",
         "Tensor parallelism, CUDA graphs and quantised bases.",
     ),
-    "llama.cpp": ("llama.cpp", "llama-cpp", "Its converter and its forward pass, in float32.", "Quantised bases, and Ollama."),
+    "llama.cpp": ("llama.cpp", "llama-cpp", "Its converter and forward pass.", "Quantised bases, and Ollama."),
     "mlx-lm": ("mlx-lm", "mlx", "Its forward pass, and its training.", "Apple's hardware."),
     "compressed-tensors": (
         "compressed-tensors", "test",
@@ -71,7 +71,7 @@ This page is written by `tests/docs/tested_page.py`.
 
 Each result is judged by the other tool's own code, on a CPU and mostly on tiny models. **No server or trainer has been
 run on a GPU.** Conversion in memory, and merging and streaming of tensors that lie on a GPU, have passed their tests on
-an H100, but not in their present code. `--device`, `extract` on a GPU and NCCL have not been run: `./dev gpu` runs them.
+an H100, but not in their present code. `--device` and NCCL have not been run on any GPU. `./dev gpu` runs them all.
 
 ## Tools
 
@@ -79,9 +79,9 @@ an H100, but not in their present code. `--device`, `extract` on a GPU and NCCL 
 
 ## Trainers' files
 
-The tests read steps that were saved by the real save code of {trainers}. Their training loops have not run. The files of
-NeMo-RL, NeMo 2, Unsloth, Axolotl, Tinker, torchtune, mistral-finetune, Megatron-FSDP and ART's `TrainerRank` are
-imitations, which follow those tools' source.
+The tests read steps that were saved by the real save code of {trainers}. Their training loops have not run. The
+files of NeMo-RL, NeMo 2, Unsloth, Axolotl, Tinker, torchtune, mistral-finetune, Megatron-FSDP and ART's `TrainerRank`
+are imitations, which follow those tools' source.
 
 ## Model types
 
