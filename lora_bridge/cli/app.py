@@ -165,9 +165,8 @@ def with_flags(
 ) -> Callable[..., None]:
     """The command, with a flag for each option of the function that it calls in the place of its `**options`."""
     options = options_of(function)
-    in_order = dict.fromkeys(
-        keyword for group in (_COMMON, *_PANELS.values()) for keyword in group if keyword in options
-    )
+    groups = (_COMMON, *_PANELS.values(), options)
+    in_order = dict.fromkeys(keyword for group in groups for keyword in group if keyword in options)
     flags = [*others, *(_flag_for(keyword, options[keyword]) for keyword in in_order)]
 
     def run(**arguments: Any) -> None:
@@ -195,7 +194,7 @@ def _flag_for(keyword: str, declared: Declaration) -> Parameter:
     if declared.choices and kind is str:
         kind = _enum(keyword, declared.choices)
     help = re.sub(r"`(\w+)`", lambda named: flag(named[1]), declared.option.help) + " Repeatable." * declared.is_list
-    panel = None if keyword in _COMMON else next(title for title, group in _PANELS.items() if keyword in group)
+    panel = None if keyword in _COMMON else next((title for title, group in _PANELS.items() if keyword in group), None)
     metavar = declared.option.metavar
     if declared.choices:  # in the column of values, they would leave the help no room
         metavar, help = "WORD", f"{help} One of: {', '.join(map(str, declared.choices))}."

@@ -202,7 +202,8 @@ def push_command(
     adapter: AdapterArgument,
     url: Annotated[list[str], typer.Argument(help="One or more vLLM or SGLang servers.", show_default=False)],
     name: Annotated[
-        str | None, typer.Option(help="What requests call the adapter. With {step} in it, each version has its own.")
+        str | None,
+        typer.Option(help="What requests call the adapter. With {step} or {version} in it, each version has its own."),
     ] = None,
     through: Annotated[
         Path | None, typer.Option(help="A folder that the servers can read too, for a vLLM without our plug-in.")

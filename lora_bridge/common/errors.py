@@ -106,7 +106,11 @@ class Finding:
     kind: FindingKind = field(kw_only=True)
 
     def __str__(self) -> str:
-        more = [f"{self.count - 1} more have the same problem."] if self.count > 1 else []
+        more = (
+            [f"{self.count - 1} more {'has' if self.count == 2 else 'have'} the same problem."]
+            if self.count > 1
+            else []
+        )
         return "\n  ".join(printable(line) for line in (self.problem, *self.advice, *more))
 
 

@@ -238,13 +238,14 @@ class ReleaseOptions(TypedDict, total=False):
     """For naming the release of the tool that is to load a result."""
 
     bridge_version: Annotated[
-        str | None, _release("The release of Megatron-Bridge, such as {}. By default, the installed one.", "0.8.0")
+        str | None,
+        _release("The release of Megatron-Bridge, such as {}. By default, the installed or newest.", "0.8.0"),
     ]
     art_version: Annotated[
-        str | None, _release("The release of ART, such as {}. By default, the installed one.", "0.5.23")
+        str | None, _release("The release of ART, such as {}. By default, the installed or newest.", "0.5.23")
     ]
     vllm_version: Annotated[
-        str | None, _release("The release of vLLM, such as {}. By default, the installed one.", "0.25.1")
+        str | None, _release("The release of vLLM, such as {}. By default, the installed or newest.", "0.25.1")
     ]
 
 

@@ -75,7 +75,7 @@ class Report(Shown):
         if self.verdict:
             yield f"verdict for {self.consumer}: {self.verdict}"
         if self.command:
-            yield "to mend it:"
+            yield "to fix it:"
             yield f"  {self.command}"
 
 

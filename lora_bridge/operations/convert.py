@@ -182,6 +182,11 @@ class Output:
 
     def write(self, opened: Adapter, progress: Progress | None) -> Conversion:
         """The result is whole or absent."""
+        done = self._write(opened, progress)
+        # Making pairs of edits raises the rank too.
+        return replace(done, source_rank=min(done.source_rank, max(piece.rank for _, piece in opened.each_piece())))
+
+    def _write(self, opened: Adapter, progress: Progress | None) -> Conversion:
         destination, new_base, format = self.destination, self.new_base, formats()[self.to]
         if destination is None:
             return convert_in_memory(opened, self.to, self.writing, views=False)

@@ -210,7 +210,7 @@ class Delivery:
         name, previous = self.name, adapters.get(self.name)
         if previous is not None and not (self._route.is_named or is_from(previous, self._source)):
             raise ServerError(
-                f"{server} has an adapter called {name}, from {version_in(previous)}, that was not pushed from here",
+                f"{server} has an adapter called {name}, from {version_in(previous)}, that has another source",
                 f"To replace it, pass {option('name', name)}. To keep it, pass another name.",
             )
         if (previous is not None or name in ledger.known(adapters).names) and server.caches_by_name():

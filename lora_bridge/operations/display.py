@@ -18,6 +18,9 @@ class Shown(ABC):
     def summary(self) -> Iterable[str]:
         """The lines that the command prints."""
 
+    def __str__(self) -> str:
+        return "\n".join(printable(line, whole=True) for line in self.summary())
+
     def _repr_html_(self) -> str:
         findings = (line for finding in getattr(self, "findings", ()) for line in f"error: {finding}".split("\n"))
         return as_html([*findings, *self.summary(), *(f"note: {note}" for note in getattr(self, "notes", ()))])

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Unpack
 
-from ..common.messages import number_runs
+from ..common.messages import listing, number_runs
 from ..conversion.options import ReadOptions, pick
 from ..conversion.public import public
 from ..sources.opening import AdapterLike, open_one
@@ -59,8 +59,8 @@ class Inspection(Shown):
             if module["experts"]:
                 columns.append(f"{module['experts']} experts")
             yield "  " + "  ".join(columns)
-        for kind, name in {other["kind"]: other["name"] for other in self.other}.items():
-            yield f"also {kind}: {name}"
+        for kind in dict.fromkeys(other["kind"] for other in self.other):
+            yield f"also {kind}: {listing((other['name'] for other in self.other if other['kind'] == kind), 1)}"
         if self.spectrum:
             yield from _spectrum_table(self.spectrum)
 

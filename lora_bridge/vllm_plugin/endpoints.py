@@ -54,7 +54,7 @@ class Endpoints:
                 body = uploads.body_of(await asyncio.to_thread(self._export, module.path))
                 await self._uploads.load(module.name, body.size, _one_by_one(body.chunks), is_ours=True)
             except LoraBridgeError as error:
-                advice = "If it needs an option, pass that to lora-bridge convert --to vllm, and serve the result."
+                advice = "If it needs an option, convert it for vLLM with that, and serve the result."
                 raise SystemExit(
                     f"lora_bridge cannot serve {module.path} as {module.name}: {error}\n{advice}"
                 ) from None

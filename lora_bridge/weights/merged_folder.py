@@ -53,7 +53,7 @@ class MergedFolder:
         of_adapter = next(filter(None, map(side_files, reversed(adapters))), {})
         of_adapter |= {extra.name: extra.path for one in adapters for extra in files_of(one, ExtraKind.VALUE_HEAD)}
         if of_adapter:
-            self.notes.append(f"took the adapter's own {listing(of_adapter, 3)}")
+            self.notes.append(f"took the source's own {listing(of_adapter, 3)}")
         copied = laid_over(of_base, of_adapter)
         configs = changed_configs(plan.model, adapters, copied, TOKENIZER_CONFIG in of_adapter, dtype)
         self._documents = {name: to_json(fields) for name, fields in configs.items()}

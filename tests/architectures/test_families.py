@@ -37,6 +37,7 @@ def matrices(spec):
     }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", MODELS)
 def test_the_spec_has_the_real_models_matrices_and_all_that_a_derived_one_has(name):
     with torch.device("meta"):
@@ -54,6 +55,7 @@ def test_the_spec_has_the_real_models_matrices_and_all_that_a_derived_one_has(na
         assert spec.tied == (model.get_input_embeddings().weight is model.get_output_embeddings().weight)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", MODELS)
 def test_the_shape_of_every_tensor_of_the_real_model_is_known(name):
     with torch.device("meta"):

@@ -15,6 +15,7 @@ IDS = torch.tensor(tiny_models.TOKENS)
 QWEN = case("qwen3_moe-all")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("name", "layout"),
     [

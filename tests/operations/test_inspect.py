@@ -4,6 +4,7 @@ import json
 from xml.etree import ElementTree
 
 import pytest
+import torch
 
 import lora_bridge
 from lora_bridge.architectures.families import FAMILIES
@@ -54,3 +55,10 @@ def test_a_family_that_no_tool_has_judged_is_listed_as_unproved(monkeypatch):
     monkeypatch.setitem(FAMILIES, "brand_new", FAMILIES["llama"])
     row = lora_bridge.models("brand")["brand_new"]
     assert (row["merge"], row["peft"], "proved" in row.values()) == ("unproved", "unproved", False)
+
+
+def test_every_saved_module_is_counted(tmp_path):
+    found = case("llama-all")
+    norms = {f"base_model.model.model.layers.{layer}.input_layernorm.weight": torch.ones(24) for layer in (0, 1)}
+    folder = found.copy(tmp_path / "adapter", found.tensors | norms, modules_to_save=["input_layernorm"])
+    assert str(lora_bridge.inspect(folder)).endswith("input_layernorm.weight and 1 more")

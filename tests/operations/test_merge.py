@@ -19,6 +19,7 @@ def base(tmp_path):
     return save_checkpoint(tmp_path / "base", published_tensors(QWEN, torch.bfloat16), QWEN.base)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("saved", ["by transformers", "stacked"])
 @pytest.mark.parametrize(
     "found", [*cases(f"*-all-{LATEST}"), case("qwen3_moe-embeddings"), case("mixtral-router")], ids=str

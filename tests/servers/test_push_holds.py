@@ -137,10 +137,10 @@ def test_another_chat_template(base, save, shared, tmp_path):
 
 def test_with_no_name_only_an_adapter_from_this_source_is_replaced(server, save, shared):
     server.hold("adapter", lora_bridge.convert(save("theirs"), shared.with_name("in use"), to=server.owner).path)
-    assert "not pushed from here" in refusal(save("run/checkpoint-1"), server.url, through=shared)
+    assert "has another source" in refusal(save("run/checkpoint-1"), server.url, through=shared)
     lora_bridge.push(save("run/checkpoint-1"), server.url, through=shared, name="adapter")
     lora_bridge.push(save("run/checkpoint-2", times=2), server.url, through=shared)
-    assert "not pushed from here" in refusal(save("other/checkpoint-3"), server.url, through=shared)
+    assert "has another source" in refusal(save("other/checkpoint-3"), server.url, through=shared)
     assert_serves(server, shared.with_name("run") / "checkpoint-2")
 
 

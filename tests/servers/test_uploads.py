@@ -45,7 +45,7 @@ def test_a_later_command_replaces_its_own_adapter_and_probes_nothing(sglang, sav
     found = lora_bridge.verify(save(times=2), sglang.url)
     assert (found.verdict, found.version) == ("applied", done.version)
     assert lora_bridge.verify(save(), sglang.url).verdict == "different"
-    with pytest.raises(LoraBridgeError, match="not pushed from here"):
+    with pytest.raises(LoraBridgeError, match="has another source"):
         lora_bridge.push(save("another"), sglang.url)
 
 

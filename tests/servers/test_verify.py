@@ -149,8 +149,8 @@ def test_the_kinds_are_the_whole_adapter_and_each_is_one_that_the_server_applies
     probes = Probes.of_file(lora_bridge.open_adapter(folder, model=found.base), folder / WEIGHTS)
     assert sorted(key for kind in probes.kinds for key in kind.keys) == sorted(probes.whole.keys)
     for number, kind in enumerate(probes.kinds):
-        alone = probes.write(kind, tmp_path / str(number)).folder
-        report = lora_bridge.check(alone, consumer=to, model=found.base, shapes_only=True)
+        with probes.exported(kind, tmp_path / str(number)) as alone:
+            report = lora_bridge.check(alone.path, consumer=to, model=found.base, shapes_only=True)
         assert report.verdict == "applied", (kind.name, report.findings)
 
 

@@ -33,7 +33,7 @@ def test_a_file_cannot_send_us_to_a_host_and_its_secret_is_not_written(tmp_path)
         lora_bridge.open_adapter(rebased(QWEN.copy(tmp_path / "one"), "http://127.0.0.1:1/base"))
     adapter = rebased(QWEN.copy(tmp_path / "two"), "s3://key:secret@bucket/base")
     done = lora_bridge.convert(adapter, tmp_path / "out", to="vllm", model=QWEN.base)
-    assert "secret" not in f"{done} {files(done.path)}"
+    assert "secret" not in f"{done!r} {files(done.path)}"
 
 
 def rebased(folder, name):

@@ -34,7 +34,7 @@ def test_one_row_makes_every_command_know_a_format(cli, tmp_path, monkeypatch):
     source, out = QWEN.copy(tmp_path / "source"), tmp_path / "source-toy"
     assert cli("check", source, "--for", "toy").status == 2
     monkeypatch.setitem(TOOLS, "toy", toy_format.TOOL)
-    assert all("|toy" in cli(command, "--help").out for command in ("convert", "check"))
+    assert all(", toy." in cli(command, "--help").out for command in ("convert", "check"))
     assert "--exclude mlp.experts.down_proj" in cli("convert", source, out, "--to", "toy").err
     *_, verdict, _, mending = cli("check", source, "--for", "toy").out.splitlines()
     assert verdict == "verdict for toy: refused"

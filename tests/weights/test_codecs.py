@@ -40,6 +40,7 @@ def assert_near(found, expected, tolerance):
         assert (found[key].float() - value).norm() <= tolerance * value.norm(), key
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("rounding", ["dithered", "nearest"])
 @pytest.mark.parametrize("preset", PRESETS)
 def test_compressed_tensors_decodes_the_merge(preset, rounding, run, update, tmp_path, monkeypatch):

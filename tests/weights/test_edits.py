@@ -65,6 +65,7 @@ def converts_and_merges(run, folder):
     run.assert_merged(lora_bridge.merge(run.adapter, folder / "merged").path)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("model", MODELS)
 @pytest.mark.parametrize("kind", KINDS)
 def test_it_converts_and_merges_to_the_trained_logits(kind, model, tmp_path, monkeypatch):
@@ -73,6 +74,7 @@ def test_it_converts_and_merges_to_the_trained_logits(kind, model, tmp_path, mon
     converts_and_merges(train(MODELS[model], tmp_path, **KINDS[kind]), tmp_path)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("model_type", "settings"),
     [

@@ -49,7 +49,9 @@ def predict(adapter: Adapter, options: WriteOptions, in_verl: bool = False) -> V
     if folder is None or not _is_bridge_checkpoint(adapter, folder):
         verdict.add("refused", "this folder", "it loads only checkpoints of its own LoRA modules")
         return verdict
-    verdict.notes.append("the trainer never reads a checkpoint's LoRA settings: give it the same dim and alpha")
+    verdict.notes.append(
+        "the trainer never reads a checkpoint's LoRA settings: give it the same, as the lines from convert do"
+    )
     if is_newer_than_all(options) or (in_verl and not release.is_judged_in_verl):
         verdict.add("unproved", "this checkpoint", f"it has not been run with Bridge {chosen_release(options)}")
         verdict.mendable = False

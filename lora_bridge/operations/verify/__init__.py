@@ -74,7 +74,7 @@ class Verification(Shown):
         if self.k3 is not None:
             yield f"against the reference: K3 {self.k3:.2g}, largest gap {self.largest_gap:.2g}"
         if self.bare_k3 is not None:
-            yield f"       the bare model: K3 {self.bare_k3:.2g}, largest gap {self.bare_largest_gap:.2g}"
+            yield f"with no adapter on either side: K3 {self.bare_k3:.2g}, largest gap {self.bare_largest_gap:.2g}"
         yield from (f"  applied: {kind}" for kind in self.applied)
         yield from (f"  dropped: {kind}" for kind in self.dropped)
         yield f"verdict: {self.verdict}"

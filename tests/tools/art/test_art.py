@@ -210,6 +210,7 @@ def test_the_verdict_for_art_is_what_art_does(tmp_path):
         assert lora_bridge.check(folder, consumer="art").verdict == art_outcome(found, folder) == expected, folder.name
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize(
     ("fields", "stated"),

@@ -51,6 +51,7 @@ def resaved(name, folder, change=lambda tensors: tensors):
     return folder
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", sorted(path.name for path in RUNS.iterdir()))
 def test_peft_gives_megatrons_logits(name, tmp_path):
     hints = {"expert_fc2": "as-trained"} if name in ODD else {}

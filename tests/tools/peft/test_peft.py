@@ -69,6 +69,7 @@ def updates_of_pairs(folder, found):
     return updates
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("found", cases(), ids=str)
 def test_there_and_back(found, tmp_path):
     lora_bridge.convert(found, tmp_path / "megatron", to="megatron", **found.hints)
@@ -232,6 +233,7 @@ def test_lowering_the_rank_needs_consent_and_reports_its_true_error(tmp_path):
     assert errors == pytest.approx(best, rel=1e-4)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("found", [c for c in cases() if "with_base" not in str(c)], ids=str)
 def test_the_verdict_for_peft_is_what_peft_does(found):
     verdict = lora_bridge.check(found, consumer="peft", shapes_only=True, **found.hints).verdict

@@ -78,6 +78,7 @@ def varied(config, chance):
     return {field: value for field, value in (config | changes).items() if value is not ABSENT}, changes
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", SOURCES)
 def test_the_verdict_is_what_peft_does(name, tmp_path):
     found, chance, judged, wrong = case(name), random.Random(f"{name}{SEED}"), set(), []
