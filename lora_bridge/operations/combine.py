@@ -183,7 +183,7 @@ def _summed(site: Site, group: Sequence[Piece]) -> Piece:
 
     def read(experts: range) -> Lora:
         a = group[0].load(experts).a
-        total = arrays.new_like(a, (len(experts), layout.rows, first.rank), zeroed=True, dtype=first.dtype)
+        total = arrays.new_like(a, (len(experts), layout.rows, first.rank), zeroed=True, dtype="float64")
         for piece in group:  # one at a time, however many there are
             b = arrays.repeated(arrays.contiguous(piece.load(experts).b.to(a.device)), len(experts))
             for some_of_total, some in zip(total.split(EXPERTS_AT_ONCE), b.split(EXPERTS_AT_ONCE), strict=True):

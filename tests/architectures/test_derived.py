@@ -27,6 +27,7 @@ from tests.zoo import judging
 from tests.zoo.shrinking import tiny_config
 
 
+@pytest.mark.stress
 def test_a_type_that_transformers_lacks_is_found_by_its_architectures():
     config = CONFIGS["deepseek_v3"]
     assert spec_of(config | {"model_type": "kimi_k2"}).sites == spec_of(config).sites

@@ -46,6 +46,7 @@ def uploaded(server):
     ]
 
 
+@pytest.mark.stress
 @pytest.mark.parametrize(("every", "steps"), [(1, [0, 1, 2, 3, 4, 5]), (2, [0, 2, 4, 5]), ("save", [0, 3, 5])])
 def test_the_steps_that_are_pushed(every, steps, server, tmp_path):
     callback = lora_bridge.PushFromTrainer(server.url, name="policy-{step}", every=every)

@@ -58,6 +58,7 @@ def test_a_conversion_ends_with_a_summary(source, tmp_path, cli):
     assert lines[1:] == ["kept: bit-exact"]
 
 
+@pytest.mark.stress
 @pytest.mark.parametrize("format", ["peft", "megatron", "megatron-bridge"])
 def test_what_needs_no_values_imports_no_torch(format, source, tmp_path):
     lora_bridge.convert(
@@ -156,6 +157,7 @@ def test_a_printed_command_leads_to_a_folder_of_any_name(name, tmp_path, cli):
     assert words[2] == os.fsencode(tmp_path / name)
 
 
+@pytest.mark.stress
 @pytest.mark.parametrize(
     ("words", "status", "complaint"),
     [

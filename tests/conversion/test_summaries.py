@@ -113,6 +113,7 @@ def test_what_reading_changes_is_not_called_bit_exact():
     assert "filled with zeros" in lora_bridge.convert(some, to="megatron", model=some.base).changes
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("rank", [None, 10, 17])
 @pytest.mark.parametrize("to", ["peft", "megatron", "megatron-bridge", "sglang"])
 @pytest.mark.parametrize("found", [LLAMA, QWEN, SEPARATE, case("qwen3_moe-bf16")], ids=str)

@@ -40,6 +40,7 @@ def server(tmp_path, monkeypatch):
         yield running
 
 
+@pytest.mark.stress
 @pytest.mark.parametrize("page", WITH_SNIPPETS, ids=lambda page: page.name)
 def test_the_snippets_run(page, server, cli, tmp_path, monkeypatch):
     """A bucket is fsspec's file system in memory, and a watch ends as if by Ctrl-C when it first waits."""

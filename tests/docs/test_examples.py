@@ -3,6 +3,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.support import ROOT
 
 
@@ -13,6 +15,7 @@ def run(*command):
     return done.stdout.splitlines()
 
 
+@pytest.mark.stress
 def test_train_with_peft(tmp_path):
     lines = run("python", "examples/train_with_peft.py", tmp_path)
     assert float(lines[4].split()[-1]) < float(lines[0].split()[-1])
@@ -24,6 +27,7 @@ def test_train_with_peft(tmp_path):
     ]
 
 
+@pytest.mark.stress
 def test_shards_to_vllm(tmp_path):
     lines = run("examples/shards_to_vllm.sh", tmp_path)
     assert any(line.startswith("vllm serve ") and line.endswith(f"adapter={tmp_path}/vllm") for line in lines)

@@ -26,6 +26,7 @@ def mamba(tmp_path):
     return adapter_on("mixer.in_proj", 80, MAMBA, tmp_path)
 
 
+@pytest.mark.stress
 @pytest.mark.parametrize("to", ["megatron", "megatron-bridge"])
 def test_mambas_rows_come_back_from_two_ranks(to, mamba, tmp_path):
     done = lora_bridge.convert(mamba, tmp_path / "out", to=to, tp=2)

@@ -35,6 +35,7 @@ def dense_sum(folders, weights):
     return total
 
 
+@pytest.mark.stress
 @settings(derandomize=True, deadline=None, max_examples=15, database=None)
 @given(
     st.lists(
@@ -112,6 +113,7 @@ def test_the_spectrum_is_that_of_the_dense_updates(tmp_path, cli):
         assert f"{kept[1]:.1%}" in cli("inspect", source, "--spectrum").out
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("to", "options"), [("vllm", {}), ("peft", {}), ("megatron-bridge", {"tp": 2, "bridge_version": "0.8"})]
 )

@@ -70,6 +70,7 @@ def test_pefts_own_merge_gives_its_update_back(model_type, tmp_path):
     assert relative_gap(merged_by_peft(run.model, done.path), run.merged, run.model.state_dict()) < 1e-3
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("family", ["llama", "qwen2", "gpt_oss", "qwen3_next", "deepseek_v3", "qwen3_vl_moe", "tied"])
 def test_all_that_is_no_pair_is_carried(family, tmp_path):
     model = tiny_models.build(CONFIGS["llama"] | {"tie_word_embeddings": True} if family == "tied" else family)

@@ -89,6 +89,7 @@ def test_the_bytes_depend_on_no_format_topology_thread_count_or_tile_size(tmp_pa
             torch.set_num_threads(before)
 
 
+@pytest.mark.stress
 def test_torchrun_shares_out_the_files(base, tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", ranks.LOOPBACK)
     command = [*ranks.torchrun(2), "-m", "lora_bridge", "merge", QWEN, tmp_path / "out", "--model", base]

@@ -204,6 +204,7 @@ class Faulty(refit.LiveWeights):
         )()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("fault", "state", "message"),
     [
@@ -253,6 +254,7 @@ class Slow:
         time.sleep(2.5)
 
 
+@pytest.mark.stress
 @pytest.mark.parametrize("laggard", ["sender never comes", "receiver is late with the last bucket"])
 def test_after_a_timeout_all_ranks_fail_and_can_destroy_the_group(laggard, tmp_path):
     context = multiprocessing.get_context("fork")

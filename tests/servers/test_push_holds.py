@@ -35,6 +35,7 @@ def test_a_name_is_not_used_twice_where_the_prefix_cache_goes_by_name(vllm, save
     assert_serves(vllm, shared.with_name("adapter"), "policy")
 
 
+@pytest.mark.stress
 def test_each_step_has_a_name_and_the_last_four_stay(server, save, shared):
     server.version, options = "0.25.1", {"through": shared, "name": "policy-{step}"}
     server.hold("policy-best", lora_bridge.convert(save(), shared.with_name("best"), to=server.owner).path)
@@ -112,6 +113,7 @@ def test_the_weights_tell_the_base_and_not_its_name(base, save, shared, tmp_path
         assert "serves another base" in refusal(save(), server.url, through=shared)
 
 
+@pytest.mark.stress
 def test_a_type_that_we_know_by_another_name(tmp_path, shared):
     found = case("deepseek_v3-all")
     base = shutil.copytree(found.base, tmp_path / "kimi")

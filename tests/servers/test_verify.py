@@ -30,6 +30,7 @@ def trainers(base, folder):
     return {"input_ids": IDS, "logprobs": logprobs(adapted), "base_logprobs": logprobs(bare)}
 
 
+@pytest.mark.stress
 @pytest.mark.parametrize(
     ("reference", "server"), [("peft", "vllm"), ("trainer", "vllm"), ("a fresh copy", "sglang")], indirect=["server"]
 )
@@ -54,6 +55,7 @@ def drop(server, pattern):
     server.hold("adapter", server.folders["adapter"])
 
 
+@pytest.mark.stress
 def test_with_no_flag_it_names_the_cause(server, save, shared, cli):
     def verify(folder):
         done = cli("verify", folder, server.url)
@@ -116,6 +118,7 @@ def test_a_stale_prefix_cache_is_seen(vllm, save, shared):
     assert "prefix cache" in lora_bridge.verify(later, vllm.url).findings[0].problem
 
 
+@pytest.mark.stress
 def test_the_bases_own_code_is_never_offered(vllm, base, save, shared, tmp_path, monkeypatch):
     monkeypatch.setattr("builtins.input", lambda *_: pytest.fail("it asked"))
     custom = shutil.copytree(base, tmp_path / "custom")

@@ -120,6 +120,7 @@ def test_a_step_that_a_server_refused_is_tried_again_later(poll, server, run, sa
     assert "is now step-1-" in poll()
 
 
+@pytest.mark.stress
 def test_the_command_prints_each_push_as_it_happens_and_ends_on_ctrl_c(vllm, run, save, shared):
     save("run/checkpoint-1")
     command = [sys.executable, "-m", "lora_bridge", "push", run, vllm.url, "--through", shared, "--watch", "--json"]

@@ -155,6 +155,7 @@ def test_what_we_could_not_read_is_not_written(limit, value, to, tmp_path, monke
         lora_bridge.convert(adapter, tmp_path / "out", to=to)
 
 
+@pytest.mark.stress
 def test_check_makes_ten_times_the_calls_for_ten_times_the_layers():
     def calls(layers):
         adapter = thin_adapter(layers, experts=4)[0]

@@ -37,6 +37,7 @@ def foreign(folder, found=QWEN, **layout):
     return folder
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "name",
     ["qwen3_moe-all", "qwen3_5_moe_vl-all", "qwen3_next-all", "gpt_oss-all", "deepseek_v3-all", "qwen3_moe-embeddings"],

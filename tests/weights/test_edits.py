@@ -125,6 +125,7 @@ def test_a_stream_refuses_to_untie(tmp_path):
         refit.WeightStream(run.base, run.adapter)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("model", ["qwen2", "qwen2-tied"])
 @pytest.mark.parametrize(
     ("kind", "rank", "note"),

@@ -66,6 +66,7 @@ def settings(block, **more):
 
 
 # (5, 6) gives gate_up_proj a square grid; (8, 8) and (16, 7) leave edges that do not fill a block.
+@pytest.mark.sweep
 @pytest.mark.parametrize("block", [(5, 6), (2, 8), (8, 8), (16, 7), (128, 128), "channel", "tensor"], ids=str)
 @pytest.mark.parametrize("found", [QWEN, TURNED], ids=str)
 def test_dequantise_add_requantise(found, block, tmp_path, monkeypatch):
@@ -115,6 +116,7 @@ def test_block_scales_held_the_other_way_round_are_refused(tmp_path):
         lora_bridge.merge(TURNED, tmp_path / "out", model=base)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("block", [(5, 6), (2, 8), "channel", "tensor"], ids=str)
 @pytest.mark.parametrize("found", [QWEN, TURNED], ids=str)
 def test_scales_follow_their_experts_into_a_stream(found, block, tmp_path):
@@ -144,6 +146,7 @@ def test_a_block_that_spans_gate_and_up_cannot_be_split(tmp_path):
         refit.WeightStream(base)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("keep_stacked", [False, True])
 @pytest.mark.parametrize("block", [(5, 6), (2, 8), "channel"], ids=str)
 @pytest.mark.parametrize("found", [QWEN, TURNED], ids=str)

@@ -57,6 +57,7 @@ def factors(size, seed=0):
     return torch.randn(4, SIZE, generator=generator), size / 2 * torch.randn(SIZE, 4, generator=generator)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("format", FORMATS)
 @settings(derandomize=True, deadline=None, max_examples=4, database=None)
 @given(seed=st.integers(0, 1000), steps=st.sampled_from([0.02, 0.1, 0.5, 3]), spread=st.sampled_from([0.02, 1e-4]))
@@ -129,6 +130,7 @@ def test_the_worst_kind_of_module_comes_first(tmp_path):
     assert worst == "self_attn.o_proj" and share < 0.9 < done.share_kept
 
 
+@pytest.mark.stress
 def test_bytes_depend_on_no_thread_tile_bucket_rank_source_or_layout(tmp_path, monkeypatch):
     faint = QWEN.copy(tmp_path / "faint", lora_alpha=0.05)
     stacked, apart = (
@@ -160,6 +162,7 @@ def test_bytes_depend_on_no_thread_tile_bucket_rank_source_or_layout(tmp_path, m
     assert files(tmp_path / "ranks") == files(expected)
 
 
+@pytest.mark.stress
 @pytest.mark.parametrize("rounding", ["dithered", "nearest"])
 @pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
 def test_the_compiled_kernel_gives_torchs_bytes(family, rounding, tmp_path, monkeypatch):

@@ -129,6 +129,7 @@ def test_state_that_an_adapter_cannot_carry_is_reported(tmp_path):
     assert error_of("sequential", source, tmp_path / "out", exclude=["mtp", "final_layernorm"]) < 1e-4
 
 
+@pytest.mark.stress
 def test_reading_needs_no_megatron():
     script = "import sys, lora_bridge, json; lora_bridge.convert(sys.argv[1], to='peft', model=sys.argv[2]);"
     script += "sys.exit(any(name.startswith(('megatron', 'transformers')) for name in sys.modules))"

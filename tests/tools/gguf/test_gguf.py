@@ -61,6 +61,7 @@ def test_a_tied_embedding_is_refused(tmp_path):
         lora_bridge.convert(FIXTURES / "mlx" / "llama-tied", tmp_path, to="gguf")
 
 
+@pytest.mark.stress
 def test_an_unknown_type_is_refused_by_name(tmp_path):
     config = read_json(case("llama-all").base / "config.json") | {"model_type": "seed_oss"}
     with pytest.raises(LoraBridgeError, match=r"llama\.cpp has no seed_oss model"):

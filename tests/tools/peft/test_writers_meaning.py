@@ -28,6 +28,7 @@ def test_a_square_gpt_oss_adapter_is_read_by_its_model_card_or_refused(name, tmp
     assert_same_update(peft_loader.updates(found.base, done.path), found.update)
 
 
+@pytest.mark.stress
 def test_gemmas_embedding_from_before_peft_0_18(tmp_path):
     run = train(GEMMA3, tmp_path, target_modules=["q_proj", "embed_tokens"], save_embedding_layers=False)
     tensors, config = load_file(run.adapter / WEIGHTS), read_json(run.adapter / CONFIG)
