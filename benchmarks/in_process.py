@@ -104,12 +104,13 @@ def later_push(title, adapter, port):
     return row(f"a later `push` of {title}, {size / 1e6:,.0f} MB", costs, [no_slower("sending it raw", 1.5)])
 
 
-def operations(folder, layers, experts, shards):
-    base, out = folder / "base", folder / "out"
+def operations(folder, layers, experts, shards, rank, adapters):
+    base, tuned, out = folder / "base", folder / "tuned", folder / "out"
     folder.mkdir()
-    spec = synthetic.model(base, num_hidden_layers=layers, num_experts=experts, **NARROW)
-    synthetic.fused_adapter(folder / "fused", spec, base)
-    synthetic.base_weights(base)
+    for model, step in ((tuned, 0.05), (base, 0)):
+        spec = synthetic.model(model, num_hidden_layers=layers, num_experts=experts, **NARROW)
+        synthetic.base_weights(model, step)
+    synthetic.fused_adapter(folder / "fused", spec, base, rank=rank)
     source = lora_bridge.convert(folder / "fused", folder / "shards", to="megatron", ep=shards).path
 
     def writing(function, *sources, **options):
@@ -121,14 +122,15 @@ def operations(folder, layers, experts, shards):
         "convert": writing(lora_bridge.convert, source, to="vllm"),
         "convert to shards": writing(lora_bridge.convert, folder / "fused", to="megatron", ep=shards),
         "diff": lambda: lora_bridge.diff(source, folder / "fused"),
-        "combine": writing(lora_bridge.combine, [source, folder / "fused"], to="peft"),
+        "combine": writing(lora_bridge.combine, [source, folder / "fused"] * (adapters // 2), to="peft"),
         "merge": writing(lora_bridge.merge, source),
+        "extract": writing(lora_bridge.extract, tuned, model=base, to="peft", rank=rank),
         "stream": lambda: sum(1 for _ in refit.WeightStream(base, source)),
     }
 
 
 def growth(folder):
-    sizes = {"layers": 4, "experts": 20, "shards": 2}
+    sizes = {"layers": 4, "experts": 20, "shards": 2, "rank": 2, "adapters": 2}
     usual = operations(folder / "usual", **sizes)
     for axis, size in sizes.items():
         larger = operations(folder / axis, **sizes | {axis: 10 * size})

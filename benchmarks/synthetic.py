@@ -50,20 +50,20 @@ def _write(folder, files, step=0.0):
     write_safetensors(Stage(folder), {file: {"format": "pt"} for file in files}, blocks, None)
 
 
-def fused_adapter(folder, spec, base, roles=EXPERTS, **settings):
+def fused_adapter(folder, spec, base, roles=EXPERTS, rank=RANK, **settings):
     embedding = spec.embedding
     saved = f"base_model.model.{spec.names.name(embedding, embedding.leaf)}.weight"
     shapes = {saved: (embedding.inputs, embedding.outputs.rows)} if "modules_to_save" in settings else {}
     for site in (site for site in spec.sites if site.role in roles):
         for leaf, layout in site.modules.items():
             module = spec.names.name(site, leaf).replace(".gate_up_proj", ".base_layer").replace("s.down_proj", "s")
-            shapes[f"base_model.model.{module}.lora_A.weight"] = (site.batch * RANK, site.inputs)
-            shapes[f"base_model.model.{module}.lora_B.weight"] = (layout.rows, site.batch * RANK)
+            shapes[f"base_model.model.{module}.lora_A.weight"] = (site.batch * rank, site.inputs)
+            shapes[f"base_model.model.{module}.lora_B.weight"] = (layout.rows, site.batch * rank)
             if "use_dora" in settings:
                 shapes[f"base_model.model.{module}.lora_magnitude_vector"] = (layout.rows,)
     folder.mkdir()
     _write(folder, {"adapter_model.safetensors": shapes})
-    config = {"r": RANK, "lora_alpha": ALPHA, "peft_version": "0.22.0", "base_model_name_or_path": str(base)}
+    config = {"r": rank, "lora_alpha": ALPHA, "peft_version": "0.22.0", "base_model_name_or_path": str(base)}
     config |= {"peft_type": "LORA"} | (AS_TARGETS if roles == EXPERTS else {})
     (folder / "adapter_config.json").write_text(json.dumps(config | settings))
 

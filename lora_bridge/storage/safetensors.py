@@ -26,8 +26,8 @@ from .tensors import Info
 _DTYPES = {code: name for name, code in dtypes.CODE.items()}
 
 
-class _HeaderEntry(msgspec.Struct, gc=False):
-    """One tensor's entry in a header."""
+class _HeaderEntry(msgspec.Struct, gc=False, forbid_unknown_fields=True):
+    """One tensor's entry in a header. Another field might change what its bytes mean, and a merge would copy it."""
 
     dtype: str
     shape: Annotated[

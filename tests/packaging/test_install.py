@@ -15,6 +15,7 @@ from tests.zoo.shrinking import tiny_config
 pytestmark = pytest.mark.suite("packaging")
 
 
+@pytest.mark.sweep("wheel")
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_the_installed_command_converts(source, tmp_path):
     def run(*command):

@@ -170,6 +170,7 @@ def test_an_unload_that_outlasts_the_timeout(sglang, save, shared):
     assert_serves(sglang, shared.with_name("adapter"))
 
 
+@pytest.mark.sweep
 @pytest.mark.stress
 def test_over_200_pushes_with_a_fault_no_success_is_false_and_no_name_is_empty(server, save, shared):
     chooser, answer, countdown = random.Random(0), server.answer, [-1]

@@ -144,6 +144,7 @@ def test_a_config_is_never_paired_with_the_weights_of_another_save(to, tmp_path)
         lora_bridge.open_adapter(tmp_path / "latest", model=ModelThatIsReadAfterTheConfig())
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("in_place", [False, True], ids=["swapped", "in place"])
 @pytest.mark.stress
 def test_a_thousand_reads_beside_a_writer(in_place, tmp_path, monkeypatch):

@@ -64,6 +64,7 @@ WRITES = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("job", "before", "fault"),
     [(*write, fault) for write, some in WRITES.items() for fault in (FAULTS if os.environ.get("ALL_FAULTS") else some)],

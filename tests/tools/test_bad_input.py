@@ -104,6 +104,14 @@ def test_a_truncated_file(kept, cli, tmp_path):
     assert_refused(cli, tmp_path, weights.parent, r"adapter_model.safetensors .*truncated")
 
 
+def test_a_field_that_safetensors_does_not_define(cli, tmp_path):
+    weights = QWEN.copy(tmp_path / "source") / WEIGHTS
+    data, field = weights.read_bytes(), b'"byte_order":"big",'
+    length = int.from_bytes(data[:8], "little") + len(field)
+    weights.write_bytes(length.to_bytes(8, "little") + data[8:].replace(b'"dtype"', field + b'"dtype"', 1))
+    assert_refused(cli, tmp_path, weights.parent, r"entry for \S+ is malformed")
+
+
 def test_a_flag_that_the_shapes_contradict(cli, tmp_path):
     assert_refused(cli, tmp_path, QWEN.copy(tmp_path / "source"), "proves standard", "--orientation", "transposed")
 

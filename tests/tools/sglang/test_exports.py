@@ -51,18 +51,21 @@ LEFT_OUT = {
 }
 
 
+@pytest.mark.sweep("[qwen3_moe]")
 @pytest.mark.parametrize("name", MODELS)
 def test_the_whole_decoder_gives_pefts_log_probabilities(name, tmp_path):
     base = base_of(name)
     assert assert_export_is_applied(base, base.train(), tmp_path / "out") == LEFT_OUT.get(name, set())
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", WITH_EXPERTS)
 def test_the_experts_alone_give_pefts_log_probabilities(name, tmp_path):
     base = base_of(name)
     assert not assert_export_is_applied(base, base.train(parameters=EXPERTS), tmp_path / "out")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("name", "modules"),
     [
@@ -101,6 +104,7 @@ OTHER_FIXTURES = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", OTHER_FIXTURES)
 def test_other_fixtures_loaded_into_one_running_server(name, tmp_path):
     base = base_of(name)
@@ -134,6 +138,7 @@ def test_a_qwen_moe_with_dense_layers_is_refused(tmp_path):
         lora_bridge.convert(trained, to="sglang", model=base.folder)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", ["lr=1e-4,r=8", "my {best} run", "run\u3000one", "ends in a space "], ids=ascii)
 def test_the_printed_line_launches_any_folder(name, cli, tmp_path):
     base, found = base_of("llama"), case("llama-all")

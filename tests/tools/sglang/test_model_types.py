@@ -14,6 +14,7 @@ from tests.surveys.bases import save_base
 pytestmark = pytest.mark.suite("sglang")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("model_type", ["phi3", "minimax_m2"])
 def test_a_row_is_what_the_survey_gives(model_type):
     assert tables.row(sglang_survey, model_type) == (table()[model_type], None)

@@ -68,6 +68,7 @@ def distance(answer, folder):
     return float((scores - tiny_models.logits(model)[0, -1].log_softmax(-1)).abs().max())
 
 
+@pytest.mark.sweep("True")
 @pytest.mark.parametrize("uploads", [False, True])
 def test_two_pushes_under_one_name_and_a_prompt_that_was_cached_between(uploads, http, adapters, tmp_path):
     for folder, other in (adapters, adapters[::-1]):
@@ -88,7 +89,8 @@ def test_a_push_from_a_process_that_writes_no_file_gives_megatrons_log_probabili
     assert error < TOLERANCE < 0.1 < effect
 
 
-@pytest.mark.parametrize("uploads", [pytest.param(False, marks=pytest.mark.slow), True])
+@pytest.mark.sweep
+@pytest.mark.parametrize("uploads", [False, True])
 def test_verify(uploads, http, adapters, tmp_path):
     url, (folder, other) = str(http.base_url), adapters
     lora_bridge.push(folder, url, through=None if uploads else tmp_path)

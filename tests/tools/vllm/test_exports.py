@@ -32,7 +32,7 @@ def assert_served(base, source, expected):
 
 
 @pytest.mark.parametrize("found", [found for found in cases() if found not in NOTHING_TO_SERVE], ids=str)
-@pytest.mark.sweep(f"-all-{LATEST}")
+@pytest.mark.sweep(f"qwen3_5_moe_vl-all-{LATEST}")
 def test_the_export_of_a_fixture_gives_what_pefts_merge_gives(found, tmp_path):
     base = base_of(found.about["model"])
     done, update = export(found, "vllm", tmp_path / "out")
@@ -46,12 +46,14 @@ def test_every_family_has_a_fixture_and_so_is_run():
     assert run == {name for name in PROVED if PROVED[name].reload} == PROVED.keys() & families.FAMILIES.keys()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("family", [family for family in WITH_EXPERTS if family not in LLAMA4])
 def test_the_experts_alone(family, tmp_path):
     base = base_of(family)
     assert_served(base, tmp_path / "source", base.adapt(tmp_path / "source", target_parameters=EXPERTS))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("family", "modules"),
     [
@@ -89,6 +91,7 @@ def assert_served_or_refused(base, source, expected, outcome):
             lora_bridge.convert(source, to="vllm")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("family", WITH_EXPERTS)
 def test_the_router_alone(family, tmp_path):
     base = base_of(family)
@@ -104,6 +107,7 @@ def test_the_router_alone(family, tmp_path):
         assert_served_or_refused(base, tmp_path / "source", expected, "dropped" if ignored else "applied")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("family", ["qwen2_moe", "qwen3_next", "qwen3_5_moe", "qwen3_5_moe_vl"])
 def test_the_shared_experts_gate_alone(family, tmp_path):
     base = base_of(family)
@@ -120,6 +124,7 @@ def test_the_embedding_and_the_head(family, tmp_path):
     assert_served_or_refused(base, tmp_path / "source", expected, "refused" if refused else "applied")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("family", ["llama", "qwen2", "qwen3", "qwen3_5"])
 def test_the_embedding_and_the_head_where_they_are_tied(family, tmp_path):
     base = base_of(family, tie_word_embeddings=True)
@@ -155,6 +160,7 @@ def with_the_score_misplaced(base, update):
     return model
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("family", LLAMA4)
 @pytest.mark.parametrize("adapted", EXPERTS)
 def test_no_export_of_llama_4s_experts_can_be_right(family, adapted, tmp_path):

@@ -20,6 +20,7 @@ DERIVED = sorted(PROVED.keys() - FAMILIES.keys())
 SAMPLE = ["gemma3", "minimax_m2"]  # a tower and other prefixes; experts under older names, and a router
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", ["phi3", "nemotron_h", "qwen3_vl_moe", "gpt2", "InternLM2ForCausalLM"])
 def test_a_row_is_what_the_survey_gives(name):
     assert tables.row(vllm_survey, name) == (table()[name], None)
