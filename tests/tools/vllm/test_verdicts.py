@@ -42,6 +42,9 @@ def outcome(found, folder, report):
 @pytest.mark.sweep
 def test_real_peft_files(found):
     report = lora_bridge.check(found, consumer="vllm", shapes_only=True, **found.hints)
+    if "embeddings_with_base" in str(found):  # only the base's weights tell whether the saved embedding was trained
+        assert report.verdict == "unproved"
+        report = lora_bridge.check(found, consumer="vllm", model=base_of(found.about["model"]).checkpoint)
     assert report.verdict == outcome(found, found.folder, report)
 
 

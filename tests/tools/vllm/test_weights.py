@@ -61,7 +61,8 @@ def test_only_changed_leaves_the_rest_of_a_fused_layer_as_it_was(family, target,
     base = base_of(family)
     kind = "target_parameters" if target.startswith("experts.") else "target_modules"
     expected = base.adapt(tmp_path, **{kind: [target]}).merge_and_unload()
-    stream = refit.WeightStream(base.checkpoint, tmp_path, only_changed=True, lora_enabled=True)
+    adapter = lora_bridge.open_adapter(tmp_path, orientation="standard")  # gpt-oss's down_proj is square
+    stream = refit.WeightStream(base.checkpoint, adapter, only_changed=True, lora_enabled=True)
     assert len(stream.metadata) < len(refit.WeightStream(base.checkpoint, lora_enabled=True).metadata)
     with base.engine() as engine:
         engine.reload(stream.buckets())
