@@ -33,6 +33,7 @@ def test_a_type_that_transformers_lacks_is_found_by_its_architectures():
     assert spec_of(config | {"model_type": "kimi_k2"}).sites == spec_of(config).sites
 
 
+@pytest.mark.stress
 def test_remote_code_is_never_run_and_the_headers_describe_the_model(tmp_path):
     found = case("qwen3_moe-per_expert-peft0.18.1-tf4.57.6")
     before = published_tensors(found, stacked=False)

@@ -1,6 +1,8 @@
 import subprocess
 import sys
 
+import pytest
+
 import lora_bridge
 from tests.support import case
 
@@ -14,6 +16,7 @@ print("imported:", *sorted({"torch", "transformers", "httpx"} & set(sys.modules)
 """
 
 
+@pytest.mark.stress
 def test_moving_values_imports_no_torch(tmp_path):
     lines = []
     for name in ("qwen3_moe-all", "qwen3_5_moe_vl-all", "gpt_oss-all", "llama-all"):

@@ -11,6 +11,7 @@ WITH_THEIR_JUDGES = (".load_into_megatron.", ".from_megatron.", ".refit.samplers
 EXAMPLES = {name: test for name, test in examples().items() if not any(part in name for part in WITH_THEIR_JUDGES)}
 
 
+@pytest.mark.stress
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_an_example(name, tmp_path, monkeypatch):
     furnish(tmp_path)

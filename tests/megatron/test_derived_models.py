@@ -33,6 +33,7 @@ def test_mambas_rows_come_back_from_two_ranks(to, mamba, tmp_path):
     assert lora_bridge.diff(mamba, lora_bridge.open_adapter(done.path, model=MAMBA)).same
 
 
+@pytest.mark.stress
 @pytest.mark.parametrize(
     ("change", "message"),
     [

@@ -103,6 +103,7 @@ def test_one_server_that_fails_does_not_stop_the_others(vllm, sglang, save, shar
     assert "Is the server up" in done.err and "--max-lora-rank 3" in done.err
 
 
+@pytest.mark.stress
 @pytest.mark.parametrize("fault", ["rank", "folder", "NaN"])
 def test_after_a_failed_push_the_old_adapter_still_serves(fault, server, save, shared, cli):
     old = lora_bridge.push(save("old"), server.url, through=shared).version

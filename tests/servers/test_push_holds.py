@@ -74,6 +74,7 @@ def test_no_flag_is_printed_that_the_release_lacks(tmp_path):
         assert ("--enable-lora-embedding-modules" in line) == has_flag
 
 
+@pytest.mark.stress
 def test_the_first_push_shows_each_kind_and_a_later_one_scores_nothing(server, save, shared):
     server.drops = "o_proj"
     assert "would drop self_attn.o_proj" in refusal(save(), server.url, through=shared)

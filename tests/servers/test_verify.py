@@ -81,6 +81,7 @@ def test_with_no_flag_it_names_the_cause(server, save, shared, cli):
     assert "adapter has no effect" in cli("verify", save(), server.url, "--against", "peft").out
 
 
+@pytest.mark.stress
 @pytest.mark.parametrize(
     ("pattern", "places"),
     [
@@ -96,6 +97,7 @@ def test_a_dropped_part_is_found_with_no_reference(pattern, places, vllm, save, 
     assert (found.verdict, list(found.dropped)) == ("dropped", places)
 
 
+@pytest.mark.stress
 def test_a_part_that_is_applied_wrongly_is_found_by_halves(base, save, shared):
     class Doubling(MockVllm):
         def hold(self, name, folder):
@@ -109,6 +111,7 @@ def test_a_part_that_is_applied_wrongly_is_found_by_halves(base, save, shared):
     assert found.verdict == "different" and f"applies {OUT} in layer 1 otherwise" in found.findings[0].problem
 
 
+@pytest.mark.stress
 def test_a_stale_prefix_cache_is_seen(vllm, save, shared):
     vllm.version = "0.25.1"
     lora_bridge.push(save(), vllm.url, through=shared)
@@ -166,6 +169,7 @@ def test_a_file_that_the_server_is_known_to_drop_a_part_of_fails_with_no_referen
     assert result.verdict == "dropped" and "experts" in result.findings[0].problem
 
 
+@pytest.mark.stress
 def test_in_bfloat16_the_verdict_is_relative_to_the_noise(base, save, shared, cli):
     with MockVllm(base, torch.bfloat16) as server:
 
@@ -194,6 +198,7 @@ def test_another_base_with_the_same_shapes_and_name_does_not_pass(vllm, save, sh
     assert not found and found.bare_k3 > 0.1 and "another base" in str(found.findings[0])
 
 
+@pytest.mark.stress
 def test_a_file_with_sequences_of_two_lengths_and_tokens_left_out(server, base, save, shared, tmp_path, cli):
     saved = {key: value.tolist() for key, value in trainers(base, save()).items()}
     for rows in saved.values():
@@ -262,6 +267,7 @@ def test_what_stops_the_test_from_running(vllm, save, shared, cli, monkeypatch):
     assert "--enable-lora-embedding-modules" in error()
 
 
+@pytest.mark.stress
 @pytest.mark.parametrize("during", ["load", "log_probabilities"])
 def test_ctrl_c_leaves_no_temporary_adapter(during, server, save, shared, monkeypatch, cli):
     version = lora_bridge.push(save(), server.url, through=shared).version

@@ -89,6 +89,7 @@ def test_one_folder_that_is_saved_again(poll, server, run, save):
         assert_serves(server, run)
 
 
+@pytest.mark.stress
 @pytest.mark.parametrize("server", ["vllm", "sglang"], indirect=True)
 def test_it_outlives_a_bad_step_and_a_restart(poll, server, run, save):
     save("run/checkpoint-1")

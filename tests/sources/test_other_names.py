@@ -73,6 +73,7 @@ def test_mistrals_own_names_and_row_order(family, tmp_path):
     assert lora_bridge.check(folder, model=tmp_path / "base", consumer="vllm").verdict == "refused"
 
 
+@pytest.mark.stress
 def test_tinkers_nemotron(tmp_path):
     fields, tensors = derived_models.CONFIGS["nemotron_h"], {}
     model = tiny_models.build(fields).requires_grad_(False)

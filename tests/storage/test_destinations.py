@@ -37,6 +37,7 @@ def test_the_working_folder(tmp_path, monkeypatch):
     assert lora_bridge.diff(QWEN, ".", model=MODEL).same
 
 
+@pytest.mark.stress
 @pytest.mark.parametrize("mount", ["-t tmpfs none", "--bind volume"])
 def test_a_mounted_volume(mount, tmp_path):
     for name in ("out", "volume"):

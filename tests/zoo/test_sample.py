@@ -21,6 +21,7 @@ SAMPLE = {
 }
 
 
+@pytest.mark.stress
 @pytest.mark.sweep
 @pytest.mark.parametrize("model_type", SAMPLE)
 def test_it_fares_as_is_on_record(model_type, tmp_path):

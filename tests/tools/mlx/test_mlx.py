@@ -115,6 +115,7 @@ def test_what_it_would_not_apply_as_peft_does_is_refused():
         lora_bridge.convert(case("deepseek_v3-all"), to="mlx", model=case("deepseek_v3-all").base)
 
 
+@pytest.mark.stress
 def test_an_unproved_type_gets_a_note():
     llama = case("llama-all")
     config = read_json(llama.base / "config.json")

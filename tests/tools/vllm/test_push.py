@@ -56,6 +56,7 @@ def adapters(server):
     return {model["id"] for model in server.http.get("/v1/models").json()["data"] if model["parent"]}
 
 
+@pytest.mark.slow
 def test_verify_passes_the_right_step_and_fails_a_stale_one_and_another_scale(server, steps, tmp_path, cli):
     (old, _), (new, _) = steps
     assert cli("push", new.parent, server.url, "--through", tmp_path).out.split()[-1].startswith("step-2-")
@@ -69,6 +70,7 @@ def test_verify_passes_the_right_step_and_fails_a_stale_one_and_another_scale(se
     assert verify(new, "--source-alpha", 5.05) == (1, "different")
 
 
+@pytest.mark.slow
 def test_verify_names_the_experts_that_vllm_drops_from_pefts_own_file(server, steps, tmp_path):
     """transformers 5 calls their parent mlp, and vLLM calls it block_sparse_moe."""
     raw, _ = steps[0]
