@@ -271,7 +271,11 @@ def test_varied_configs_and_side_files(variation, trained, cli, tmp_path):
             lora_bridge.open_adapter(source, source_alpha=ALPHA)
         return
     expected = models[bool(config.get("use_rslora"))]
-    assert report.verdict == base.outcome(folder, expected, advised_flags(report), prompt=SHORT_PROMPT)
+    seen = base.outcome(folder, expected, advised_flags(report), prompt=SHORT_PROMPT)
+    if config.get("init_lora_weights") == "lora_ga" and seen == "applied":
+        assert report.verdict == "misread"  # LoRA-GA trains on a changed base, and vLLM adds the pair to the original
+        return
+    assert report.verdict == seen
     if report.command:
         assert cli(*shlex.split(report.command)[1:]).status == 0
         if config.get("init_lora_weights") == "pissa":  # PEFT takes its starting pair out of the base
