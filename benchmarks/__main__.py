@@ -17,7 +17,7 @@ from tests.judges import minio
 CONVERSIONS = {
     "fused → per expert": ("fused", "megatron", "plain_split", ("art_split", "fused")),
     "per expert → fused": ("per expert", "peft", "plain_fuse", ("art_fuse", "art")),
-    "TP2·EP8 shards → vLLM": ("shards", "vllm", "plain_shards", ("art_fuse", "shards")),
+    "TP2·EP8 shards → vLLM": ("shards", "vllm", "plain_shards", None),
     "Bridge → vLLM": ("bridge", "vllm", "plain_bridge", None),
 }
 COPY, NEAREST = "`cp` and `sync`", "`--rounding nearest`"
@@ -62,7 +62,7 @@ def yardstick():
             if art:
                 yield row(title, costs, [faster("the plain loop", 4), faster("ART", 7), no_slower(COPY, 1.5)], 400)
             else:
-                yield row(title, costs, [faster("the plain loop", 3.5)])
+                yield row(title, costs, [faster("the plain loop", 3.5), no_slower(COPY)])
         sources = [folder / name for name in ("fused", "with attention", "bridge")]
         costs = measure(folder, ["combine", *sources, "--into", None, "--to", "vllm"], repeats=1)
         yield row("`combine` of three", costs, [no_slower(COPY, 1.4)], 600)

@@ -87,10 +87,12 @@ def art_split(source):
 
 def art_fuse(source):
     """ART fuses its own form, in which gate and up are one pair."""
-    pairs = _art("weights.merge").load_lora_adapter_state_dict(str(source))
+    pairs = load_file(source / WEIGHTS)
     base = Path(json.loads((source / "adapter_config.json").read_text())["base_model_name_or_path"])
     config = json.loads((base / "config.json").read_text())["text_config"]
-    return _art("model_support.handlers.qwen3_5")._to_vllm_lora_tensors(pairs, adapter_config=config)[0]
+    fused = _art("model_support.handlers.qwen3_5")._to_vllm_lora_tensors(pairs, adapter_config=config)[0]
+    assert len(fused) < len(pairs), "ART did not take these for its own form"
+    return fused
 
 
 def peft_merge(source, destination):
